@@ -1,0 +1,31 @@
+// Runs a test's body on several ranks that are threads of the test program.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "lockstep/job/run.hpp"
+
+namespace test {
+
+/// Rethrows the first cause once every rank has stopped.
+inline void on_threads(int ranks, const std::function<void(lockstep::job&)>& body) {
+  lockstep::job_options options;
+  options.quiet = true;
+  options.timeout_seconds = 120;
+  lockstep::detail::run_on_threads(ranks, options, body);
+}
+
+/// What `action` throws, or nothing.
+inline std::string message_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception& failure) {
+    return failure.what();
+  }
+  return {};
+}
+
+inline bool contains(const std::string& text, const std::string& part) { return text.find(part) != std::string::npos; }
+
+}  // namespace test
