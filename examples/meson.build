@@ -1,0 +1,29 @@
+# Every program is declared here, with no subdir(): a build folder examples/mlp would take the place of the program.
+
+examples_include = include_directories('.')
+cli11_dep = dependency('CLI11', required: get_option('examples'), include_type: 'system')
+json_dep = dependency('nlohmann_json', required: get_option('examples'), include_type: 'system')
+zlib_dep = dependency('zlib', required: get_option('examples'))
+have_examples = cli11_dep.found() and json_dep.found() and zlib_dep.found()
+example_dep = declare_dependency(
+  include_directories: examples_include,
+  dependencies: [lockstep_dep, cli11_dep, json_dep, zlib_dep],
+)
+
+launcher_cli11_dep = dependency('CLI11', required: get_option('launcher'), include_type: 'system')
+have_launcher = launcher_cli11_dep.found()
+if have_launcher
+  # lockstep-run
+endif
+
+if not have_examples
+  subdir_done()
+endif
+
+# The smallest trainer.
+
+# The MLP.
+
+# The ratings model.
+
+# The arena trainer.

@@ -1,0 +1,55 @@
+if not cpp.has_header('doctest/doctest.h', required: get_option('tests'))
+  subdir_done()
+endif
+
+# A suite is one translation unit, unoptimised: compiling the tests costs far more than running them.
+unity = ['unity=on', 'optimization=0']
+unoptimized = ['optimization=0']
+
+# For a test program that has its own main, and for a suite.
+test_dep = declare_dependency(
+  include_directories: ['.', examples_include],
+  compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
+  dependencies: lockstep_dep,
+)
+doctest_main = static_library('doctest_main', 'support/main.cpp', override_options: unoptimized)
+suite_dep = declare_dependency(link_with: doctest_main, dependencies: test_dep)
+
+add_test_setup(
+  'default',
+  is_default: true,
+  timeout_multiplier: 20,
+  env: {'OMPI_ALLOW_RUN_AS_ROOT': '1', 'OMPI_ALLOW_RUN_AS_ROOT_CONFIRM': '1'},
+)
+
+# Suites that this machine cannot build, and why. Each is reported as skipped.
+left_out = {}
+
+foreach dir : [
+  'core',
+  'host',
+  'job',
+  'comm',
+  'gradients',
+  'training',
+  'report',
+  'data',
+  'checkpoint',
+  'failure',
+  'mpi',
+  'cuda',
+  'adapters',
+  'autograd',
+  'examples',
+  'mlp',
+  'embedding',
+  'arena',
+]
+  if fs.exists(dir / 'meson.build')
+    subdir(dir)
+  endif
+endforeach
+
+foreach name, reason : left_out
+  test(name, find_program('sh'), args: ['-c', 'echo "skipped: $0"; exit 77', reason], suite: name.split()[0])
+endforeach
