@@ -4,7 +4,15 @@ project(
   version: '0.1.0',
   license: 'MIT',
   meson_version: '>=1.0.0',
-  default_options: ['cpp_std=c++17', 'optimization=2', 'debug=false', 'warning_level=3', 'werror=true', 'unity_size=1000'],
+  default_options: [
+    'cpp_std=c++17',
+    'optimization=2',
+    'debug=false',
+    'warning_level=3',
+    'werror=true',
+    'unity_size=1000',
+    'pkgconfig.relocatable=true',
+  ],
 )
 
 fs = import('fs')
@@ -13,7 +21,11 @@ top_level = not meson.is_subproject()
 
 # The library: three header-only dependencies.
 
-lockstep_dep = declare_dependency(include_directories: 'include', dependencies: dependency('threads'))
+lockstep_dep = declare_dependency(
+  include_directories: 'include',
+  link_args: '-ldl',
+  dependencies: dependency('threads'),
+)
 meson.override_dependency('lockstep', lockstep_dep)
 
 mpi_dep = dependency('ompi-c', 'mpich', required: false, include_type: 'system')
@@ -22,10 +34,8 @@ if not mpi_dep.found() or get_option('mpi').disabled()
 endif
 have_mpi = mpi_dep.found()
 if have_mpi
-  lockstep_mpi_dep = declare_dependency(
-    compile_args: ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX'],
-    dependencies: [lockstep_dep, mpi_dep],
-  )
+  mpi_flags = ['-DOMPI_SKIP_MPICXX', '-DMPICH_SKIP_MPICXX']
+  lockstep_mpi_dep = declare_dependency(compile_args: mpi_flags, dependencies: [lockstep_dep, mpi_dep])
   meson.override_dependency('lockstep-mpi', lockstep_mpi_dep)
 endif
 
@@ -54,7 +64,70 @@ if not top_level
   subdir_done()
 endif
 
-# Our own programs. A project that uses lockstep as a subproject reads none of this.
+# A project that uses lockstep as a subproject reads nothing below.
+
+# Installing.
+
+install_subdir('include/lockstep', install_dir: get_option('includedir'))
+
+pkgconfig = import('pkgconfig')
+pkgconfig_dir = get_option('datadir') / 'pkgconfig'
+pkgconfig.generate(
+  name: 'lockstep',
+  description: 'Data-parallel training for C++',
+  extra_cflags: '-pthread',
+  libraries: ['-pthread', '-ldl'],
+  install_dir: pkgconfig_dir,
+)
+if have_mpi
+  pkgconfig.generate(
+    name: 'lockstep-mpi',
+    description: 'The MPI transport of lockstep',
+    requires: 'lockstep',
+    extra_cflags: mpi_flags,
+    libraries: mpi_dep,
+    install_dir: pkgconfig_dir,
+  )
+endif
+if have_cuda
+  pkgconfig.generate(
+    name: 'lockstep-cuda',
+    description: 'The CUDA device and the NCCL transport of lockstep',
+    requires: 'lockstep',
+    extra_cflags: '-I' + cuda_root / 'include',
+    libraries: ['-L' + cuda_root / 'lib64', '-lcudart', '-lnccl'],
+    install_dir: pkgconfig_dir,
+  )
+endif
+
+cmake_dir = get_option('datadir') / 'cmake' / 'lockstep'
+cmake_dir_to_prefix = '${CMAKE_CURRENT_LIST_DIR}'
+foreach level : cmake_dir.split('/')
+  cmake_dir_to_prefix = cmake_dir_to_prefix / '..'
+endforeach
+configure_file(
+  input: 'lockstep-config.cmake.in',
+  output: 'lockstep-config.cmake',
+  configuration: {'LOCKSTEP_INCLUDE_DIR': cmake_dir_to_prefix / get_option('includedir')},
+  install_dir: cmake_dir,
+)
+configure_file(
+  command: [
+    'echo',
+    'set(PACKAGE_VERSION @0@)'.format(meson.project_version()) + '''
+if(PACKAGE_FIND_VERSION VERSION_LESS_EQUAL PACKAGE_VERSION)
+  set(PACKAGE_VERSION_COMPATIBLE TRUE)
+endif()
+if(PACKAGE_FIND_VERSION VERSION_EQUAL PACKAGE_VERSION)
+  set(PACKAGE_VERSION_EXACT TRUE)
+endif()''',
+  ],
+  capture: true,
+  output: 'lockstep-config-version.cmake',
+  install_dir: cmake_dir,
+)
+
+# Our own programs.
 
 add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
 

@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.17)
+project(consumer LANGUAGES CXX)
+
+if(LOCKSTEP_URL)
+  include(FetchContent)
+  FetchContent_Declare(lockstep GIT_REPOSITORY "${LOCKSTEP_URL}" GIT_TAG "${LOCKSTEP_REVISION}")
+  FetchContent_MakeAvailable(lockstep)
+else()
+  find_package(lockstep 0.1 REQUIRED)
+endif()
+
+add_executable(consumer main.cpp)
+target_link_libraries(consumer PRIVATE lockstep::lockstep)
+
+foreach(part mpi cuda)
+  if(TARGET lockstep::${part})
+    add_executable(with_${part} with_${part}.cpp)
+    target_link_libraries(with_${part} PRIVATE lockstep::${part})
+  endif()
+endforeach()
