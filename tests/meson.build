@@ -39,6 +39,7 @@ foreach dir : [
   'mpi',
   'cuda',
   'adapters',
+  'compile_errors',
   'autograd',
   'examples',
   'mlp',
@@ -50,6 +51,8 @@ foreach dir : [
   endif
 endforeach
 
+sh = find_program('sh')
 foreach name, reason : left_out
-  test(name, find_program('sh'), args: ['-c', 'echo "skipped: $0"; exit 77', reason], suite: name.split()[0])
+  # Meson builds the whole project for a selection of tests that depends on nothing.
+  test(name, sh, args: ['-c', 'echo "skipped: $0"; exit 77', reason], depends: doctest_main, suite: name.split()[0])
 endforeach

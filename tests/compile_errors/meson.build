@@ -1,0 +1,24 @@
+compile_mistakes = cpp.cmd_array() + [
+  '-std=c++17',
+  '-fsyntax-only',
+  '-I' + meson.project_source_root() / 'include',
+  files('mistakes.cpp'),
+]
+test('no mistake', find_program('env'), args: compile_mistakes, depends: doctest_main, suite: ['compile_errors', 'plain'])
+
+expect_error = find_program('expect_error.sh')
+foreach mistake, message : {
+  'NO_TRAITS': 'specialise lockstep::tensor_traits',
+  'VIEW_NOT_STATIC': 'static auto view',
+  'WRONG_RESULT': 'must return lockstep::host_view',
+  'BARE_POINTER': 'a pointer has no size',
+  'UNKNOWN_ELEMENT': 'specialise lockstep::dtype_traits',
+  'WRONG_ELEMENT_SIZE': 'a dtype of another size',
+}
+  test(
+    'mistake ' + mistake.to_lower(),
+    expect_error,
+    args: [message, compile_mistakes, '-D' + mistake],
+    suite: ['compile_errors', 'plain'],
+  )
+endforeach
