@@ -20,6 +20,19 @@ if not have_examples
   subdir_done()
 endif
 
+# What the trainers share. None of it is hot, and CLI11 takes long to optimise.
+trainer_common = static_library(
+  'trainer_common',
+  'common/epochs.cpp',
+  'common/launch.cpp',
+  'common/progress.cpp',
+  dependencies: example_dep,
+  link_whole: static_library('trainer_flags', 'common/options.cpp', dependencies: example_dep, override_options: ['optimization=0']),
+  override_options: ['unity=on', 'optimization=1'],
+  build_by_default: false,
+)
+trainer_dep = declare_dependency(link_with: trainer_common, dependencies: example_dep)
+
 # The smallest trainer.
 
 # The MLP.

@@ -1,0 +1,117 @@
+#include "common/epochs.hpp"
+
+#include <array>
+#include <chrono>
+#include <optional>
+#include <stdexcept>
+
+#include "lockstep/checkpoint/safetensors.hpp"
+
+namespace trainer {
+namespace {
+
+class epoch_loop {
+ public:
+  epoch_loop(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
+             const training_hooks& hooks)
+      : job_(job),
+        options_(shared),
+        state_(state),
+        hooks_(hooks),
+        sampler_(job, samples, shared.batch_size, {shared.seed, !shared.no_shuffle}),
+        progress_(job, shared),
+        order_{samples, shared.no_shuffle ? 0U : 1U, shared.no_shuffle ? 0 : shared.seed} {}
+
+  void run() {
+    if (sampler_.samples() == 0) throw std::runtime_error("the data set has no training samples");
+    if (!options_.checkpoint.empty()) resume();
+    if (finished()) report(position_.epoch + (position_.samples_consumed == 0 ? 0 : 1), 0);
+    while (!finished()) train_epoch();
+    if (!options_.checkpoint.empty()) save();
+  }
+
+ private:
+  bool finished() const { return position_.epoch >= options_.epochs || steps_ >= options_.max_steps; }
+
+  static std::string describe(const std::array<std::uint64_t, 3>& order) {
+    return std::to_string(order[0]) + " samples and " +
+           (order[1] == 0 ? "--no-shuffle" : "--seed " + std::to_string(order[2]));
+  }
+
+  void resume() {
+    const auto order_now = order_;
+    state_.add_value("trainer.steps", steps_);
+    state_.add_value("trainer.epoch", position_.epoch);
+    state_.add_value("trainer.samples_consumed", position_.samples_consumed);
+    state_.add({"trainer.order", order_});
+    const std::optional<lockstep::loaded_checkpoint> loaded = state_.load();
+    if (!loaded) return;
+    if (order_ != order_now) {
+      throw std::runtime_error("the checkpoint " + options_.checkpoint + " was saved with " + describe(order_) +
+                               ", and this run has " + describe(order_now) + "; match them, or use another folder");
+    }
+    saved_at_ = steps_;
+    if (hooks_.resumed) hooks_.resumed();
+    say(job_, options_,
+        "resumed from " + options_.checkpoint + " after step " + std::to_string(steps_) + ", saved at world size " +
+            std::to_string(loaded->world_size));
+  }
+
+  void save() {
+    if (saved_at_ == steps_) return;
+    state_.save();
+    saved_at_ = steps_;
+  }
+
+  void train_epoch() {
+    const std::uint64_t epoch = position_.epoch;
+    const auto start = std::chrono::steady_clock::now();
+    for (const auto& batch : sampler_.epoch(epoch, position_.samples_consumed)) {
+      progress_.advance(epoch + 1, position_.samples_consumed, sampler_.samples());
+      hooks_.step(batch, steps_);
+      ++steps_;
+      position_ = batch.next_position();
+      if (options_.checkpoint_every != 0 && steps_ % options_.checkpoint_every == 0) save();
+      if (finished()) break;
+    }
+    if (hooks_.wait) hooks_.wait();
+    report(epoch + 1, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+
+  void report(std::uint64_t epoch, double seconds) {
+    figures line{{"epoch", epoch},
+                 {"steps", steps_},
+                 {"world_size", static_cast<std::uint64_t>(job_.size())},
+                 {"seconds", seconds}};
+    for (auto& figure : hooks_.evaluate()) line.push_back(std::move(figure));
+    progress_.print(line);
+  }
+
+  lockstep::job& job_;
+  const options& options_;
+  lockstep::checkpoint& state_;
+  const training_hooks& hooks_;
+  lockstep::batch_sampler sampler_;
+  progress progress_;
+  std::array<std::uint64_t, 3> order_;  ///< What decides the order of samples: their number, shuffling and the seed.
+  lockstep::sampler_position position_;
+  std::uint64_t steps_ = 0;
+  std::optional<std::uint64_t> saved_at_;
+};
+
+}  // namespace
+
+void run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
+                const training_hooks& hooks) {
+  epoch_loop(job, shared, samples, state, hooks).run();
+}
+
+void load_weights(const options& shared, const std::vector<lockstep::named_view>& weights) {
+  if (!shared.init.empty()) lockstep::load_safetensors(shared.init, weights);
+}
+
+void save_weights(const lockstep::job& job, const options& shared, const std::vector<lockstep::named_view>& weights) {
+  if (job.rank() == 0 && !shared.save.empty()) lockstep::save_safetensors(shared.save, weights, {{"format", "pt"}});
+}
+
+}  // namespace trainer

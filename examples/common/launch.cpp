@@ -1,0 +1,93 @@
+#include "common/launch.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <filesystem>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+#include "lockstep/job/run.hpp"
+
+namespace trainer {
+namespace {
+
+// Below this, a rank spends longer on its gradients' traffic than on its samples.
+constexpr std::uint64_t least_samples_per_rank = 32;
+
+/// Returns the number of GPUs to use, which is 0 on the CPU.
+int choose_device(options& shared, const backends& built) {
+  if (shared.device == "cpu") return 0;
+  const int gpus = lockstep::available_gpus();
+  if (shared.device == "cuda" && gpus == 0) {
+    throw std::invalid_argument("--device cuda: no GPU was found; check nvidia-smi, or use --device cpu");
+  }
+  if (shared.device == "cuda" && !built.cuda) {
+    throw std::invalid_argument(
+        "--device cuda: this program was built without nvcc and NCCL; install them and rebuild");
+  }
+  shared.device = gpus > 0 && built.cuda ? "cuda" : "cpu";
+  return shared.device == "cuda" ? gpus : 0;
+}
+
+lockstep::job_options plan_job(const options& shared, int gpus) {
+  lockstep::job_options plan;
+  plan.threads = shared.threads;
+  std::uint64_t ranks = shared.ranks;
+  if (ranks == 0) {
+    const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
+    ranks = gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1, devices);
+    if (ranks < devices) plan.note = "by default at most one rank per 32 samples of the batch";
+    for (; shared.ranks_divide % ranks != 0; --ranks) {
+      plan.note = "by default the number of ranks divides " + std::to_string(shared.ranks_divide);
+    }
+  }
+  plan.ranks = static_cast<int>(ranks);
+  return plan;
+}
+
+/// So that a mistyped path costs no training.
+void require_writable(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  if (std::filesystem::exists(path, ignored) && !std::filesystem::is_regular_file(path, ignored)) {
+    throw std::invalid_argument("--save " + path.string() + ": that is not a file");
+  }
+  if (::access((folder / ".").c_str(), W_OK) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    throw std::invalid_argument("--save " + path.string() + ": cannot write in " + folder.string() + ": " + cause);
+  }
+}
+
+void run_rank(lockstep::job& job, const options& shared, const backends& built) {
+  if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save);
+  if (shared.device == "cuda") return built.cuda(job);
+  if (job.local_size() < job.size() && built.mpi) return built.mpi(job);
+  built.host(job);  // across hosts, it explains what is missing
+}
+
+}  // namespace
+
+int launch(int argc, char** argv, command_line& flags, options& shared, const backends& built,
+           const std::function<void()>& check) {
+  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes becomes an error that names the file
+  lockstep::job_options plan;
+  std::string refusal;
+  try {
+    if (!flags.parse(argc, argv)) return 0;
+    if (check) check();
+    plan = plan_job(shared, choose_device(shared, built));
+  } catch (const std::exception& failure) {
+    refusal = failure.what();
+  }
+  // Under a launcher every rank finds the same bad flag. Thrown inside the job, it is reported once.
+  return lockstep::run(argc, argv, plan, [&](lockstep::job& job) {
+    if (!refusal.empty()) throw lockstep::error(lockstep::error_kind::usage, refusal);
+    run_rank(job, shared, built);
+  });
+}
+
+}  // namespace trainer

@@ -1,0 +1,118 @@
+#include "common/options.hpp"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <cstdio>
+#include <stdexcept>
+
+namespace trainer {
+namespace {
+
+// CLI11's own conversions take "-1" as a huge count and "010" as 8.
+template <class Number>
+bool parse_number(const std::string& text, Number& value) {
+  const char* const end = text.data() + text.size();
+  const auto [stop, failure] = std::from_chars(text.data(), end, value);
+  return failure == std::errc() && stop == end;
+}
+
+[[noreturn]] void refuse(const std::string& name, const std::string& text, const std::string& wanted) {
+  throw std::invalid_argument(name + " takes " + wanted + ", not \"" + text + "\"");
+}
+
+}  // namespace
+
+struct command_line::parser {
+  CLI::App app;
+
+  CLI::Option* add(const std::string& name, const std::string& help,
+                   const std::function<void(const std::string&)>& set) {
+    return app.add_option_function<std::string>(name, set, help)->take_last();
+  }
+};
+
+command_line::command_line(const std::string& name, const std::string& description, options& shared)
+    : parser_(std::make_unique<parser>()) {
+  parser_->app.name(name);
+  parser_->app.description(description);
+  whole("--nproc-per-node,--nproc_per_node", shared.ranks, 1, 1024,
+        "Ranks to start (default: one per GPU, or else one per core). Under a launcher, the launcher decides");
+  flag("--threads", shared.threads, "Make the ranks threads of one process");
+  text("--device", shared.device, "Default: cuda if there is a GPU", {"cpu", "cuda"});
+  text("--data", shared.data, "The data set");
+  whole("--batch-size", shared.batch_size, 1, std::uint64_t{1} << 40U, "Samples in a step, over all ranks");
+  whole("--epochs", shared.epochs, 0, no_limit, "Stop after this many epochs since the start of training");
+  whole("--max-steps", shared.max_steps, 0, no_limit, "Stop after this many steps since the start of training");
+  text("--optimizer", shared.optimizer, "sgd has no momentum and no decay", {"adam", "sgd"});
+  real("--lr", shared.learning_rate, true, "The learning rate");
+  whole("--seed", shared.seed, 0, no_limit, "Decides the starting weights and the order of samples");
+  flag("--no-shuffle", shared.no_shuffle, "Take the samples in the order of the data set");
+  text("--init", shared.init, "Read the starting weights from this safetensors file");
+  text("--save", shared.save, "Write the final weights to this safetensors file");
+  text("--checkpoint", shared.checkpoint, "Save the training state in this folder, and resume from it");
+  whole("--checkpoint-every", shared.checkpoint_every, 1, no_limit, "Steps between checkpoints (default: at the end)");
+  parser_->app.get_option("--checkpoint-every")->needs("--checkpoint");
+  flag("--json", shared.json, "Print only JSON lines on stdout");
+  // torch.distributed.launch adds this; the job reads the same number from its environment.
+  parser_->add("--local-rank,--local_rank", "", [](const std::string&) {})->group("");
+}
+
+command_line::~command_line() = default;
+
+void command_line::flag(const std::string& name, bool& value, const std::string& help) {
+  parser_->app.add_flag_callback(name, [&value] { value = true; }, help);
+}
+
+void command_line::whole(const std::string& name, std::uint64_t& value, std::uint64_t least, std::uint64_t most,
+                         const std::string& help) {
+  CLI::Option* option = parser_->add(name, help, [name, &value, least, most](const std::string& text) {
+    if (parse_number(text, value) && value >= least && value <= most) return;
+    refuse(name.substr(0, name.find(',')), text,
+           "a whole number from " + std::to_string(least) + (most == no_limit ? " on" : " to " + std::to_string(most)));
+  });
+  option->type_name("N");
+  if (value >= least && value != no_limit) option->default_str(std::to_string(value));
+}
+
+void command_line::real(const std::string& name, double& value, bool zero_allowed, const std::string& help) {
+  CLI::Option* option = parser_->add(name, help, [name, &value, zero_allowed](const std::string& text) {
+    const bool fits = parse_number(text, value) && value <= static_cast<double>(std::numeric_limits<float>::max());
+    if (fits && (value > 0 || (zero_allowed && value == 0))) return;
+    refuse(name, text, zero_allowed ? "a finite number from 0 on" : "a finite number above 0");
+  });
+  option->type_name("X");
+  if (value > 0) option->default_str(CLI::detail::to_string(value));
+}
+
+void command_line::text(const std::string& name, std::string& value, const std::string& help,
+                        const std::vector<std::string>& choices) {
+  std::string listed;
+  for (const std::string& choice : choices) listed += (listed.empty() ? "" : "|") + choice;
+  CLI::Option* option = parser_->add(name, help, [name, &value, choices, listed](const std::string& text) {
+    if (text.empty() || (!choices.empty() && std::find(choices.begin(), choices.end(), text) == choices.end())) {
+      refuse(name, text, choices.empty() ? "a value" : listed);
+    }
+    value = text;
+  });
+  option->type_name(choices.empty() ? "TEXT" : listed)->default_str(value);
+}
+
+void command_line::exclude(const std::string& name, const std::string& other) {
+  parser_->app.get_option(name)->excludes(other);
+}
+
+bool command_line::parse(int argc, char** argv) {
+  try {
+    parser_->app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    std::fputs(parser_->app.help().c_str(), stdout);
+    return false;
+  } catch (const CLI::ParseError& failure) {
+    throw std::invalid_argument(std::string(failure.what()) + " (--help lists the flags)");
+  }
+  return true;
+}
+
+bool command_line::given(const std::string& name) const { return parser_->app.count(name) != 0; }
+
+}  // namespace trainer

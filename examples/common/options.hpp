@@ -1,0 +1,63 @@
+// The command line that the trainers share.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace trainer {
+
+inline constexpr std::uint64_t no_limit = std::numeric_limits<std::uint64_t>::max();
+
+/// A trainer sets its own defaults before it makes a `command_line`.
+struct options {
+  std::uint64_t ranks = 0;  ///< 0: chosen from the GPUs or cores.
+  std::string device;       ///< "cpu" or "cuda"; `launch` fills it in.
+  std::string data;
+  std::uint64_t batch_size = 512;
+  std::uint64_t epochs = 5;
+  std::uint64_t max_steps = no_limit;
+  std::string optimizer = "adam";
+  double learning_rate = 1e-3;
+  std::uint64_t seed = 0;
+  bool no_shuffle = false;
+  std::string init;
+  std::string save;
+  std::string checkpoint;
+  std::uint64_t checkpoint_every = 0;  ///< 0: only at the end.
+  bool json = false;
+  bool threads = false;
+
+  std::uint64_t ranks_divide = 0;  ///< No flag: where set, the default number of ranks divides it.
+};
+
+/// The shared flags, and a trainer's own. It borrows the variables, and keeps CLI11 to one translation unit.
+class command_line {
+ public:
+  command_line(const std::string& name, const std::string& description, options& shared);
+  command_line(const command_line&) = delete;
+  command_line& operator=(const command_line&) = delete;
+  ~command_line();
+
+  void flag(const std::string& name, bool& value, const std::string& help);
+  void whole(const std::string& name, std::uint64_t& value, std::uint64_t least, std::uint64_t most,
+             const std::string& help);
+  /// A finite number above 0, or from 0 on.
+  void real(const std::string& name, double& value, bool zero_allowed, const std::string& help);
+  /// Any text but the empty one, or one of `choices`.
+  void text(const std::string& name, std::string& value, const std::string& help,
+            const std::vector<std::string>& choices = {});
+  void exclude(const std::string& name, const std::string& other);
+
+  /// Returns false after printing the help. Throws std::invalid_argument for a bad flag.
+  bool parse(int argc, char** argv);
+  bool given(const std::string& name) const;
+
+ private:
+  struct parser;
+  std::unique_ptr<parser> parser_;
+};
+
+}  // namespace trainer
