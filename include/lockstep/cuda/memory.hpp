@@ -1,0 +1,109 @@
+// GPU and pinned memory whose owner may let go of it while the queue still uses it.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "lockstep/cuda/runtime.hpp"
+
+namespace lockstep::detail {
+
+/// A stream and the allocations used on it. `cudaFree` waits for the whole GPU, which never ends if a
+/// collective has lost its peer, so a block is freed only when the stream is idle.
+class cuda_heap {
+ public:
+  explicit cuda_heap(int gpu) : gpu_(gpu) {
+    make_current(gpu);
+    stream_ = make_urgent_stream();
+  }
+  cuda_heap(const cuda_heap&) = delete;
+  cuda_heap& operator=(const cuda_heap&) = delete;
+  ~cuda_heap() { free_released(); }
+
+  int gpu() const noexcept { return gpu_; }
+  cudaStream_t stream() const noexcept { return stream_.get(); }
+
+  void* allocate(std::size_t bytes, bool pinned) {
+    make_current(gpu_);
+    const relaxed_capture_mode relaxed;
+    const std::lock_guard lock(mutex_);
+    free_released();
+    blocks_.reserve(blocks_.size() + 1);
+    void* data = nullptr;
+    const cudaError_t status = pinned ? cudaMallocHost(&data, bytes) : cudaMalloc(&data, bytes);
+    if (status != cudaSuccess) {
+      throw_cuda_error(status,
+                       concat("allocate ", bytes, pinned ? " pinned bytes for" : " bytes on", " GPU ", gpu_).c_str());
+    }
+    blocks_.push_back({data, pinned, false});
+    return data;
+  }
+
+  void release(void* data) noexcept {
+    const std::lock_guard lock(mutex_);
+    for (block& each : blocks_) each.released = each.released || each.data == data;
+    free_released();
+  }
+
+ private:
+  struct block {
+    void* data;
+    bool pinned;
+    bool released;
+  };
+
+  void free_released() noexcept {
+    const relaxed_capture_mode relaxed;
+    if (is_capturing(stream()) || cudaStreamQuery(stream()) == cudaErrorNotReady) return;
+    std::size_t kept = 0;
+    for (const block& each : blocks_) {
+      if (!each.released) {
+        blocks_[kept++] = each;
+      } else if (each.pinned) {
+        cudaFreeHost(each.data);
+      } else {
+        cudaFree(each.data);
+      }
+    }
+    blocks_.resize(kept);
+  }
+
+  int gpu_;
+  cuda_owner<cudaStream_t> stream_;
+  std::mutex mutex_;
+  std::vector<block> blocks_;
+};
+
+class cuda_memory {
+ public:
+  cuda_memory() noexcept = default;
+  cuda_memory(std::shared_ptr<cuda_heap> heap, std::size_t bytes, bool pinned)
+      : heap_(std::move(heap)), data_(bytes == 0 ? nullptr : heap_->allocate(bytes, pinned)), size_(bytes) {}
+  cuda_memory(cuda_memory&& other) noexcept { swap(other); }
+  cuda_memory& operator=(cuda_memory&& other) noexcept {
+    cuda_memory(std::move(other)).swap(*this);
+    return *this;
+  }
+  ~cuda_memory() {
+    if (data_ != nullptr) heap_->release(data_);
+  }
+
+  void* data() const noexcept { return data_; }
+  std::size_t size() const noexcept { return size_; }
+
+ private:
+  void swap(cuda_memory& other) noexcept {
+    heap_.swap(other.heap_);
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+  }
+
+  std::shared_ptr<cuda_heap> heap_;
+  void* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace lockstep::detail
