@@ -25,6 +25,8 @@ add_test_setup(
 # Suites that this machine cannot build, and why. Each is reported as skipped.
 left_out = {}
 
+subdir('cuda/standin')
+
 foreach dir : [
   'core',
   'host',

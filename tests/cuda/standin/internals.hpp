@@ -1,0 +1,181 @@
+// The stand-ins' shared state. Host threads change it under one lock, which the streams' threads never
+// take: what orders two streams is only what the program asked for, and TSan sees the rest as races.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <thread>
+#include <vector>
+
+#include "cuda/standin/control.hpp"
+#include "lockstep/core/hash.hpp"
+
+namespace standin {
+
+using work = std::function<void()>;
+
+/// A place in a stream, which other threads may wait for.
+class marker {
+ public:
+  void reach() {
+    const std::lock_guard lock(mutex_);
+    time_ = std::chrono::steady_clock::now();
+    reached_ = true;
+    changed_.notify_all();
+  }
+
+  bool reached() {
+    const std::lock_guard lock(mutex_);
+    return reached_;
+  }
+
+  std::chrono::steady_clock::time_point wait() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return reached_; });
+    return time_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool reached_ = false;
+  std::chrono::steady_clock::time_point time_;
+};
+
+/// Runs work in order on a thread of its own, with seeded pauses.
+class worker {
+ public:
+  explicit worker(std::uint64_t seed) : random_(seed), thread_([this] { serve(); }) {}
+  worker(const worker&) = delete;
+  worker& operator=(const worker&) = delete;
+  ~worker() {
+    push({});
+    thread_.join();
+  }
+
+  void push(work next) {
+    const std::lock_guard lock(mutex_);
+    queue_.push_back(std::move(next));
+    changed_.notify_one();
+  }
+
+  std::shared_ptr<marker> push_marker() {
+    auto place = std::make_shared<marker>();
+    push([place] { place->reach(); });
+    return place;
+  }
+
+  bool idle() {
+    const std::lock_guard lock(mutex_);
+    return queue_.empty();
+  }
+
+ private:
+  void serve() {
+    const runtime_scope scope;
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [&] { return !queue_.empty(); });
+      work next = std::move(queue_.front());
+      if (!next) return;
+      lock.unlock();
+      random_ = lockstep::detail::fold(random_, 1);
+      if (random_ % 16 == 0) std::this_thread::sleep_for(std::chrono::microseconds(random_ / 16 % 300));
+      next();
+      next = nullptr;
+      lock.lock();
+      queue_.pop_front();
+    }
+  }
+
+  std::uint64_t random_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<work> queue_;
+  std::thread thread_;
+};
+
+struct graph_node {
+  work run;
+  std::set<std::size_t> after;
+  std::shared_ptr<std::shared_ptr<marker>> recorded;  ///< In place of `run`: the event that the node records.
+};
+
+struct capture {
+  cudaStream_t origin;
+  cudaStreamCaptureMode mode;
+  std::thread::id thread;
+  bool active = true;
+  bool spoilt = false;
+  std::vector<graph_node> nodes;
+};
+
+}  // namespace standin
+
+struct CUstream_st {
+  int gpu;
+  bool blocking;  ///< Serialises with the default stream.
+  bool urgent;
+  std::unique_ptr<standin::worker> worker;
+  bool destroyed = false;
+  std::shared_ptr<standin::capture> capture;
+  std::set<std::size_t> last_nodes;
+};
+
+namespace standin {
+
+struct allocation {
+  std::size_t bytes;
+  int gpu;  ///< -1 for pinned host memory, which every GPU reaches.
+};
+
+struct runtime_state {
+  std::recursive_mutex mutex;
+  machine settings;
+  std::uint64_t draws = 0;
+  std::set<int> faulty_gpus;
+  std::map<const char*, allocation> allocations;
+  std::vector<std::unique_ptr<CUstream_st>> streams;
+  std::map<int, cudaStream_t> default_streams;
+};
+
+inline runtime_state& runtime() {
+  static runtime_state state;
+  return state;
+}
+
+inline thread_local int current_gpu = 0;
+
+/// Held by each call for as long as it does not block.
+struct api_call {
+  runtime_scope scope;
+  std::unique_lock<std::recursive_mutex> lock{runtime().mutex};
+};
+
+/// Remembers an error for cudaGetLastError.
+cudaError_t outcome(cudaError_t status);
+
+std::uint64_t draw();
+
+/// The stream itself, or the current GPU's default one for null.
+cudaStream_t resolve(cudaStream_t stream);
+
+/// Queues work, or adds it to the capture that the stream is in.
+cudaError_t enqueue(cudaStream_t stream, work next);
+
+/// For a call that CUDA forbids during a capture, unless the thread is in relaxed mode. Spoils such captures.
+cudaError_t check_unsafe_call();
+
+/// Gives up the lock, and blocks until the current GPU has done what it has been given.
+void wait_for_gpu(api_call& call);
+
+}  // namespace standin

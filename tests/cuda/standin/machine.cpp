@@ -1,0 +1,126 @@
+// GPUs, errors, NVTX and kernel launches.
+#include <nvtx3/nvToolsExt.h>
+
+#include <utility>
+
+#include "cuda/standin/internals.hpp"
+
+namespace standin {
+namespace {
+thread_local cudaError_t last_error = cudaSuccess;
+}
+
+cudaError_t outcome(cudaError_t status) {
+  if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
+  return status;
+}
+
+std::uint64_t draw() {
+  const api_call call;
+  return lockstep::detail::fold(runtime().settings.seed, ++runtime().draws);
+}
+
+scoped_machine::scoped_machine(const machine& settings) {
+  const api_call call;
+  runtime().settings = settings;
+  runtime().draws = 0;
+}
+
+scoped_machine::~scoped_machine() {
+  const api_call call;
+  runtime().settings = {};
+  runtime().faulty_gpus.clear();
+}
+
+activity& this_thread() {
+  thread_local activity counts;
+  return counts;
+}
+
+void fault_gpu() {
+  const api_call call;
+  runtime().faulty_gpus.insert(current_gpu);
+}
+
+cudaError_t launch(const cudaLaunchConfig_t& config, bool reachable, std::function<void()> thread) {
+  const api_call call;
+  ++this_thread().launches;
+  const dim3 grid = config.gridDim;
+  const dim3 block = config.blockDim;
+  const unsigned threads = block.x * block.y * block.z;
+  const std::size_t blocks = std::size_t{grid.x} * grid.y * grid.z;
+  if (blocks == 0 || grid.x > 0x7fffffffU || threads == 0 || threads > 1024)
+    return outcome(cudaErrorInvalidConfiguration);
+  if (resolve(config.stream)->gpu != current_gpu) return outcome(cudaErrorInvalidResourceHandle);
+  if (!reachable) return outcome(cudaErrorIllegalAddress);
+  return enqueue(config.stream, [=, thread = std::move(thread)] {
+    gridDim = grid;
+    blockDim = block;
+    for (std::size_t b = 0; b < blocks; ++b) {
+      blockIdx = {static_cast<unsigned>(b % grid.x), static_cast<unsigned>(b / grid.x % grid.y),
+                  static_cast<unsigned>(b / grid.x / grid.y)};
+      for (unsigned t = threads; t-- > 0;) {
+        threadIdx = {t % block.x, t / block.x % block.y, t / block.x / block.y};
+        thread();
+      }
+    }
+  });
+}
+
+}  // namespace standin
+
+const char* cudaGetErrorName(cudaError_t status) {
+  switch (status) {
+    case cudaSuccess: return "cudaSuccess";
+    case cudaErrorInvalidValue: return "cudaErrorInvalidValue";
+    case cudaErrorMemoryAllocation: return "cudaErrorMemoryAllocation";
+    case cudaErrorInvalidConfiguration: return "cudaErrorInvalidConfiguration";
+    case cudaErrorInsufficientDriver: return "cudaErrorInsufficientDriver";
+    case cudaErrorInvalidDevice: return "cudaErrorInvalidDevice";
+    case cudaErrorInvalidResourceHandle: return "cudaErrorInvalidResourceHandle";
+    case cudaErrorIllegalState: return "cudaErrorIllegalState";
+    case cudaErrorNotReady: return "cudaErrorNotReady";
+    case cudaErrorIllegalAddress: return "cudaErrorIllegalAddress";
+    case cudaErrorStreamCaptureUnsupported: return "cudaErrorStreamCaptureUnsupported";
+    case cudaErrorStreamCaptureInvalidated: return "cudaErrorStreamCaptureInvalidated";
+    case cudaErrorStreamCaptureMerge: return "cudaErrorStreamCaptureMerge";
+    case cudaErrorStreamCaptureUnjoined: return "cudaErrorStreamCaptureUnjoined";
+    case cudaErrorStreamCaptureIsolation: return "cudaErrorStreamCaptureIsolation";
+    case cudaErrorCapturedEvent: return "cudaErrorCapturedEvent";
+  }
+  return "an unknown error";
+}
+
+const char* cudaGetErrorString(cudaError_t status) { return cudaGetErrorName(status); }
+cudaError_t cudaGetLastError() { return std::exchange(standin::last_error, cudaSuccess); }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  const standin::api_call call;
+  if (standin::runtime().settings.gpus == 0) return standin::outcome(cudaErrorInsufficientDriver);
+  *count = standin::runtime().settings.gpus;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = standin::current_gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  const standin::api_call call;
+  if (gpu < 0 || gpu >= standin::runtime().settings.gpus) return standin::outcome(cudaErrorInvalidDevice);
+  standin::current_gpu = gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
+  *properties = {"stand-in GPU", 2};
+  return cudaSuccess;
+}
+
+int nvtxRangePushA(const char* /*name*/) {
+  ++standin::this_thread().ranges;
+  return standin::this_thread().open_ranges++;
+}
+
+int nvtxRangePop() { return --standin::this_thread().open_ranges; }
