@@ -10,7 +10,7 @@
 namespace lockstep::detail {
 
 struct conversion_kernel {
-  void (*function)(segment_table, conversion);
+  void (*function)(segment_table, convert_options);
   std::size_t tile_elements;
 };
 
@@ -53,7 +53,7 @@ enum class flow : std::uint8_t { into_flat, out_of_flat, in_place };
 
 /// Converts the slices of one dtype.
 LOCKSTEP_DETAIL_HIDDEN inline void convert_slices_of(dtype type, slice_list slices, const slice& flat, flow direction,
-                                                     const conversion& options, cudaStream_t stream) {
+                                                     const convert_options& options, cudaStream_t stream) {
   const dtype from_type = direction == flow::out_of_flat ? flat.type : type;
   const dtype to_type = direction == flow::into_flat ? flat.type : type;
   const bool checks = options.non_finite != nullptr && is_floating(to_type);
@@ -77,7 +77,7 @@ LOCKSTEP_DETAIL_HIDDEN inline void convert_slices_of(dtype type, slice_list slic
 }
 
 LOCKSTEP_DETAIL_HIDDEN inline void convert_slices(slice_list slices, const slice& flat, flow direction,
-                                                  const conversion& options, cudaStream_t stream) {
+                                                  const convert_options& options, cudaStream_t stream) {
   for (unsigned present = dtypes_in(slices); present != 0; present &= present - 1) {
     convert_slices_of(static_cast<dtype>(__builtin_ctz(present)), slices, flat, direction, options, stream);
   }

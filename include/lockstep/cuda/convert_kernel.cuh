@@ -12,7 +12,7 @@
 namespace lockstep::detail {
 
 /// Every pointer is to the GPU's memory, and may be null.
-struct conversion {
+struct convert_options {
   const double* scale = nullptr;
   std::uint32_t* non_finite = nullptr;
   const std::uint8_t* condition = nullptr;
@@ -61,7 +61,7 @@ class converter {
   using real = std::conditional_t<From == dtype::f64 || To == dtype::f64, double, float>;
 
  public:
-  __device__ converter(const segment& work, const conversion& options) : work_(work), add_(options.add) {
+  __device__ converter(const segment& work, const convert_options& options) : work_(work), add_(options.add) {
     const double scale = options.scale == nullptr ? 1.0 : *options.scale;
     reads_ = work.from != nullptr && scale != 0.0;
     factor_ = reads_ ? static_cast<real>(scale) : real{1};
@@ -140,7 +140,7 @@ class converter {
 /// A block per tile. A segment's source and target are the same bytes or disjoint; a null source is zeros.
 template <dtype From, dtype To>
 LOCKSTEP_DETAIL_HIDDEN __global__ void __launch_bounds__(block_threads)
-    convert_kernel(const __grid_constant__ segment_table table, const conversion options) {
+    convert_kernel(const __grid_constant__ segment_table table, const convert_options options) {
   using shape = conversion_shape<From, To>;
   if (options.condition != nullptr && *options.condition == 0) return;
   const unsigned found = table.find(blockIdx.x);

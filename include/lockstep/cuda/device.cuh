@@ -88,6 +88,12 @@ class cuda_device {
   memory allocate(std::size_t bytes) const { return {heap_, bytes, false}; }
   memory allocate_host(std::size_t bytes) const { return {heap_, bytes, true}; }
 
+  /// While the result lives, no memory is freed: a graph may hold its address.
+  std::shared_ptr<void> keep_memory() const {
+    heap_->hold();
+    return {nullptr, [heap = heap_](void*) { heap->let_go(); }};
+  }
+
   std::size_t memory_in_use() const {
     make_current(gpu());
     std::size_t free = 0;
@@ -129,6 +135,13 @@ class cuda_device {
   void run(Functor functor) const {
     static_assert(std::is_trivially_copyable_v<Functor>);
     run_once(functor, queue());
+  }
+
+  /// Calls `functor(i)` for each i below `count`, in parallel.
+  template <class Functor>
+  void run_each(std::size_t count, Functor functor) const {
+    static_assert(std::is_trivially_copyable_v<Functor>);
+    run_for_each(count, functor, queue());
   }
 
   void pack(slice_list from, slice flat, const double* scale, pack_mode mode) const {

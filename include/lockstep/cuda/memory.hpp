@@ -1,6 +1,7 @@
 // GPU and pinned memory whose owner may let go of it while the queue still uses it.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <memory>
 #include <mutex>
@@ -48,6 +49,18 @@ class cuda_heap {
     free_released();
   }
 
+  /// Puts off all freeing until as many calls of `let_go`.
+  void hold() noexcept {
+    const std::lock_guard lock(mutex_);
+    ++holds_;
+  }
+
+  void let_go() noexcept {
+    const std::lock_guard lock(mutex_);
+    --holds_;
+    free_released();
+  }
+
  private:
   struct block {
     void* data;
@@ -56,8 +69,11 @@ class cuda_heap {
   };
 
   void free_released() noexcept {
+    const auto is_released = [](const block& each) { return each.released; };
+    if (holds_ != 0 || std::none_of(blocks_.begin(), blocks_.end(), is_released)) return;
     const relaxed_capture_mode relaxed;
     if (is_capturing(stream()) || cudaStreamQuery(stream()) == cudaErrorNotReady) return;
+    cudaSetDevice(gpu_);  // On a new thread, freeing would otherwise create a context on GPU 0.
     std::size_t kept = 0;
     for (const block& each : blocks_) {
       if (!each.released) {
@@ -75,6 +91,7 @@ class cuda_heap {
   cuda_owner<cudaStream_t> stream_;
   std::mutex mutex_;
   std::vector<block> blocks_;
+  std::size_t holds_ = 0;
 };
 
 class cuda_memory {

@@ -19,6 +19,7 @@ inline constexpr std::size_t reduction_tile_bytes = block_threads * reduction_ve
 /// Vectors are counted from the segment's start, so who sees what does not depend on the alignment.
 template <class Visit>
 __device__ void visit_tile(const segment& work, std::size_t tile, Visit& visit) {
+  if (work.from == nullptr) return;
   const unsigned shift = misalignment(work.from);
   const std::size_t begin = tile * reduction_tile_bytes;
   const std::size_t first = begin + threadIdx.x * vector_bytes;
@@ -126,7 +127,8 @@ struct cuda_reductions {
         launch(add_partial_sums_kernel<double>, 1, block_threads, stream, partial_sums.data(), blocks, total);
       });
       for (const slice& each : slices) {
-        if (each.type == type && each.data != nullptr) batcher.add(each.data, nullptr, each.bytes());
+        // An absent slice keeps its tiles, so that the others are added in the same order without it.
+        if (each.type == type) batcher.add(each.data, nullptr, each.bytes());
       }
       batcher.flush();
     }

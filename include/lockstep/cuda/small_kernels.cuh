@@ -1,4 +1,4 @@
-// Kernels that move too little data to need tuning.
+// Kernels that run a functor, or deliver a few host bytes.
 #pragma once
 
 #include <algorithm>
@@ -18,6 +18,19 @@ LOCKSTEP_DETAIL_HIDDEN __global__ void run_once_kernel(Functor functor) {
 template <class Functor>
 LOCKSTEP_DETAIL_HIDDEN void run_once(const Functor& functor, cudaStream_t stream) {
   launch(run_once_kernel<Functor>, 1, 1, stream, functor);
+}
+
+template <class Functor>
+LOCKSTEP_DETAIL_HIDDEN __global__ void __launch_bounds__(block_threads)
+    run_each_kernel(Functor functor, std::size_t count) {
+  const std::size_t threads = std::size_t{gridDim.x} * blockDim.x;
+  for (std::size_t i = thread_in_grid(); i < count; i += threads) functor(i);
+}
+
+template <class Functor>
+LOCKSTEP_DETAIL_HIDDEN void run_for_each(std::size_t count, const Functor& functor, cudaStream_t stream) {
+  constexpr std::size_t most_blocks = 65536;
+  launch(run_each_kernel<Functor>, std::min(blocks_for(count), most_blocks), block_threads, stream, functor, count);
 }
 
 struct byte_parcel {

@@ -63,7 +63,7 @@ bool is_reachable(const void* data, std::size_t bytes) {
   return block != nullptr && (block->gpu < 0 || block->gpu == current_gpu);
 }
 
-bool is_reachable_argument(const lockstep::detail::conversion& options) {
+bool is_reachable_argument(const lockstep::detail::convert_options& options) {
   return is_reachable_argument(options.scale) && is_reachable_argument(options.non_finite) &&
          is_reachable_argument(options.condition);
 }

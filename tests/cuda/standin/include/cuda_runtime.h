@@ -48,7 +48,7 @@ struct cudaLaunchConfig_t {
 };
 
 namespace lockstep::detail {
-struct conversion;
+struct convert_options;
 struct segment_table;
 }  // namespace lockstep::detail
 
@@ -66,7 +66,7 @@ struct runtime_scope {
 
 /// Whether a kernel on the current GPU could follow the pointers in an argument.
 bool is_reachable(const void* data, std::size_t bytes);
-bool is_reachable_argument(const lockstep::detail::conversion& options);
+bool is_reachable_argument(const lockstep::detail::convert_options& options);
 bool is_reachable_argument(const lockstep::detail::segment_table& table);
 
 template <class T>
