@@ -13,7 +13,14 @@ example_dep = declare_dependency(
 launcher_cli11_dep = dependency('CLI11', required: get_option('launcher'), include_type: 'system')
 have_launcher = launcher_cli11_dep.found()
 if have_launcher
-  # lockstep-run
+  # It only waits, so optimising it would add to every build and gain nothing.
+  lockstep_run = executable(
+    'lockstep-run',
+    'launcher/main.cpp',
+    dependencies: [lockstep_dep, launcher_cli11_dep],
+    override_options: ['optimization=0'],
+    install: true,
+  )
 endif
 
 if not have_examples

@@ -26,9 +26,12 @@ class line_relay {
     if (got == 0) close();
     if (got <= 0) return false;
     std::string lines;
-    for (const char letter : std::string_view(block.data(), static_cast<std::size_t>(got))) {
-      if (letter != '\n') partial_ += letter;
-      if (letter == '\n' || partial_.size() == longest_line) lines += concat(tag_, std::exchange(partial_, {}), "\n");
+    for (std::string_view rest(block.data(), static_cast<std::size_t>(got)); !rest.empty();) {
+      const std::size_t length = std::min({rest.find('\n'), rest.size(), longest_line - partial_.size()});
+      partial_ += rest.substr(0, length);
+      if (length == rest.size()) break;
+      lines += concat(tag_, std::exchange(partial_, {}), "\n");
+      rest.remove_prefix(rest[length] == '\n' ? length + 1 : length);
     }
     // When our own reader has gone, the rank should learn it as it would without us.
     if (!write_fully(to_, lines)) from_.reset();

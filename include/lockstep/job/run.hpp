@@ -125,8 +125,8 @@ inline int run_program(int argc, char** argv, const job_options& options, const 
       }
       return status;
     }
-    environment_reader().timeout_seconds(options.timeout_seconds);
     launch_plan plan;
+    plan.timeout_seconds = options.timeout_seconds;
     plan.program = own_executable();
     plan.arguments.assign(words.begin(), words.begin() + argc);
     plan.local_size = options.ranks;

@@ -32,6 +32,7 @@ struct launch_plan {
   int max_restarts = 0;
   bool bind = true;
   output_mode output = output_mode::inherit;
+  double timeout_seconds = 0;    ///< As in `job_options`.
   double shutdown_seconds = 10;  ///< Between a forwarded SIGTERM or SIGHUP and SIGKILL.
 };
 
@@ -62,6 +63,7 @@ class launch_attempt {
       while (const auto signal = signals_.next()) handle(*signal);
       hear_causes();
       reap();
+      watch_stops();
       escalate();
     }
     for (line_relay& relay : relays_) relay.finish();
@@ -196,6 +198,22 @@ class launch_attempt {
     }
   }
 
+  /// Ranks name a stopped one while it is in the job. This finds one that stops after it has left.
+  void watch_stops() {
+    const double now = clock_.now();
+    stopped_since_.resize(ranks_.size());
+    for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
+      if (ranks_[local] == 0) continue;
+      siginfo_t change{};
+      ::waitid(P_PID, static_cast<id_t>(ranks_[local]), &change, WSTOPPED | WNOHANG | WNOWAIT);
+      if (change.si_pid == 0) stopped_since_[local] = now;
+      if (now - stopped_since_[local] < plan_.timeout_seconds + short_grace_seconds) continue;
+      first_end_ = concat("rank ", rank_of(local), " has been stopped for ", seconds_text(now - stopped_since_[local]),
+                          deadline_hint);
+      begin_failure();
+    }
+  }
+
   std::string explanation() const {
     if (cause_.empty()) return first_end_;
     if (status_ <= 1) return cause_;
@@ -219,6 +237,7 @@ class launch_attempt {
   const signal_inbox& signals_;
   fd_pair causes_;
   std::vector<pid_t> ranks_;  ///< 0 once ended.
+  std::vector<double> stopped_since_;
   std::size_t running_ = 0;
   std::vector<line_relay> relays_;
   awake_clock clock_;
@@ -247,6 +266,7 @@ inline int supervise(launch_plan plan) {
   if (plan.master_port != 0 && plan.host_index == 0) require_free_port(plan.master_address, plan.master_port);
   if (plan.master_port == 0) plan.master_port = plan.hosts == 1 ? spare_port() : default_master_port;
   if (plan.run_id.empty()) plan.run_id = plan.hosts == 1 ? concat(random_word()) : "none";
+  plan.timeout_seconds = environment_reader().timeout_seconds(plan.timeout_seconds);
   const signal_inbox signals;
   for (int restarts = 0;; ++restarts) {
     launch_attempt attempt(plan, signals, restarts);
