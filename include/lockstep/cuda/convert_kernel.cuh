@@ -116,14 +116,14 @@ class converter {
       words<ToWords> result{};
       LOCKSTEP_DETAIL_UNROLL
       for (unsigned lane = 0; lane < Lanes; ++lane) {
-        const real scaled = rounded_product(static_cast<real>(element<From>(from, lane)), factor_);
-        set_element<To>(result, lane,
-                        add_ ? rounded_sum(static_cast<real>(element<To>(before, lane)), scaled) : scaled);
+        const real scaled = rounded_product(static_cast<real>(lane_value<From>(from, lane)), factor_);
+        set_lane<To>(result, lane,
+                     add_ ? rounded_sum(static_cast<real>(lane_value<To>(before, lane)), scaled) : scaled);
       }
       if constexpr (From == To) {
         if (exact_) result = from;  // Arithmetic would lose a NaN's payload.
       }
-      non_finite_ |= any_non_finite<To>(result);
+      non_finite_ |= has_non_finite_lane<To>(result);
       return result;
     }
   }

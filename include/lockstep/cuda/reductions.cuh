@@ -57,7 +57,7 @@ struct square_adder {
   __device__ void add(const words<4>& vector) {
     LOCKSTEP_DETAIL_UNROLL
     for (unsigned lane = 0; lane < vector_bytes / size_of(Type); ++lane) {
-      const double value = element<Type>(vector, lane);
+      const double value = lane_value<Type>(vector, lane);
       sum = __fma_rn(value, value, sum);
     }
   }

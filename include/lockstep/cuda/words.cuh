@@ -91,7 +91,7 @@ __device__ void store_bytes(unsigned char* address, const words<Count>& from, un
 
 /// Element `lane` of some words, as a float or a double.
 template <dtype Type, unsigned Count>
-__device__ auto element(const words<Count>& from, unsigned lane) {
+__device__ auto lane_value(const words<Count>& from, unsigned lane) {
   if constexpr (Type == dtype::f64) {
     return __hiloint2double(static_cast<int>(from.at[2 * lane + 1]), static_cast<int>(from.at[2 * lane]));
   } else if constexpr (Type == dtype::f32) {
@@ -105,7 +105,7 @@ __device__ auto element(const words<Count>& from, unsigned lane) {
 
 /// Rounds to nearest even. The lane must hold zeros.
 template <dtype Type, unsigned Count, class Real>
-__device__ void set_element(words<Count>& into, unsigned lane, Real value) {
+__device__ void set_lane(words<Count>& into, unsigned lane, Real value) {
   if constexpr (Type == dtype::f64) {
     into.at[2 * lane] = static_cast<std::uint32_t>(__double2loint(value));
     into.at[2 * lane + 1] = static_cast<std::uint32_t>(__double2hiint(value));
@@ -122,7 +122,7 @@ __device__ void set_element(words<Count>& into, unsigned lane, Real value) {
 
 /// Whether any element is infinite or NaN. Adding one to an exponent of all ones carries into the sign.
 template <dtype Type, unsigned Count>
-__device__ bool any_non_finite(const words<Count>& from) {
+__device__ bool has_non_finite_lane(const words<Count>& from) {
   constexpr std::uint32_t exponents = Type == dtype::f64   ? 0x7ff00000U
                                       : Type == dtype::f32 ? 0x7f800000U
                                       : Type == dtype::f16 ? 0x7c007c00U
