@@ -257,9 +257,7 @@ class communicator {
   }
 
   detail::partition all_at(global_rank root, std::size_t count, std::vector<std::size_t>& offsets) const {
-    offsets.assign(static_cast<std::size_t>(size()) + 1, count);
-    std::fill_n(offsets.begin(), root.value() + 1, 0);
-    return detail::partition(offsets);
+    return detail::all_at(root.value(), size(), count, offsets);
   }
 
   detail::partition deal(const char* name, counts parts, const tensor_view& whole, std::vector<std::size_t>& offsets) const {

@@ -77,6 +77,13 @@ class partition {
   span<const std::size_t> offsets_;
 };
 
+/// The partition that gives all `count` elements to `owner`. It borrows `offsets`.
+inline partition all_at(int owner, int ranks, std::size_t count, std::vector<std::size_t>& offsets) {
+  offsets.assign(static_cast<std::size_t>(ranks) + 1, count);
+  std::fill_n(offsets.begin(), owner + 1, 0);
+  return partition(offsets);
+}
+
 /// How `pack` combines with what the flat buffer holds.
 enum class pack_mode : std::uint8_t { assign, add };
 
