@@ -76,6 +76,11 @@ class host_device {
     program();
   }
 
+  template <class Program>
+  void run_each(std::size_t count, Program program) const {
+    for (std::size_t index = 0; index < count; ++index) program(index);
+  }
+
   void pack(slice_list from, slice flat, const double* scale, pack_mode mode) const noexcept {
     std::size_t offset = 0;
     for (const slice& each : from) {
