@@ -138,7 +138,7 @@ bool sum(const weighted_sum& work, dtype type, std::size_t from = 0) noexcept {
       for (Wide& value : total) value /= static_cast<Wide>(work.divisor);
     }
     for (void* target : work.targets) narrow(total, part(target));
-    non_finite |= any_non_finite(part(work.targets[0]));
+    non_finite |= portable::any_non_finite(part(work.targets[0]));
   }
   return non_finite;
 }
@@ -156,7 +156,7 @@ bool convert(const conversion& work) noexcept {
       for (std::size_t i = 0; i < block_length; ++i) values[i] += held[i];
     }
     narrow(values, out);
-    non_finite |= any_non_finite(out);
+    non_finite |= portable::any_non_finite(out);
   }
   return non_finite;
 }

@@ -170,10 +170,10 @@ class replica {
   void find_results(stream_type stream) {
     slices_.clear();
     const auto add = [&](std::size_t index, std::size_t offset, std::size_t size) {
-      // A gradient that nobody used was left alone, so it may hold anything.
-      if (!reducer_.was_used_here(index) && !reducer_.tally().was_used(index, stream)) return;
+      // A gradient that nobody used may hold anything. It keeps its place, so all ranks add in one order.
       const slice gradient = model_.gradient(index);
-      if (gradient.data != nullptr) slices_.push_back(gradient.part(offset, size));
+      const bool counts = gradient.data != nullptr && (reducer_.was_used_here(index) || reducer_.tally().was_used(index, stream));
+      slices_.push_back(counts ? gradient.part(offset, size) : slice{nullptr, size, gradient.type});
     };
     if (scatters_) {
       for (const shard& own : shards_) add(own.parameter.index(), own.offset, own.size);
