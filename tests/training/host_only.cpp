@@ -1,0 +1,128 @@
+#include <doctest/doctest.h>
+
+#include <thread>
+
+#include "support/allocations.hpp"
+#include "support/host_backend.hpp"
+#include "training/suite_support.hpp"
+
+namespace test::training_suite {
+
+TEST_CASE("the traits create a gradient that only another rank had") {
+  shared_memory::run(2, [](auto& world) {
+    std::vector<float> value(3);
+    std::vector<float> gradient(world.rank() == 0 ? 3 : 0, 4);
+    lockstep::parameters list;
+    list.add("w", value, gradient);
+    data_parallel(world, list).synchronize(mean_over(1));
+    CHECK(gradient == std::vector<float>(3, 2));
+  });
+}
+
+TEST_CASE("hooks on several threads may call ready") {
+  shared_memory::run(2, [](auto& world) {
+    model net(world, std::vector<std::size_t>(20, 300));
+    lockstep::data_parallel_options options;
+    options.bucket_bytes = 2000;
+    data_parallel replica(world, net.list, options);
+    for (auto& gradient : net.gradients) gradient.set(numbers(300, by_rank(world, 1.0, 3.0)));
+    replica.begin(mean_over(1));
+    const auto ready_from = [&](std::size_t first) {
+      for (std::size_t index = first; index < 20; index += 2) replica.ready(slot(index));
+    };
+    std::thread other(ready_from, 1);
+    ready_from(0);
+    other.join();
+    replica.finish();
+    for (const auto& gradient : net.gradients) CHECK(gradient.get() == numbers(300, 2));
+  });
+}
+
+TEST_CASE("a step in steady state allocates nothing") {
+  shared_memory::run(2, [](auto& world) {
+    model net(world, {5000, 3, 70});
+    data_parallel replica(world, net.list);
+    const auto steps = [&] {
+      for (int step = 0; step < 70; ++step) {
+        replica.accumulate(mean_over(2));
+        replica.begin(mean_over(1));
+        replica.ready(slot(2));
+        replica.finish().finite();
+        replica.skip(slot(1));
+        replica.synchronize(mean_over(1));
+        replica.clip_norm(1);
+      }
+    };
+    const std::size_t at_start = allocations_of_this_thread();
+    steps();
+    const std::size_t warm = allocations_of_this_thread();
+    steps();
+    CHECK(allocations_of_this_thread() == warm);
+    CHECK(warm > at_start);
+  });
+}
+
+TEST_CASE("set-up refuses a model that it would get wrong") {
+  shared_memory::run(1, [](auto& world) {
+    std::vector<float> values(12);
+    std::vector<float> gradients(12);
+    const lockstep::tensor_view value = lockstep::host_view(values.data(), 12);
+    const lockstep::tensor_view gradient = lockstep::host_view(gradients.data(), 12);
+    const auto refuses = [&](const std::string& cause, const lockstep::tensor_view& second_value,
+                             const lockstep::tensor_view& second_gradient) {
+      check_refusal(cause, [&] {
+        lockstep::parameters list;
+        list.add("a", value.subview(0, 6), gradient.subview(0, 6));
+        list.add("b", second_value, second_gradient);
+        const data_parallel replica(world, list);
+      });
+    };
+    refuses("'a' overlaps 'b' in its gradient", value.subview(6, 6), gradient.subview(5, 6));
+    refuses("one tensor with two gradients", value.subview(0, 6), gradient.subview(6, 6));
+    refuses("'b' has a gradient of 5 x fp32", value.subview(6, 6), gradient.subview(6, 5));
+    refuses("'b' has a const value", value.subview(6, 6).as_read_only(), gradient.subview(6, 6));
+    refuses("'b' has its value in GPU memory", lockstep::device_view(&values[6], 6), gradient.subview(6, 6));
+    refuses("one layout", value.subview(6, 6).with_shape({2, 3}), gradient.subview(6, 6).with_shape({2, 3}, {1, 2}));
+  });
+}
+
+TEST_CASE("reproducible mode refuses what it cannot repeat") {
+  shared_memory::run(3, [](auto& world) {
+    model net(world);
+    lockstep::data_parallel_options options;
+    const auto set_up_with = [&](std::size_t leaves) {
+      options.leaves = leaves;
+      return data_parallel(world, net.list, options);
+    };
+    check_refusal("2 leaves for 3 ranks", [&] { set_up_with(2); });
+    check_refusal("power of two", [&] { set_up_with(6); });
+    auto replica = set_up_with(8);
+    check_refusal("not for reproducible mode", [&] { replica.accumulate(mean_over(1)); });
+    check_refusal("out of turn", [&] { replica.add_leaf(replica.leaves(8)[1], sum_over(1)); });
+    check_refusal("add every one", [&] { replica.finish(); });
+  });
+}
+
+TEST_CASE("sharding deals each element to one rank, evenly") {
+  shared_memory::run(5, [](auto& world) {
+    model net(world, {400'003, 7, 90'001});
+    lockstep::data_parallel_options options;
+    options.shard_optimizer = true;
+    const data_parallel replica(world, net.list, options);
+    CHECK(world.sum(replica.shard_size()) == 490'011);
+    CHECK(replica.shard_size() < 490'011 / 5 + 100);
+  });
+}
+
+TEST_CASE("the loss scale grows after clean steps and stops at its floor") {
+  lockstep::loss_scaler scaler({4, 2, 3});
+  for (const bool finite : {true, true, false, false, true, true}) scaler.update(finite);
+  CHECK(scaler.scale() == 2);
+  lockstep::loss_scaler resumed({4, 2, 3});
+  resumed.restore(scaler.state());
+  resumed.update(true);
+  CHECK(resumed.scale() == 4);
+  check_refusal("out of range", [&] { resumed.restore({0, 0}); });
+}
+
+}  // namespace test::training_suite

@@ -1,0 +1,5 @@
+// This file is built with -Ofast, as some trainers are.
+#include "support/host_backend.hpp"
+#include "training/training_suite.hpp"
+
+LOCKSTEP_TRAINING_SUITE(test::packed_buckets)
