@@ -95,15 +95,6 @@ class bucket_exchange {
     }
   }
 
-  /// The parts of a bucket's slices that this rank owns. Valid until the next call.
-  slice_list own_slices(slice_list slices) {
-    const std::size_t count = total_count(slices);
-    return own_slices(slices, shards(count, count));
-  }
-
-  /// Where this rank's shard of a bucket begins.
-  std::size_t own_offset(std::size_t count) { return shards(count, count).begin(link_.rank()); }
-
  private:
   /// NCCL is fastest when all shards are equal, so the flat buffer is padded to make them so.
   std::size_t padded(std::size_t count) const noexcept {

@@ -64,7 +64,7 @@ class reducer {
   std::size_t end_leaf() const noexcept { return leaf_begin(link_.rank() + 1); }
 
   /// In a world of one, nothing may have read the gradients, so the overflow flag is not yet set.
-  bool looked_for_overflow() const noexcept { return link_.size() > 1 || source_ != reduced_from::gradients; }
+  bool looked_for_overflow() const noexcept { return link_.size() > 1 || tree_; }
 
   /// In the last step.
   bool was_used_here(std::size_t index) const noexcept { return used_here_[index] != 0; }
@@ -333,40 +333,32 @@ class reducer {
     const auto range = device.mark("lockstep bucket");
     const call_context context{purpose::bucket, site_, index};
     step_numbers* const numbers = tally_.numbers();
-    const unpack_options checked{nullptr, &numbers->non_finite};
 
     if (source_ == reduced_from::gradients) {
       const bool changes_nothing = link_.size() == 1 && weight_.is_mean && weight_.amount > 0 && weight_.loss_scale == 1;
       if (changes_nothing) return;
-      slices_of(plan_[index], targets_, slices_);
+    } else if (source_ == reduced_from::sums) {
+      add_to_sums(index);
+    }
+    slices_of(plan_[index], targets_, slices_);
+    if (source_ == reduced_from::leaf_tree) {
+      return device.unpack(tree_->reduce(context, index, &numbers->scale), slices_, {nullptr, &numbers->non_finite});
+    }
+    if (source_ == reduced_from::sums) {
+      // Back into the gradients, since other ranks may have had a single micro-batch and no sums.
+      device.unpack((*sums_)[index], slices_, {&numbers->own_scale});
+    } else {
       for (std::size_t piece = 0; piece < slices_.size(); ++piece) {
         if (is_held(plan_[index].pieces[piece].tensor)) device.fill(slices_[piece].data, 0, slices_[piece].bytes());
       }
-      return reduce(context, slices_, index);
     }
 
-    slice result;
-    if (source_ == reduced_from::leaf_tree) {
-      result = tree_->reduce(context, index, &numbers->scale);
-    } else {
-      add_to_sums(index);
-      result = (*sums_)[index];
-      reduce(context, only(result), index);
-    }
-    slices_of(plan_[index], targets_, slices_);
-    if (!options_.scatters) return device.unpack(result, slices_, checked);
-    const slice_list own = exchange_.own_slices(slices_);
-    device.unpack(result.part(exchange_.own_offset(result.count), total_count(own)), own, checked);
-  }
-
-  void reduce(const call_context& context, slice_list slices, std::size_t index) {
-    step_numbers* const numbers = tally_.numbers();
     if (link_.size() == 1) {
-      link_.device().scale(slices, &numbers->scale);
+      device.scale(slices_, &numbers->scale);
     } else if (options_.scatters) {
-      exchange_.reduce_shard(context, slices, wire_type(plan_[index]), &numbers->scale, &numbers->non_finite);
+      exchange_.reduce_shard(context, slices_, wire_type(plan_[index]), &numbers->scale, &numbers->non_finite);
     } else {
-      exchange_.all_reduce(context, slices, wire_type(plan_[index]), &numbers->scale, &numbers->non_finite);
+      exchange_.all_reduce(context, slices_, wire_type(plan_[index]), &numbers->scale, &numbers->non_finite);
     }
   }
 

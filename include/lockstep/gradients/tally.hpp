@@ -17,6 +17,7 @@ struct step_numbers {
   double total_weight;
   double ranks_with_data;
   double fold_scale;  // turns the caller's gradients into a term of the library's sums
+  double own_scale;   // turns those sums into this rank's mean
   double scale;       // turns what is reduced into this rank's term of the mean
   double squares;
   double norm;
@@ -67,12 +68,15 @@ struct derive_scale_program {
     n.total_weight = 0;
     for (std::size_t leaf = 0; leaf < at.leaves; ++leaf) n.total_weight += at.shares[1 + leaf];
     n.non_finite = 0;
+    n.own_scale = n.own_weight == 0 ? 0 : 1 / n.own_weight;
     if (n.total_weight == 0) {
       n.scale = 0;
     } else if (source == reduced_from::gradients) {
       n.scale = n.fold_scale / n.total_weight;
+    } else if (source == reduced_from::sums) {
+      n.scale = n.own_weight / n.total_weight;
     } else {
-      n.scale = 1 / (source == reduced_from::sums ? n.total_weight : n.total_weight * loss_scale);
+      n.scale = 1 / (n.total_weight * loss_scale);
     }
   }
 };

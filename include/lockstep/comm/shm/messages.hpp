@@ -58,14 +58,14 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
         pieces = std::max(pieces, divide_rounding_up<std::size_t>(peers.mail(peer).note, piece));
       }
       if (balance != 0) raise_uneven_pair(peers, made);
+      copy_bytes(in.at(received.begin(me)), out.at(sent.begin(me)), received.part_of(in, me).bytes());
     } else {
       peers.next();
     }
     for (int peer = 0; peer < peers.size(); ++peer) {
+      if (peer == me) continue;
       const slice part = piece_of(in, received, peer, index);
-      const void* from = peer == me ? piece_of(out, sent, me, index).data
-                                    : peers.inbox(peer) + static_cast<std::size_t>(me) * slot + sizeof(pair_counts);
-      copy_bytes(part.data, from, part.bytes());
+      copy_bytes(part.data, peers.inbox(peer) + static_cast<std::size_t>(me) * slot + sizeof(pair_counts), part.bytes());
     }
   }
 }
