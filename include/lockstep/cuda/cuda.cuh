@@ -2,4 +2,6 @@
 #pragma once
 
 #include "lockstep/cuda/connect.cuh"
+#include "lockstep/cuda/graph.cuh"
 #include "lockstep/cuda/reductions.cuh"
+#include "lockstep/lockstep.hpp"

@@ -59,6 +59,7 @@ struct training_state final : step_reader {
   communicator<Transport> world;
   data_parallel_options options;
   std::unique_ptr<replica<Transport>> bound;
+  std::uint64_t bindings = 0;  // a captured step is good for one
   std::uint64_t latest_step = 0;
   stream_type step_stream{};
   bool has_result = false;
@@ -191,6 +192,7 @@ class data_parallel {
 
   void bind(parameters list, const data_parallel_options& chosen, options call) {
     state_->bound = std::make_unique<detail::replica<Transport>>(state_->world, std::move(list), chosen, stream_of(call), call.site);
+    ++state_->bindings;
     link().check();
     forget_step();
   }
@@ -231,11 +233,14 @@ training_state<Transport>& state_of(const data_parallel<Transport>& trainer) noe
 
 /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
 template <class Transport>
-void step_replayed(data_parallel<Transport>& trainer, typename Transport::device_type::stream_type stream, call_site site = {}) {
+step_result step_replayed(data_parallel<Transport>& trainer, typename Transport::device_type::stream_type stream, call_site site = {}) {
   training_state<Transport>& state = state_of(trainer);
   state.bound->reducer().tally().forget();
   state.step_stream = stream;
   state.bound->check().step(stream, site);
+  state.has_result = true;
+  state.has_norm = false;
+  return {state, ++state.latest_step};
 }
 
 }  // namespace detail

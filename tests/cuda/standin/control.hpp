@@ -29,11 +29,11 @@ class scoped_machine {
 
 /// What the calling thread has asked of CUDA and NCCL so far.
 struct activity {
-  std::size_t allocations = 0;   ///< Of memory, streams and events, and frees of memory.
-  std::size_t host_waits = 0;    ///< Synchronisations of any kind, and queries of a stream.
-  std::size_t device_waits = 0;  ///< Those that wait for the whole GPU.
-  std::size_t launches = 0;
-  std::size_t collectives = 0;
+  std::size_t allocations = 0;              ///< Of memory, streams and events, and frees of memory.
+  std::size_t host_waits = 0;               ///< Synchronisations of any kind, and queries of a stream.
+  std::size_t device_waits = 0;             ///< Those that wait for the whole GPU.
+  const void* largest_reduction = nullptr;  ///< The buffer of the largest all-reduce.
+  std::size_t largest_reduction_bytes = 0;
   int open_ranges = 0;
   std::size_t ranges = 0;
 };

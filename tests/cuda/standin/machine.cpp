@@ -44,7 +44,6 @@ void fault_gpu() {
 
 cudaError_t launch(const cudaLaunchConfig_t& config, bool reachable, std::function<void()> thread) {
   const api_call call;
-  ++this_thread().launches;
   const dim3 grid = config.gridDim;
   const dim3 block = config.blockDim;
   const unsigned threads = block.x * block.y * block.z;

@@ -96,7 +96,10 @@ bool has_usable_buffers(const transfer& call, std::size_t ranks) {
 
 ncclResult_t add(ncclComm_t handle, cudaStream_t stream, transfer next) {
   const api_call call;
-  ++this_thread().collectives;
+  if (next.kind == transfer_kind::all_reduce && next.bytes() >= this_thread().largest_reduction_bytes) {
+    this_thread().largest_reduction = next.to;
+    this_thread().largest_reduction_bytes = next.bytes();
+  }
   if (handle->failure != ncclSuccess) return handle->failure;
   if (handle->in_progress || handle->finalized || resolve(stream)->gpu != handle->gpu) return ncclInvalidArgument;
   next.rank = handle->rank;
