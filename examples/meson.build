@@ -41,8 +41,51 @@ trainer_common = static_library(
 trainer_dep = declare_dependency(link_with: trainer_common, dependencies: example_dep)
 
 # The smallest trainer.
+minimal = executable('minimal', 'minimal/main.cpp', dependencies: lockstep_dep)
 
-# The MLP.
+# The autograd. Its CPU kernels are the only code here whose speed matters.
+autograd = static_library(
+  'autograd',
+  'autograd/host_device.cpp',
+  'autograd/tape.cpp',
+  cpp_args: ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', blas_dep.found() ? '-DAUTOGRAD_OPENBLAS' : []],
+  include_directories: examples_include,
+  dependencies: blas_dep,
+  override_options: ['unity=on', 'optimization=3'],
+)
+autograd_dep = declare_dependency(link_with: autograd, include_directories: examples_include)
+if have_cuda
+  autograd_cuda = static_library(
+    'autograd_cuda',
+    cuda_objects.process('autograd/cuda_device.cu', extra_args: cublas.found() ? ['-O2', '-DAUTOGRAD_CUBLAS'] : ['-O2']),
+    dependencies: [cudart, cublas],
+  )
+endif
+
+# The MLP. Each transport has a translation unit, which the unity build of the rest leaves alone.
+mlp_sources = ['mlp/on_host.cpp', 'mlp/main.cpp']
+mlp_libraries = [
+  static_library(
+    'mlp_model',
+    'mlp/dataset.cpp',
+    'mlp/idx.cpp',
+    'mlp/network.cpp',
+    'mlp/setup.cpp',
+    dependencies: example_dep,
+    override_options: ['unity=on', 'optimization=1'],
+  ),
+]
+mlp_deps = [trainer_dep, autograd_dep]
+if have_mpi
+  mlp_sources += 'mlp/over_mpi.cpp'
+  mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_dep)
+endif
+if have_cuda
+  mlp_sources += cuda_objects.process('mlp/on_cuda.cu', extra_args: ['-O1'])
+  mlp_libraries += autograd_cuda
+  mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_CUDA', dependencies: lockstep_cuda_dep)
+endif
+mlp = executable('mlp', mlp_sources, link_with: mlp_libraries, dependencies: mlp_deps)
 
 # The ratings model.
 

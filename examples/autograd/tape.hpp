@@ -1,0 +1,76 @@
+// Reverse-mode differentiation. Operations run at once and are recorded; `backward` walks the record in reverse.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+
+#include "autograd/tensor.hpp"
+
+namespace autograd {
+
+/// A place on a tape, valid until it is cleared.
+struct variable {
+  std::size_t index = 0;
+};
+
+/// It keeps its buffers when cleared, so a loop that records the same shapes allocates nothing after its first pass.
+/// Shapes that do not fit throw std::invalid_argument.
+class tape {
+ public:
+  explicit tape(device& where) : device_(&where) {}
+
+  void clear() { used_ = 0; }
+
+  /// Gets no gradient, and none is computed on its behalf.
+  variable constant(const tensor& value);
+  /// Borrows the parameter. Using it twice ties the uses, whose gradients are summed.
+  variable use(parameter& weights);
+
+  /// x W' + b, for x [n, in], W [out, in] and b [1, out].
+  variable linear(variable x, variable weight, variable bias);
+  variable relu(variable x);
+  variable add(variable a, variable b);
+  variable multiply(variable a, variable b);
+  /// Rounds values on the way forward and gradients on the way back, as a cast to `to` would.
+  variable round(variable x, precision to);
+  /// Each row's loss, [n, 1]. `labels` holds n whole numbers below the number of columns.
+  variable cross_entropy(variable logits, variable labels);
+
+  const tensor& value(variable x) const { return nodes_[x.index].value; }
+
+  /// Differentiates `factor` times the sum of the elements of `loss`.
+  void backward(variable loss, float factor = 1);
+
+ private:
+  enum class operation : std::uint8_t { constant, parameter, linear, relu, add, multiply, round, cross_entropy };
+
+  struct node {
+    operation kind = operation::constant;
+    std::array<std::size_t, 3> inputs{};
+    parameter* source = nullptr;
+    precision rounded_to = precision::fp32;
+    bool needs_gradient = false;
+    bool has_gradient = false;
+    tensor value;
+    tensor own_value;  ///< Apart from `value`, which may be the caller's.
+    tensor own_gradient;
+  };
+
+  node& at(variable x);
+  node& append(operation kind);
+  node& record(operation kind, extent size, std::initializer_list<variable> inputs);
+  variable last() const { return {used_ - 1}; }
+
+  target gradient_of(node& input);
+  void run_rounding(extent size, precision to, target out, const float* in);
+  void propagate(const node& output);
+  void propagate_linear(const node& output);
+
+  device* device_;
+  std::deque<node> nodes_;
+  std::size_t used_ = 0;
+};
+
+}  // namespace autograd

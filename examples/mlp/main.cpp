@@ -1,0 +1,39 @@
+// Trains a 784-512-256-10 perceptron on Fashion-MNIST, on every core or GPU.
+#include <stdexcept>
+#include <string>
+
+#include "common/launch.hpp"
+#include "lockstep/training/options.hpp"
+#include "mlp/settings.hpp"
+
+int main(int argc, char** argv) {
+  mlp::settings chosen;
+  std::string precision = "fp32";
+  trainer::command_line flags("mlp", "Trains a perceptron on Fashion-MNIST, or on a folder of IDX files.",
+                              chosen.shared);
+  flags.whole("--accumulate", chosen.micro_batches, 1, trainer::no_limit,
+              "Micro-batches in each rank's share of a step");
+  flags.text("--precision", precision, "Of activations, products' operands and gradients", {"fp32", "bf16", "fp16"});
+  flags.real("--clip-norm", chosen.clip_norm, false, "Scale the gradient down to this global norm");
+  flags.flag("--shard-optimizer", chosen.shard_optimizer, "Keep each element's optimizer state on one rank only");
+  flags.flag("--reproducible", chosen.reproducible, "Give the same bits on any number of ranks up to 8");
+
+  trainer::backends built;
+  built.host = [&](lockstep::job& job) { mlp::train_on_host(job, chosen); };
+#ifdef TRAINER_HAS_MPI
+  built.mpi = [&](lockstep::job& job) { mlp::train_over_mpi(job, chosen); };
+#endif
+#ifdef TRAINER_HAS_CUDA
+  built.cuda = [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); };
+#endif
+
+  return trainer::launch(argc, argv, flags, chosen.shared, built, [&] {
+    if (precision != "fp32")
+      chosen.precision = precision == "bf16" ? autograd::precision::bf16 : autograd::precision::fp16;
+    if (!chosen.reproducible) return;
+    if (flags.given("--accumulate")) {
+      throw std::invalid_argument("--reproducible cuts each batch into 8 micro-batches itself; leave out --accumulate");
+    }
+    chosen.shared.ranks_divide = lockstep::default_leaves;
+  });
+}

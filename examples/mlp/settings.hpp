@@ -1,0 +1,27 @@
+// The MLP's flags, and its entry point on each transport.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "autograd/kernels.hpp"
+#include "common/options.hpp"
+#include "lockstep/job/job.hpp"
+
+namespace mlp {
+
+struct settings {
+  trainer::options shared;
+  std::uint64_t micro_batches = 1;
+  autograd::precision precision = autograd::precision::fp32;
+  double clip_norm = 0;  ///< 0: no clipping.
+  bool shard_optimizer = false;
+  bool reproducible = false;
+};
+
+// One translation unit each, since each instantiates the library for its transport.
+void train_on_host(lockstep::job& job, const settings& chosen);
+void train_over_mpi(lockstep::job& job, const settings& chosen);
+void train_on_cuda(lockstep::job& job, const settings& chosen);
+
+}  // namespace mlp

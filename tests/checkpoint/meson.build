@@ -1,0 +1,15 @@
+if json_dep.found()
+  test(
+    'checkpoint',
+    executable(
+      'checkpoint_tests',
+      'checkpoint.cpp',
+      'safetensors.cpp',
+      dependencies: [suite_dep, json_dep],
+      override_options: unity,
+    ),
+    suite: 'checkpoint',
+  )
+else
+  left_out += {'checkpoint': 'no nlohmann/json'}
+endif
