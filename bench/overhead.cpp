@@ -1,0 +1,108 @@
+// What the library costs by itself: on one rank, against the same loop without it; on more, set-up and
+// a step as the number of tensors grows, and the replica check against a step that only updates.
+#include "ranks.hpp"
+
+namespace {
+
+using clock_type = std::chrono::steady_clock;
+
+template <class Work>
+double seconds_of(const Work& work) {
+  const auto start = clock_type::now();
+  work();
+  return std::chrono::duration<double>(clock_type::now() - start).count();
+}
+
+/// The cheapest step that a trainer could have: a gradient of one pass, and plain SGD.
+struct least_model {
+  explicit least_model(const std::vector<std::size_t>& sizes) {
+    for (const std::size_t size : sizes) {
+      values.emplace_back(size, 1.0F);
+      gradients.emplace_back(size);
+    }
+    for (std::size_t i = 0; i < sizes.size(); ++i) parameters.add(std::to_string(i), values[i], gradients[i]);
+  }
+
+  // Not inlined, so that both loops run the very same instructions.
+  __attribute__((noinline)) void backward() {
+    for (std::size_t p = 0; p < values.size(); ++p) {
+      for (std::size_t i = 0; i < values[p].size(); ++i) gradients[p][i] = values[p][i] - 3;
+    }
+  }
+
+  __attribute__((noinline)) void update() {
+    for (std::size_t p = 0; p < values.size(); ++p) {
+      for (std::size_t i = 0; i < values[p].size(); ++i) values[p][i] -= 0.5F * gradients[p][i];
+    }
+  }
+
+  void require_trained() const {
+    if (std::abs(values.back().back() - 3) > 0.1F) throw std::runtime_error("the benchmark's model did not train");
+  }
+
+  std::vector<std::vector<float>> values;
+  std::vector<std::vector<float>> gradients;
+  lockstep::parameters parameters;
+};
+
+const std::vector<std::size_t> mlp_sizes{512 * 784, 512, 256 * 512, 256, 10 * 256, 10};
+
+void one_rank(const lockstep::host::communicator& world, bool json) {
+  least_model model(mlp_sizes);
+  lockstep::data_parallel replica(world, model.parameters);
+  std::array<std::vector<double>, 2> times;
+  for (std::size_t step = 0; step < 2000; ++step) {
+    times[step % 2].push_back(seconds_of([&] {
+      model.backward();
+      if (step % 2 == 1) replica.synchronize(lockstep::mean_over(512));
+      model.update();
+    }));
+  }
+  model.require_trained();
+  std::printf(json ? "{\"case\":\"one-rank\",\"plain_us\":%.3f,\"library_us\":%.3f}\n" : "one rank: a step takes %.3f us plain, %.3f us with the library\n",
+              bench::median(times[0]) * 1e6, bench::median(times[1]) * 1e6);
+}
+
+void many_tensors(const lockstep::host::communicator& world, std::size_t tensors, bool json) {
+  least_model model(std::vector<std::size_t>(tensors, 16));
+  std::optional<lockstep::data_parallel<lockstep::detail::shm_transport>> replica;
+  const double set_up = bench::median_seconds(world, 3, [&] { replica.reset(); }, [&] { replica.emplace(world, model.parameters); });
+  const auto step = [&] { replica->synchronize(lockstep::mean_over(1)); };
+  const double per_step = bench::median_seconds(world, 21, [&] { model.update(), model.backward(); }, step);
+  model.require_trained();
+  if (world.rank() != 0) return;
+  std::printf(json ? "{\"case\":\"tensors\",\"tensors\":%zu,\"set_up_ms\":%.3f,\"step_ms\":%.4f}\n" : "%6zu tensors: set-up %.3f ms, step %.4f ms\n",
+              tensors, set_up * 1e3, per_step * 1e3);
+}
+
+/// The check falls on one step of its period, so its cost is that step's excess over the others.
+void replica_check(const lockstep::host::communicator& world, bool json) {
+  constexpr std::size_t period = lockstep::detail::replica_check<lockstep::detail::shm_transport>::period;
+  least_model model(mlp_sizes);
+  lockstep::data_parallel replica(world, model.parameters);
+  std::array<std::vector<double>, 2> times;
+  for (std::size_t step = 0; step < 20 * period; ++step) {
+    times[step % period == 0 ? 1 : 0].push_back(seconds_of([&] {
+      model.backward();
+      replica.synchronize(lockstep::mean_over(256));
+      model.update();
+    }));
+  }
+  model.require_trained();
+  const double usual = bench::median(times[0]);
+  if (world.rank() != 0) return;
+  std::printf(json ? "{\"case\":\"replica-check\",\"step_us\":%.3f,\"check_us_per_step\":%.3f}\n" : "replica check: of a step of %.3f us, %.3f us\n",
+              usual * 1e6, (bench::median(times[1]) - usual) / period * 1e6);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  CLI::App flags("Times the library's own costs");
+  return bench::run(flags, argc, argv, [](lockstep::job& job, bool json) {
+    const auto world = lockstep::host::connect(job);
+    if (world.size() == 1) return one_rank(world, json);
+    for (const std::size_t tensors : {1000U, 10'000U, 100'000U}) many_tensors(world, tensors, json);
+    replica_check(world, json);
+  });
+}
