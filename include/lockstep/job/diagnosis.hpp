@@ -20,6 +20,11 @@ constexpr const char* name_of(exchange_kind kind) noexcept {
   return kind == exchange_kind::verify ? "check()" : "the set-up of a communicator";
 }
 
+inline std::string differing_calls(int rank, const std::string& made, int other, const std::string& others) {
+  return concat("rank ", rank, " called ", made, ", but rank ", other, " called ", others,
+                "; every rank must make the same collectives in the same order");
+}
+
 class diagnosis {
  public:
   diagnosis(int size, double timeout) : ranks_(static_cast<std::size_t>(size)), timeout_(timeout) {}
@@ -144,8 +149,7 @@ class diagnosis {
                             number, ", ", describe(mine.made))};
       }
       return fault{error_kind::mismatch, -1,
-                   concat("ranks made different calls at collective ", number, ": rank ", entry.first_rank, " called ",
-                          describe(entry.first.made), ", but rank ", rank, " called ", describe(mine.made))};
+                   differing_calls(entry.first_rank, describe(entry.first.made), rank, describe(mine.made))};
     }
     if (++entry.reports < size() || entry.balance == 0) return std::nullopt;
     return fault{error_kind::mismatch, -1,
@@ -205,10 +209,8 @@ class diagnosis {
       if (!ahead && at(rank).exchange != exchange_kind::verify) continue;
       const auto other = static_cast<int>(checker - ranks_.begin());
       const std::uint64_t common = std::min(at(rank).collectives, checker->collectives);
-      return fault{
-          error_kind::mismatch, -1,
-          concat("ranks made different calls after ", counted(common, "collective"), ": rank ", ahead ? other : rank,
-                 " called check(), but rank ", ahead ? rank : other, " called ", call_after(common))};
+      return fault{error_kind::mismatch, -1,
+                   differing_calls(ahead ? other : rank, "check()", ahead ? rank : other, call_after(common))};
     }
     return std::nullopt;
   }

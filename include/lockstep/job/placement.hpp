@@ -136,9 +136,11 @@ inline std::vector<rank_place> place_ranks(std::vector<processor> cpus, int quot
       if (new_node || !whole_cores || cpus[i].core != cpus[i - 1].core) units.push_back(i);
     }
   }
-  std::size_t per_node = count % nodes.size() == 0 ? count / nodes.size() : count + 1;
+  const bool divides = count % nodes.size() == 0;
+  std::size_t per_node = count / nodes.size();
   nodes.push_back(units.size());
-  if (std::adjacent_find(nodes.begin(), nodes.end(), [&](auto a, auto b) { return b - a < per_node; }) != nodes.end()) {
+  const auto too_small = [&](std::size_t begin, std::size_t end) { return end - begin < per_node; };
+  if (!divides || std::adjacent_find(nodes.begin(), nodes.end(), too_small) != nodes.end()) {
     nodes = {0, units.size()};
     per_node = count;
   }

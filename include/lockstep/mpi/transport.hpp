@@ -124,8 +124,8 @@ class mpi_transport {
     expected.root = rank_;
     if (buffers_->header != expected) {
       state_.monitor.raise(error(error_kind::mismatch,
-                                 concat("ranks made different calls: rank ", peer, " called ",
-                                        describe(buffers_->header), ", but rank ", rank_, " called ", describe(made))));
+                                 concat("rank ", peer, " called ", describe(buffers_->header), ", but rank ", rank_,
+                                        " called ", describe(made), "; both sides must give the same size and dtype")));
     }
     requests_.receive(in.data, in.bytes(), peer, direct_tag);
     requests_.wait();

@@ -1,0 +1,16 @@
+scenario = executable('scenario', 'scenario.cpp', dependencies: test_dep, override_options: unoptimized)
+
+test('failure small /dev/shm', find_program('small_shm.sh'), args: scenario, suite: ['failure', 'plain'])
+
+if not have_launcher
+  left_out += {'failure rows': 'lockstep-run needs CLI11'}
+  subdir_done()
+endif
+
+test(
+  'failure',
+  executable('failure_tests', 'rows.cpp', 'launcher.cpp', 'soak.cpp', dependencies: suite_dep, override_options: unity),
+  env: {'SCENARIO': scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()},
+  depends: [scenario, lockstep_run],
+  suite: 'failure',
+)

@@ -1,0 +1,109 @@
+// The faults that every host transport must name. The file that includes this says how a job is started.
+#pragma once
+
+#include <doctest/doctest.h>
+
+#include "failure/process.hpp"
+
+namespace rows {
+
+/// Runs a scenario on three ranks.
+test::words command(const std::string& mode);
+
+/// Whether that launcher gives survivors the time to throw.
+bool survivors_may_throw();
+
+/// Checks all that "named" means. `parts` must be in the cause, which `survivors` ranks must have caught.
+inline void check_named(test::process& job, std::initializer_list<std::string> parts, int survivors) {
+  const int status = job.finish();
+  const std::string errors = job.errors();
+  INFO(errors);
+  CHECK(status != test::process::hung);
+  CHECK(status != 0);
+  CHECK(test::lacks(errors, parts) == "");
+  CHECK(test::occurrences(job.output(), "WRONG") == 0);
+  CHECK(job.rank_pids().size() == 3);
+  CHECK(test::eventually([&] { return job.ranks_are_gone(); }));
+  if (!survivors_may_throw()) return;
+  const std::string output = job.output();
+  int caught = 0;
+  for (const std::string_view line : lockstep::detail::split_text(output, '\n')) {
+    if (line.find("caught ") != std::string_view::npos && line.find(*parts.begin()) != std::string_view::npos) ++caught;
+  }
+  CHECK(caught >= survivors);
+}
+
+inline void check_named(const std::string& mode, std::initializer_list<std::string> parts, int survivors = 2) {
+  test::process job(command(mode));
+  check_named(job, parts, survivors);
+  CHECK(test::occurrences(job.errors(), *parts.begin()) == 1);
+}
+
+TEST_CASE("a sound job succeeds, and says only its start-up line") {
+  test::process job(command("sound"));
+  CHECK(job.finish() == 0);
+  CHECK(test::lacks(job.output(), {"done 0", "done 1", "done 2"}) == "");
+  CHECK(test::occurrences(job.output(), "WRONG") == 0);
+  CHECK(test::lacks(job.errors(), {"lockstep: 3 ranks, cpu"}) == "");
+  CHECK(test::occurrences(job.errors(), "lockstep: ") == 1);
+}
+
+TEST_CASE("F1: a killed rank is named") { check_named("kill", {"rank 1: died", "last calls of", "scenarios.hpp:"}); }
+
+TEST_CASE("F2: a stopped rank draws a warning, and is named at the deadline") {
+  test::process job(command("stop"), {"LOCKSTEP_TIMEOUT=2.5"});
+  check_named(job, {"rank 1: has not answered", "warning: rank 1", "LOCKSTEP_TIMEOUT", "<- in this call"}, 2);
+}
+
+TEST_CASE("F2: a stopped rank that is continued in time goes on") {
+  test::process job(command("stop"));
+  REQUIRE(job.prints("joined", 3));
+  const pid_t stopped = job.rank_pids(1).at(0);
+  REQUIRE(test::eventually([&] { return test::state_of_process(stopped) == 'T'; }));
+  lockstep::detail::pause_for(0.3);
+  ::kill(stopped, SIGCONT);
+  CHECK(job.finish() == 0);
+  CHECK(test::occurrences(job.output(), "done") == 3);
+}
+
+TEST_CASE("F5: a rank that throws is named, with its exception") {
+  check_named("throw", {"rank 1: the loss is on fire"});
+}
+
+TEST_CASE("F6: a rank that returns early is named") {
+  check_named("return", {"rank 1: left the job early", "all_reduce(sum, 8 x fp32)"});
+}
+
+TEST_CASE("F7: five steps against six shows both calls") {
+  check_named("steps", {"the same collectives", "#6 barrier at", "#6 all_reduce(sum, 8 x fp32) at", "scenarios.hpp:"},
+              3);
+}
+
+TEST_CASE("F8: models of different shapes show the parameter and both sizes") {
+  test::process job(command("shapes"));
+  check_named(job, {"head.weight", "16", "12", "rank 1"}, 3);
+}
+
+TEST_CASE("F9: different counts show both, and return no data") {
+  check_named("count", {"the same collectives", "8 x fp32", "6 x fp32"}, 3);
+}
+
+TEST_CASE("F10: different dtypes of the same size show both") {
+  check_named("dtype", {"the same collectives", "8 x fp32", "8 x int32"}, 3);
+}
+
+TEST_CASE("F11: different operations show both") {
+  check_named("operation", {"the same collectives", "all_reduce(sum, 8 x fp32)", "broadcast(8 x fp32, root 0)"}, 3);
+}
+
+TEST_CASE("F12: a collective on rank 0 alone is named") {
+  check_named("alone", {"left the job early", "rank 0 went on to all_reduce"}, 1);
+}
+
+TEST_CASE("F15: weights that change behind the library are named within 100 steps") {
+  test::process job(command("drift"));
+  CHECK(job.finish() == 0);
+  CHECK(test::lacks(job.errors(), {"rank 1: parameter 'head.weight' differs"}) == "");
+}
+
+}  // namespace rows

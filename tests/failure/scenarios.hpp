@@ -1,0 +1,183 @@
+// Programs that go wrong in the ways that real ones do, for any host transport. The tests start them as processes.
+#pragma once
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <cstdint>
+#include <cstdlib>
+#include <ctime>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "lockstep/lockstep.hpp"
+
+namespace scenario {
+
+using lockstep::reduce_op;
+using lockstep::detail::concat;
+using lockstep::detail::pause_for;
+
+inline void say(const std::string& line) { lockstep::detail::write_fully(STDOUT_FILENO, line + "\n"); }
+
+/// Sums whole numbers that differ by rank, step and position, and says so if any comes back wrong.
+template <class World>
+void checked_step(World& world, int step, std::size_t count = 8) {
+  const auto value = [&](std::size_t i) { return static_cast<float>(i % 61) + static_cast<float>(step % 100); };
+  std::vector<float> values(count);
+  for (std::size_t i = 0; i < count; ++i) values[i] = value(i) * static_cast<float>(world.rank().value() + 1);
+  world.all_reduce(values, reduce_op::sum);
+  const int weights = world.size() * (world.size() + 1) / 2;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (values[i] != value(i) * static_cast<float>(weights)) return say(concat("WRONG DATA at step ", step));
+  }
+}
+
+/// Rank 1 makes `odd` where the others reduce eight floats. Nobody's memory may change.
+template <class World, class Odd>
+void disagree(World& world, const Odd& odd) {
+  std::vector<float> values(8, 1);
+  try {
+    if (world.rank() == 1) {
+      odd(values);
+    } else {
+      world.all_reduce(values, reduce_op::sum);
+    }
+    say("WRONG DATA: the call returned");
+  } catch (const lockstep::error&) {
+    if (values != std::vector<float>(values.size(), 1)) say("WRONG DATA: the tensor changed");
+    throw;
+  }
+}
+
+template <class World>
+void train(World& world, const std::string& mode) {
+  const bool odd = world.rank() == 1;
+  std::vector<float> bias(4, 1);
+  std::vector<float> bias_gradient(bias.size());
+  std::vector<float> weight(mode == "shapes" && odd ? 12 : 16, 1);
+  std::vector<float> weight_gradient(weight.size());
+  lockstep::parameters parameters;
+  parameters.add("head.bias", bias, bias_gradient);
+  parameters.add("head.weight", weight, weight_gradient);
+  lockstep::data_parallel replica(world, parameters);
+  for (int step = 0; step <= 103; ++step) {
+    if (step == 3 && odd) weight[5] += 1;
+    replica.synchronize(lockstep::mean_over(1));
+  }
+}
+
+/// Needs 2 GiB on each rank, so no test runs it unasked.
+template <class World>
+void move_more_than_int_max(World& world) {
+  std::vector<std::uint8_t> bytes((std::size_t{1} << 31U) + 8, static_cast<std::uint8_t>(world.rank().value() + 1));
+  const auto expect = [&](int value) {
+    if (std::count(bytes.begin(), bytes.end(), value) != bytes.end() - bytes.begin()) say("WRONG DATA past INT_MAX");
+  };
+  world.broadcast(bytes, lockstep::global_rank(1));
+  expect(2);
+  world.all_reduce(bytes, reduce_op::sum);
+  expect(2 * world.size());
+}
+
+template <class World>
+void play(World& world, const std::string& mode) {
+  const int rank = world.rank().value();
+  const bool odd = rank == 1;
+  for (int step = 0; step < 5; ++step) checked_step(world, step);
+  if ((mode == "kill" && odd) || (mode == "kill-first" && rank == 0)) ::raise(SIGKILL);
+  if ((mode == "stop" && odd) || (mode == "stop-first" && rank == 0)) ::raise(SIGSTOP);
+  if (mode == "exit" && odd) ::_exit(0);
+  if (mode == "throw" && odd) throw std::runtime_error("the loss is on fire");
+  if ((mode == "return" && odd) || (mode == "return-first" && rank == 0) || (mode == "alone" && rank != 0)) return;
+  if (mode == "busy" && odd) pause_for(600);
+  if (mode == "steps") {
+    if (odd) checked_step(world, 5);
+    return world.barrier();
+  }
+  if (mode == "count") {
+    disagree(world, [&](std::vector<float>& values) {
+      values.resize(6);
+      world.all_reduce(values, reduce_op::sum);
+    });
+  }
+  if (mode == "dtype") {
+    std::vector<std::int32_t> integers(8);
+    disagree(world, [&](std::vector<float>&) { world.all_reduce(integers, reduce_op::sum); });
+  }
+  if (mode == "operation") {
+    disagree(world, [&](std::vector<float>& values) { world.broadcast(values, lockstep::global_rank(0)); });
+  }
+  if (mode == "unsent") {
+    std::vector<float> values(8);
+    if (rank == 0) world.receive(values, lockstep::global_rank(1));
+    return;
+  }
+  if (mode == "shapes" || mode == "drift") train(world, mode);
+  if (mode == "huge") move_more_than_int_max(world);
+  if (mode == "steady") {
+    say(concat("training ", rank));
+    for (int step = 0;; ++step, pause_for(0.01)) checked_step(world, step);
+  }
+  if (mode == "large") checked_step(world, 5, std::size_t{8} << 20U);
+  for (int step = 0; mode == "soak" && step < 30; ++step) checked_step(world, step, std::size_t{1} << (step % 15));
+  if (mode == "forever") {
+    if (odd) std::signal(SIGINT, SIG_IGN);
+    world.barrier();
+    say(concat("training ", rank));
+    // Rank 1 is deaf to the library too, as a rank deep in its own work would be.
+    for (int step = 0;; ++step) {
+      pause_for(odd ? 600 : 0.01);
+      checked_step(world, step);
+    }
+  }
+  checked_step(world, 6);
+}
+
+/// SCENARIO_SIGNAL="rank signal microseconds" has the kernel signal that rank so long after it starts.
+inline void arm_signal() {
+  const lockstep::detail::environment_reader environment;
+  const std::string order = environment.text("SCENARIO_SIGNAL");
+  const auto words = lockstep::detail::split_text(order, ' ');
+  if (words.size() != 3 || words[0] != environment.text("RANK")) return;
+  sigevent event{};
+  event.sigev_notify = SIGEV_SIGNAL;
+  event.sigev_signo = static_cast<int>(lockstep::detail::parse_integer(words[1]).value());
+  const long long delay = lockstep::detail::parse_integer(words[2]).value();
+  const itimerspec when{{}, {delay / 1'000'000, delay % 1'000'000 * 1000 + 1}};
+  timer_t timer{};
+  if (::timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 || ::timer_settime(timer, 0, &when, nullptr) != 0)
+    std::abort();
+}
+
+/// Arguments: MODE [RANKS to start [threads]].
+template <class Connect>
+int main(int argc, char** argv, const Connect& connect) {
+  arm_signal();
+  std::vector<std::string> words(argv + 1, argv + argc);
+  if (!words.empty() && words[0].rfind("--local", 0) == 0) words.erase(words.begin());
+  words.resize(3);
+  lockstep::job_options options;
+  options.ranks = std::atoi(words[1].c_str());
+  options.threads = words[2] == "threads";
+  return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
+    const int rank = job.rank().value();
+    say(concat("joined ", rank, " of ", job.size(), ", local ", job.local_rank().value(), " of ", job.local_size(),
+               ", pid ", ::getpid()));
+    if (words[0] == "missing-file") throw lockstep::error(lockstep::error_kind::data, "cannot open train.idx");
+    const bool first_attempt = lockstep::detail::environment_reader().text("TORCHELASTIC_RESTART_COUNT") == "0";
+    try {
+      auto world = connect(job);
+      play(world, words[0] == "throw-once" && first_attempt ? "throw" : words[0]);
+    } catch (const lockstep::error& failure) {
+      const std::string text = failure.what();
+      say(concat("caught ", rank, ": ", text.substr(0, text.find('\n'))));
+      throw;
+    }
+    say(concat("done ", rank));
+  });
+}
+
+}  // namespace scenario

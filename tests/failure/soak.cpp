@@ -1,0 +1,146 @@
+// Kills, stops and delays a random rank at a random moment, from before start-up to after shutdown.
+// SOAK_ROUNDS and SOAK_SEED choose the rounds; a failure gives the seed that repeats its choices.
+#include <doctest/doctest.h>
+
+#include <atomic>
+#include <list>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "failure/process.hpp"
+
+namespace test {
+namespace {
+
+enum class harm : std::uint8_t { kill, stop, delay };
+
+struct soak_round {
+  int ranks = 0;
+  int victim = 0;
+  harm kind = harm::kill;
+  bool launched = false;  ///< By lockstep-run; otherwise by hand, where nothing ends the survivors for them.
+  double moment = 0;
+  double pause = 0;
+};
+
+soak_round draw_round(std::uint64_t seed, double job_seconds) {
+  std::mt19937_64 random(seed);
+  const auto below = [&](int bound) { return static_cast<int>(random() % static_cast<unsigned>(bound)); };
+  soak_round round;
+  round.ranks = 2 + below(3);
+  round.victim = below(round.ranks);
+  round.kind = std::array{harm::kill, harm::kill, harm::delay, harm::delay, harm::stop}[random() % 5];
+  round.launched = round.kind != harm::delay && below(2) == 0;
+  round.moment = job_seconds * below(1200) / 1000;
+  round.pause = below(300) / 1000.0;
+  return round;
+}
+
+struct round_record {
+  std::string output;
+  std::string errors;
+  int failed = 0;
+  bool hung = false;
+  bool leftovers = false;
+
+  void add(process& ended) {
+    const int status = ended.finish();
+    hung = hung || status == process::hung;
+    failed += status != 0 ? 1 : 0;
+    leftovers = leftovers || !ended.ranks_are_gone();
+    output += ended.output() + "\n";
+    errors += ended.errors() + "\n";
+  }
+};
+
+round_record play_round(const soak_round& round) {
+  round_record record;
+  const int signal = round.kind == harm::kill ? SIGKILL : SIGSTOP;
+  const words deadline{round.kind == harm::delay ? "LOCKSTEP_TIMEOUT=600" : "LOCKSTEP_TIMEOUT=2"};
+  if (round.launched) {
+    const auto microseconds = static_cast<long>(round.moment * 1e6);
+    process job(lockstep_run(round.ranks, scenario("soak")),
+                deadline + words{concat("SCENARIO_SIGNAL=", round.victim, " ", signal, " ", microseconds)});
+    record.add(job);
+    return record;
+  }
+  const free_port port;
+  std::list<process> survivors;
+  for (int rank = 0; rank < round.ranks; ++rank) {
+    if (rank != round.victim)
+      survivors.emplace_back(scenario("soak"), by_hand(rank, round.ranks, port.number) + deadline);
+  }
+  process victim(scenario("soak"), by_hand(round.victim, round.ranks, port.number) + deadline);
+  std::this_thread::sleep_for(std::chrono::duration<double>(round.moment));
+  victim.signal(signal);
+  if (round.kind == harm::delay) {
+    lockstep::detail::pause_for(round.pause);
+    victim.signal(SIGCONT);
+    record.add(victim);
+  }
+  for (process& survivor : survivors) record.add(survivor);
+  record.output += victim.output().find("WRONG") == std::string::npos ? "" : "WRONG";
+  return record;
+}
+
+/// What is wrong with a round, or nothing.
+std::string judge_round(const soak_round& round, const round_record& record) {
+  if (record.hung) return "it hung";
+  if (record.leftovers) return "a rank was left running";
+  if (occurrences(record.output, "WRONG") != 0) return "a rank got wrong data";
+  if (round.kind == harm::delay && record.failed != 0) return "a delay failed the job";
+  if (record.failed == 0) {
+    const int watched = round.launched || round.kind == harm::delay ? round.ranks : round.ranks - 1;
+    return occurrences(record.output, "done") == watched ? "" : "it succeeded without finishing";
+  }
+  const std::string victim = concat("rank ", round.victim);
+  for (const char* charge : {": died", ": has not answered", ": stopped answering", " was killed", " has been stopped",
+                             " of ", " from rank"}) {
+    if (occurrences(record.errors, victim + charge) != 0) return {};
+  }
+  return "the victim was not named";
+}
+
+long long soak_setting(const char* name, long long otherwise) {
+  const char* text = std::getenv(name);
+  return text == nullptr ? otherwise : lockstep::detail::parse_integer(text).value();
+}
+
+}  // namespace
+
+TEST_CASE("soak: no hang, no wrong data and no leftovers") {
+  const long long rounds = soak_setting("SOAK_ROUNDS", 16);
+  const long long first_seed = soak_setting("SOAK_SEED", 1);
+  const double start = lockstep::detail::monotonic_seconds();
+  REQUIRE(process(lockstep_run(3, scenario("soak"))).finish() == 0);
+  const double job_seconds = lockstep::detail::monotonic_seconds() - start;
+
+  std::atomic<long long> next{0};
+  std::mutex mutex;
+  std::map<std::string, int> endings;
+  const auto play_rounds = [&] {
+    for (long long i = 0; (i = next++) < rounds;) {
+      const soak_round round = draw_round(static_cast<std::uint64_t>(first_seed + i), job_seconds);
+      const round_record record = play_round(round);
+      CHECK_MESSAGE(judge_round(round, record) == "", "SOAK_SEED=", first_seed + i, ", victim ", round.victim, "\n",
+                    record.output, record.errors);
+      const std::lock_guard lock(mutex);
+      ++endings[round.kind == harm::delay                   ? "delayed"
+                : record.failed == 0                        ? "struck too late to matter"
+                : occurrences(record.output, "joined") == 0 ? "struck in start-up"
+                : occurrences(record.output, "done") == 0   ? "struck in training"
+                                                            : "struck in shutdown"];
+    }
+  };
+  // Rounds mostly wait for a deadline, so several run at once.
+  std::array<std::thread, 4> players;
+  for (std::thread& player : players) player = std::thread(play_rounds);
+  for (std::thread& player : players) player.join();
+  std::string summary;
+  for (const auto& [ending, count] : endings) summary += concat(count, " ", ending, "; ");
+  MESSAGE(summary);
+}
+
+}  // namespace test

@@ -1,0 +1,121 @@
+#include "lockstep/job/environment.hpp"
+
+#include <doctest/doctest.h>
+
+#include <map>
+
+#include "support/ranks.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+/// From "A=1 B=2".
+environment_reader reader_of(std::string_view settings) {
+  std::map<std::string, std::string> variables;
+  for (const std::string_view setting : split_text(settings, ' ')) {
+    const std::size_t equals = setting.find('=');
+    variables[std::string(setting.substr(0, equals))] = setting.substr(equals + 1);
+  }
+  return environment_reader([variables](const char* name) {
+    const auto found = variables.find(name);
+    return found == variables.end() ? nullptr : found->second.c_str();
+  });
+}
+
+std::string summary_of(const std::string& settings) {
+  const launch_environment found = reader_of(settings).launch();
+  return concat(found.rank, "/", found.size, " ", found.local_rank, "/", found.local_size, " ", found.master_address);
+}
+
+const std::string hand_set = "RANK=1 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=1234 ";
+const std::string open_mpi =
+    "OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=6 OMPI_COMM_WORLD_LOCAL_RANK=2 OMPI_COMM_WORLD_LOCAL_SIZE=3 ";
+const std::string srun =
+    "SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_LOCALID=0 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),1 "
+    "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=gpu[08-10],fat1 ";
+
+}  // namespace
+
+TEST_CASE("each launcher's variables are read") {
+  CHECK(summary_of("") == "0/1 -1/-1 ");
+  CHECK(summary_of("MASTER_ADDR=head") == "0/1 -1/-1 ");
+  CHECK(summary_of("RANK=0 WORLD_SIZE=1") == "0/1 -1/-1 ");
+  CHECK(summary_of(hand_set) == "1/4 -1/-1 head");
+  CHECK(summary_of(hand_set + "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 MASTER_ADDR=[fd00::1]") == "1/4 1/2 fd00::1");
+  CHECK(summary_of(open_mpi) == "5/6 2/3 ");
+  CHECK(summary_of("PMI_RANK=1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2") == "1/2 1/2 ");
+  CHECK(summary_of(srun) == "6/7 0/1 gpu08");
+  CHECK(summary_of(srun + "MASTER_ADDR=other") == "6/7 0/1 other");
+}
+
+TEST_CASE("of nested launchers, the inner one counts") {
+  CHECK(summary_of(srun + hand_set) == "1/4 -1/-1 head");
+  CHECK(summary_of(srun + open_mpi) == "5/6 2/3 ");
+  CHECK(summary_of(srun + "PMI_RANK=6 PMI_SIZE=7 WORLD_SIZE=7") == "6/7 0/1 gpu08");
+  CHECK(reader_of("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").launch().launcher == launcher_kind::none);
+}
+
+TEST_CASE("Slurm's steps get ports of their own") {
+  const int port = reader_of(srun).launch().master_port;
+  CHECK(port == reader_of(srun + "SLURM_PROCID=0 SLURM_NODEID=0").launch().master_port);
+  CHECK(port != reader_of(srun + "SLURM_STEP_ID=1").launch().master_port);
+  CHECK(reader_of(srun + "MASTER_PORT=99").launch().master_port == 99);
+}
+
+TEST_CASE("a half-set or contradictory environment names the variable") {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"RANK=1", "RANK is set but WORLD_SIZE is not"},
+      {"WORLD_SIZE=2", "WORLD_SIZE is set but RANK is not"},
+      {"RANK=0 WORLD_SIZE=2 MASTER_PORT=1", "MASTER_ADDR is not"},
+      {"RANK=0 WORLD_SIZE=2 MASTER_ADDR=a", "MASTER_PORT is not"},
+      {hand_set + "RANK=4", "RANK is '4', but it must be a whole number from 0 to 3, since WORLD_SIZE is 4"},
+      {hand_set + "RANK=1x", "RANK is '1x'"},
+      {hand_set + "WORLD_SIZE=0", "WORLD_SIZE is '0'"},
+      {hand_set + "WORLD_SIZE=99999999999999999999", "WORLD_SIZE is '9999"},
+      {hand_set + "MASTER_PORT=65536", "MASTER_PORT is '65536'"},
+      {hand_set + "LOCAL_WORLD_SIZE=5", "LOCAL_WORLD_SIZE is '5'"},
+      {hand_set + "LOCAL_WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK is '2'"},
+      {hand_set + "LOCKSTEP_TOKEN=" + std::string(1025, 'x'), "LOCKSTEP_TOKEN is longer"},
+      {open_mpi + "WORLD_SIZE=8", "WORLD_SIZE is '8', but the launcher that set OMPI_COMM_WORLD_SIZE makes it 6"},
+      {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not"},
+      {srun + "SLURM_STEP_TASKS_PER_NODE=2(x3", "SLURM_STEP_TASKS_PER_NODE is"},
+      {srun + "SLURM_NODEID=4", "SLURM_NODEID"},
+      {srun + "SLURM_STEP_NODELIST=gpu[08", "SLURM_STEP_NODELIST is"}};
+  for (const auto& each : cases) {
+    const std::string message = test::message_of([&] { reader_of(each.first).launch(); });
+    CHECK_MESSAGE(test::contains(message, each.second), message);
+  }
+}
+
+TEST_CASE("Slurm's compressed node lists give their first host") {
+  CHECK(first_slurm_node("login") == "login");
+  CHECK(first_slurm_node("a1,b[2-3]") == "a1");
+  CHECK(first_slurm_node("n[007,010-012]") == "n007");
+  CHECK(first_slurm_node("rack[1-2]-n[03,05].ib,x") == "rack1-n03.ib");
+  for (const char* broken : {"", ",a", "n[", "n[]", "n]", "n[a-b]", "n[-1]"}) CHECK(!first_slurm_node(broken));
+}
+
+TEST_CASE("the timeout comes from the options, then LOCKSTEP_TIMEOUT") {
+  CHECK(reader_of("").timeout_seconds(0) == 600);
+  CHECK(reader_of("LOCKSTEP_TIMEOUT=2.5").timeout_seconds(0) == 2.5);
+  CHECK(reader_of("LOCKSTEP_TIMEOUT=.25").timeout_seconds(0) == 0.25);
+  CHECK(reader_of("LOCKSTEP_TIMEOUT=2").timeout_seconds(7) == 7);
+  for (const std::string bad : {"0", "-1", "nan", "1.2.3", "5s", "."}) {
+    CHECK_THROWS_AS(reader_of("LOCKSTEP_TIMEOUT=" + bad).timeout_seconds(0), error);
+  }
+}
+
+TEST_CASE("--local-rank is taken out of the arguments, in every spelling") {
+  for (const std::string_view line : {"a --local-rank=3 -x", "a --local_rank=3 -x", "a -x --local-rank 3"}) {
+    const auto parts = split_text(line, ' ');
+    std::vector<std::string> words(parts.begin(), parts.end());
+    std::vector<char*> argv = pointers_to(words);
+    auto argc = static_cast<int>(words.size());
+    CHECK(strip_local_rank(argc, argv.data()) == 3);
+    CHECK(argc == 2);
+    CHECK(std::string(argv[1]) == "-x");
+    CHECK(argv[2] == nullptr);
+  }
+}
+
+}  // namespace lockstep::detail

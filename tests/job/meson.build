@@ -1,0 +1,12 @@
+job_tests = executable(
+  'job_tests',
+  'environment.cpp',
+  'placement.cpp',
+  'diagnosis.cpp',
+  'monitor.cpp',
+  'rendezvous.cpp',
+  'parsers.cpp',
+  dependencies: suite_dep,
+  override_options: unity,
+)
+test('job', job_tests, suite: 'job')

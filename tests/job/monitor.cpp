@@ -1,0 +1,143 @@
+// The monitor and the control messages, on ranks that are threads.
+#include <doctest/doctest.h>
+
+#include <atomic>
+
+#include "support/ranks.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+void log_barrier(job& member) {
+  call made;
+  state_of(member).calls.enter(made);
+  state_of(member).calls.leave();
+}
+
+void wait_for(const std::function<bool()>& condition) {
+  while (!condition()) pause_for(0.001);
+}
+
+}  // namespace
+
+TEST_CASE("control messages reach every rank, empty and large ones too") {
+  for (const int ranks : {1, 2, 5}) {
+    test::on_threads(ranks, [&](job& member) {
+      control& messages = state_of(member).control;
+      const auto part_of = [](int rank) {
+        return std::string(static_cast<std::size_t>(rank) * 300'000, static_cast<char>(rank));
+      };
+      const auto parts = messages.all_gather(part_of(member.rank().value()));
+      for (int rank = 0; rank < ranks; ++rank) CHECK((parts.at(static_cast<std::size_t>(rank)) == part_of(rank)));
+      CHECK(messages.broadcast(concat("from ", member.rank().value())) == "from 0");
+      CHECK(member.local_size() == ranks);
+      CHECK(member.local_rank().value() == member.rank().value());
+    });
+  }
+}
+
+TEST_CASE("every rank gets its own copy of rank 0's descriptor") {
+  fd_pair pipe = make_pipe();
+  test::on_threads(3, [&](job& member) {
+    const unique_fd copy = state_of(member).control.share_descriptor(member.rank() == 0 ? pipe.second.get() : -1);
+    CHECK(write_fully(copy.get(), "x"));
+  });
+  pipe.second.reset();
+  std::array<char, 8> bytes{};
+  CHECK(::read(pipe.first.get(), bytes.data(), bytes.size()) == 3);
+  CHECK(::read(pipe.first.get(), bytes.data(), bytes.size()) == 0);
+}
+
+TEST_CASE("every rank throws the first cause, and the thrower's own exception comes out") {
+  std::atomic<int> told{0};
+  const auto body = [&](job& member) {
+    if (member.rank() == 2) throw std::out_of_range("index 9");
+    try {
+      state_of(member).control.broadcast("");
+    } catch (const error& failure) {
+      told += failure.rank() == global_rank(2) && std::string(failure.what()) == "rank 2: index 9" ? 1 : 0;
+      state_of(member).monitor.raise(error(error_kind::system, "a later effect"));
+    }
+  };
+  CHECK_THROWS_WITH_AS(test::on_threads(4, body), "index 9", std::out_of_range);
+  CHECK(told == 3);
+}
+
+TEST_CASE("a rank that fails after rank 0 has finished still fails the job") {
+  const auto body = [](job& member) {
+    if (member.rank() == 0) return;
+    pause_for(0.05);
+    throw error(error_kind::data, "cannot save");
+  };
+  CHECK_THROWS_WITH(test::on_threads(2, body), "cannot save");
+}
+
+TEST_CASE("failure callbacks run once, whenever they were added, and not after their subscription") {
+  for (const int ranks : {1, 3}) {
+    const auto body = [](job& member) {
+      monitor& watcher = state_of(member).monitor;
+      std::atomic<int> calls{0};
+      const subscription early = watcher.on_failure([&] { ++calls; });
+      watcher.on_failure([&] { calls += 100; }).reset();
+      if (member.size() > 1) state_of(member).control.broadcast("");
+      if (member.rank() == member.size() - 1) watcher.report(error(error_kind::data, "broken"));
+      wait_for([&] { return calls != 0; });
+      const subscription late = watcher.on_failure([&] { ++calls; });
+      CHECK(calls == 2);
+    };
+    CHECK(test::contains(test::message_of([&] { test::on_threads(ranks, body); }), "broken"));
+  }
+}
+
+TEST_CASE("ticks run even in a world of one, and what they throw fails the job") {
+  const auto body = [](job& member) {
+    monitor& watcher = state_of(member).monitor;
+    CHECK(!watcher.started());
+    const subscription ticks = watcher.on_tick([count = 0]() mutable {
+      if (++count == 2) throw error(error_kind::system, "the device fell over");
+    });
+    wait_for([&] { return watcher.failed(); });
+  };
+  CHECK(test::contains(test::message_of([&] { test::on_threads(1, body); }), "the device fell over"));
+}
+
+TEST_CASE("verify_calls passes equal calls, and returns on no rank otherwise") {
+  std::atomic<int> passed{0};
+  const auto body = [&](job& member) {
+    log_barrier(member);
+    state_of(member).monitor.verify_calls();
+    ++passed;
+    if (member.rank() == 1) log_barrier(member);
+    state_of(member).monitor.verify_calls();
+    ++passed;
+  };
+  const std::string message = test::message_of([&] { test::on_threads(3, body); });
+  CHECK_MESSAGE(test::contains(message, "called check(), but rank 1 called barrier"), message);
+  CHECK(passed == 3);
+}
+
+TEST_CASE("a control exchange has a deadline") {
+  job_options options;
+  options.quiet = true;
+  options.timeout_seconds = 0.5;
+  const auto body = [](job& member) {
+    if (member.rank() == 0) state_of(member).control.all_gather("");
+    wait_for([&] { return state_of(member).monitor.failed(); });
+  };
+  CHECK(test::contains(test::message_of([&] { run_on_threads(2, options, body); }), "LOCKSTEP_TIMEOUT"));
+}
+
+TEST_CASE("a job that an exception destroys tells the others") {
+  voice mute;
+  mute.silent = true;
+  auto jobs = make_thread_jobs(2, {}, mute);
+  try {
+    const std::unique_ptr<job> owner = std::move(jobs[1]);
+    throw std::runtime_error("unreported");
+  } catch (const std::runtime_error&) {
+    CHECK(test::contains(test::message_of([&] { state_of(*jobs[0]).control.broadcast(""); }),
+                         "rank 1: left the job with"));
+  }
+}
+
+}  // namespace lockstep::detail

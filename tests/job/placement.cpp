@@ -1,0 +1,115 @@
+#include "lockstep/job/placement.hpp"
+
+#include <doctest/doctest.h>
+
+#include <filesystem>
+#include <fstream>
+#include <set>
+
+#include "lockstep/job/roster.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+/// A stand-in for /proc and /sys.
+struct fake_system {
+  std::string root = concat(std::filesystem::temp_directory_path().string(), "/lockstep-system-", random_word());
+
+  ~fake_system() { std::filesystem::remove_all(root); }
+
+  void write(const std::string& path, const std::string& text) const {
+    std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
+    std::ofstream(root + path) << text << '\n';
+  }
+};
+
+/// Numbered as Linux does: every core's first hyperthread, then every core's second.
+std::vector<processor> machine(int nodes, int cores_per_node, int hyperthreads) {
+  const int cores = nodes * cores_per_node;
+  std::vector<processor> cpus(static_cast<std::size_t>(cores * hyperthreads));
+  int id = 0;
+  for (processor& cpu : cpus) {
+    cpu = {id % cores / cores_per_node, id % cores, id};
+    ++id;
+  }
+  return cpus;
+}
+
+rank_hello rank_on(std::uint64_t host, std::vector<int> cpus, int quota = most_cpus) {
+  return {"", "", 0, 1, host, host, quota, std::move(cpus)};
+}
+
+}  // namespace
+
+TEST_CASE("S6: 96 cores, a quota of 7.5 and three ranks give two threads each") {
+  const fake_system system;
+  system.write("/proc/self/cgroup", "0::/pod/box");
+  system.write("/sys/fs/cgroup/pod/box/cpu.max", "max 100000");
+  system.write("/sys/fs/cgroup/pod/cpu.max", "750000 100000");
+  for (const rank_place& place : place_ranks(machine(2, 24, 2), quota_cores(system.root), 3)) CHECK(place.threads == 2);
+}
+
+TEST_CASE("quotas are read from either cgroup version") {
+  const fake_system system;
+  CHECK(quota_cores(system.root) == most_cpus);
+  system.write("/proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/docker/abc");
+  system.write("/sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
+  system.write("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1");
+  CHECK(quota_cores(system.root) == most_cpus);
+  system.write("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", "50000");
+  CHECK(quota_cores(system.root) == 1);
+}
+
+TEST_CASE("the topology is read for the allowed processors only") {
+  const fake_system system;
+  system.write("/sys/devices/system/node/online", "0-1");
+  system.write("/sys/devices/system/node/node0/cpulist", "0,2");
+  system.write("/sys/devices/system/node/node1/cpulist", "1,3");
+  for (int cpu = 0; cpu < 4; ++cpu) {
+    system.write(concat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"),
+                 cpu % 2 == 0 ? "0,2" : "1,3");
+  }
+  const auto places = place_ranks(read_topology({1, 2, 3}, system.root), most_cpus, 2);
+  CHECK(places[0].cpus == std::vector{2});
+  CHECK(places[1].cpus == std::vector{1, 3});
+}
+
+TEST_CASE("shares are disjoint, and keep hyperthreads and nodes together where they can") {
+  for (const auto& [nodes, per_node, hyperthreads] : {std::array{1, 4, 1}, {2, 3, 2}, {4, 5, 2}, {3, 1, 4}}) {
+    const auto cpus = machine(nodes, per_node, hyperthreads);
+    for (int ranks = 1; ranks <= static_cast<int>(cpus.size()); ++ranks) {
+      std::multiset<int> used;
+      bool sound = true;
+      for (const rank_place& place : place_ranks(cpus, most_cpus, ranks)) {
+        std::set<int> own_nodes;
+        std::set<int> own_cores;
+        for (const int id : place.cpus) {
+          used.insert(id);
+          own_nodes.insert(cpus[static_cast<std::size_t>(id)].node);
+          own_cores.insert(cpus[static_cast<std::size_t>(id)].core);
+        }
+        const auto size = static_cast<int>(place.cpus.size());
+        sound = sound && size > 0 && place.threads == size && (ranks % nodes != 0 || own_nodes.size() == 1) &&
+                (ranks > nodes * per_node || static_cast<int>(own_cores.size()) * hyperthreads == size);
+      }
+      CHECK(sound);
+      CHECK(used.size() == cpus.size());
+      CHECK(std::set<int>(used.begin(), used.end()).size() == cpus.size());
+    }
+    CHECK(place_ranks(cpus, most_cpus, static_cast<int>(cpus.size()) + 1).front().cpus.empty());
+  }
+}
+
+TEST_CASE("under another launcher, a rank's budget is its share of what it may use") {
+  const std::vector<int> all{0, 1, 2, 3, 4, 5};
+  const auto seats = assign_seats({rank_on(1, all), rank_on(2, {0, 1}), rank_on(1, all), rank_on(2, {2}),
+                                   rank_on(1, all), rank_on(3, {0}), rank_on(3, {0}), rank_on(4, all, 4)},
+                                  0);
+  std::string summary;
+  for (const rank_seat& seat : seats) summary += concat(seat.local_rank, "/", seat.local_size, ":", seat.cores, " ");
+  CHECK(summary == "0/3:2 0/2:2 1/3:2 1/2:1 2/3:2 0/2:0 1/2:0 0/1:4 ");
+  CHECK(seats[3].hosts == 4);
+  CHECK(seats[3].speaker == 1);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,164 @@
+// Start-up over real sockets on loopback, with callers that do not belong.
+#include "lockstep/job/rendezvous.hpp"
+
+#include <doctest/doctest.h>
+
+#include <future>
+
+#include "failure/process.hpp"
+#include "support/ranks.hpp"
+
+namespace lockstep::detail {
+namespace {
+
+/// Each rank claims a host of its own, so that they meet over TCP.
+launch_environment tcp_rank(int rank, int port, const std::string& address = "127.0.0.1") {
+  launch_environment launch;
+  launch.rank = rank;
+  launch.size = 2;
+  launch.local_size = 1;
+  launch.master_address = address;
+  launch.master_port = port;
+  launch.token = "secret";
+  return launch;
+}
+
+std::future<meeting> start_meeting(const launch_environment& launch) {
+  return std::async(std::launch::async, [launch] { return rendezvous(launch, test::hang_seconds).meet(); });
+}
+
+unique_fd call_as_stranger(int port) {
+  unique_fd socket;
+  test::eventually(
+      [&] { return static_cast<bool>(socket = connect_to(resolve_host("127.0.0.1", port).at(0), 1).socket); });
+  return socket;
+}
+
+/// Whether rank 0 hangs up without admitting the caller.
+bool is_dropped(unique_fd socket) {
+  control_link link(std::move(socket));
+  while (const auto message = link.receive_within(test::hang_seconds)) {
+    if (message->kind != message_kind::greeting) return false;
+  }
+  return !link.open();
+}
+
+bool has_ipv6() { return static_cast<bool>(bind_to(resolve_host("::1", 0).at(0)).socket); }
+
+void check_meeting_at(const std::string& address) {
+  const test::free_port port;
+  auto second = start_meeting(tcp_rank(1, port.number, address));
+  meeting first = start_meeting(tcp_rank(0, port.number, address)).get();
+  first.links.at(0).send(message_kind::heartbeat, "over " + address);
+  CHECK(second.get().links.at(0).receive_within(test::hang_seconds).value().body == "over " + address);
+}
+
+}  // namespace
+
+TEST_CASE("ranks meet at a host name and at an IPv4 address") {
+  check_meeting_at("localhost");
+  check_meeting_at("127.0.0.1");
+}
+
+TEST_CASE("ranks meet at an IPv6 address" * doctest::skip(!has_ipv6())) { check_meeting_at("::1"); }
+
+TEST_CASE("rank 0 listens on the master address only, and only until all have joined") {
+  const test::free_port port;
+  auto first = start_meeting(tcp_rank(0, port.number));
+  CHECK(call_as_stranger(port.number));
+  CHECK(connect_to(resolve_host("127.0.0.2", port.number).at(0), 1).failure == ECONNREFUSED);
+  const meeting second = start_meeting(tcp_rank(1, port.number)).get();
+  const meeting met = first.get();
+  CHECK(connect_to(resolve_host("127.0.0.1", port.number).at(0), 1).failure == ECONNREFUSED);
+}
+
+TEST_CASE("stray, silent and oversized connections neither stop nor join a job") {
+  const test::free_port port;
+  auto first = start_meeting(tcp_rank(0, port.number));
+  const auto frame = [](std::size_t size) {
+    return wire_writer().put(message_kind::hello).put(static_cast<std::uint32_t>(size)).bytes();
+  };
+  for (const std::string& bytes : {std::string("GET / HTTP/1.1\r\n\r\n"), frame(largest_hello + 1), frame(3) + "abc"}) {
+    unique_fd stranger = call_as_stranger(port.number);
+    CHECK(write_fully(stranger.get(), bytes));
+    CHECK(is_dropped(std::move(stranger)));
+  }
+  std::vector<unique_fd> silent(100);
+  for (unique_fd& socket : silent) socket = call_as_stranger(port.number);
+  CHECK(write_fully(silent.back().get(), frame(100) + "half"));
+  CHECK(is_dropped(std::move(silent.front())));
+  CHECK(first.wait_for(std::chrono::seconds(0)) == std::future_status::timeout);
+  CHECK(start_meeting(tcp_rank(1, port.number)).get().links.size() == 1);
+  CHECK(first.get().links.size() == 1);
+}
+
+TEST_CASE("a caller with the wrong token, job or size is told why, and the job goes on") {
+  const test::free_port port;
+  auto first = start_meeting(tcp_rank(0, port.number));
+  const auto refusal = [&](void (*spoil)(launch_environment&)) {
+    launch_environment launch = tcp_rank(1, port.number);
+    spoil(launch);
+    return test::message_of([&] { start_meeting(launch).get(); });
+  };
+  CHECK(test::contains(refusal([](launch_environment& l) { l.token = "secreT"; }), "LOCKSTEP_TOKEN"));
+  CHECK(test::contains(refusal([](launch_environment& l) { l.token = "secretsecret"; }), "LOCKSTEP_TOKEN"));
+  CHECK(test::contains(refusal([](launch_environment& l) { l.token = ""; }), "LOCKSTEP_TOKEN"));
+  CHECK(test::contains(refusal([](launch_environment& l) { l.job_name = "other"; }), "another job"));
+  CHECK(test::contains(refusal([](launch_environment& l) { l.size = 3; }), "its WORLD_SIZE is 3 and rank 0's is 2"));
+  CHECK(start_meeting(tcp_rank(1, port.number)).get().links.size() == 1);
+  CHECK(first.get().links.size() == 1);
+}
+
+TEST_CASE("of two processes with one RANK, the second is turned away") {
+  const test::free_port port;
+  const auto start = [&](int rank) {
+    launch_environment launch = tcp_rank(rank, port.number);
+    launch.size = 3;
+    return start_meeting(launch);
+  };
+  auto first = start(0);
+  std::array<std::future<meeting>, 2> twins{start(1), start(1)};
+  const auto ready = [](const std::future<meeting>& f) {
+    return f.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  };
+  CHECK(test::eventually([&] { return ready(twins[0]) || ready(twins[1]); }));
+  const std::size_t loser = ready(twins[0]) ? 0 : 1;
+  CHECK(test::contains(test::message_of([&] { twins[loser].get(); }), "already has RANK 1"));
+  const meeting last = start(2).get();
+  CHECK(last.seat.nonce == twins[1 - loser].get().seat.nonce);
+}
+
+TEST_CASE("a job on one host hangs up on another user" * doctest::skip(::geteuid() != 0)) {
+  const socket_address address = unix_address(concat("lockstep-test-", random_word()));
+  std::vector<unique_fd> listeners;
+  listeners.push_back(listen_on(address).socket);
+  const pid_t child = ::fork();
+  if (child == 0) {
+    constexpr uid_t nobody = 65534;
+    if (::setuid(nobody) != 0) ::_exit(2);
+    const unique_fd socket = connect_to(address, 1).socket;
+    pollfd readable{socket.get(), POLLIN, 0};
+    poll_for(&readable, 1, test::hang_seconds);
+    char greeting = 0;
+    ::_exit(is_other_user(socket.get()) && ::read(socket.get(), &greeting, 1) == 0 ? 0 : 1);
+  }
+  auto first = std::async(std::launch::async, [&] {
+    return reception(std::move(listeners), introduce(tcp_rank(0, 0)), "here").admit_all(test::hang_seconds);
+  });
+  int status = -1;
+  ::waitpid(child, &status, 0);
+  CHECK(status == 0);
+  std::string obstacle;
+  CHECK(call_on_rank0(address, introduce(tcp_rank(1, 0)), test::hang_seconds, obstacle));
+  CHECK(first.get().links.size() == 1);
+}
+
+TEST_CASE("a port that answers as neither rank 0 nor a store gives a message at the deadline") {
+  const test::held_port mute;
+  launch_environment launch = tcp_rank(1, mute.number);
+  CHECK(test::contains(test::message_of([&] { rendezvous(launch, 0.05).meet(); }), "does not answer as rank 0"));
+  launch.store_holds_port = true;
+  CHECK(test::contains(test::message_of([&] { rendezvous(launch, 0.05).meet(); }), "does not answer as a TCPStore"));
+}
+
+}  // namespace lockstep::detail

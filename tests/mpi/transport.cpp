@@ -1,0 +1,138 @@
+// Runs under mpirun with four processes. Each case borrows a communicator of the first few for a job of its own.
+#define DOCTEST_CONFIG_IMPLEMENT
+#include <doctest/doctest.h>
+
+#include <atomic>
+
+#include "comm/transport_suite.hpp"
+#include "lockstep/comm/host.hpp"
+#include "lockstep/mpi/communicator.hpp"
+
+namespace test {
+namespace {
+
+using lockstep::reduce_op;
+using world_body = std::function<void(lockstep::mpi::communicator&)>;
+
+/// Every process calls it; those that take no part wait asleep, and return nothing. Gives what the job threw.
+std::string run_on_first(int ranks, const world_body& body, lockstep::mpi::options options = {}) {
+  namespace detail = lockstep::detail;
+  detail::rank_origin origin = detail::origin_of_process({}, -1);
+  const bool member = origin.launch.rank < ranks;
+  MPI_Comm_split(MPI_COMM_WORLD, member ? 0 : MPI_UNDEFINED, 0, &options.communicator);
+  std::string failure;
+  if (member) {
+    origin.launch.size = origin.launch.local_size = ranks;
+    origin.options.quiet = origin.out.silent = true;
+    failure = message_of([&] {
+      lockstep::job job(std::move(origin));
+      auto world = lockstep::mpi::connect(job, options);
+      body(world);
+    });
+    CHECK(MPI_Comm_free(&options.communicator) == MPI_SUCCESS);
+  }
+  MPI_Request all_done = MPI_REQUEST_NULL;
+  MPI_Ibarrier(MPI_COMM_WORLD, &all_done);
+  for (int done = 0; MPI_Test(&all_done, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;)
+    detail::pause_for(0.001);
+  return failure;
+}
+
+struct over_mpi {
+  static constexpr int max_ranks = 4;
+
+  /// Messages of an odd, small size take the path that counts past INT_MAX do.
+  static void run(int ranks, const world_body& body) {
+    lockstep::mpi::options options;
+    if (ranks == 3) options.largest_message_bytes = 10'001;
+    CHECK(run_on_first(ranks, body, options) == "");
+  }
+};
+
+}  // namespace
+
+TEST_CASE("a mean of several rounds has the bits that shared memory gives") {
+  over_mpi::run(3, [](lockstep::mpi::communicator& world) {
+    random_stream random(static_cast<std::uint64_t>(world.rank().value()));
+    std::vector<float> through_mpi(1'100'003);
+    for (float& value : through_mpi) value = static_cast<float>(random.real());
+    std::vector<float> through_memory = through_mpi;
+    world.all_reduce(through_mpi, reduce_op::mean);
+    lockstep::host::connect(world.job()).all_reduce(through_memory, reduce_op::mean);
+    CHECK((through_mpi == through_memory));
+  });
+}
+
+TEST_CASE("a queued reduction finishes while the caller makes no call") {
+  over_mpi::run(2, [](lockstep::mpi::communicator& world) {
+    struct reduction {
+      lockstep::detail::channel<lockstep::detail::mpi_transport>& link;
+      std::vector<float> values = std::vector<float>(100'000, 1);
+      std::atomic<bool> done{false};
+
+      void run(std::size_t /*index*/) {
+        link.all_reduce({}, {values.data(), values.size()}, reduce_op::sum);
+        done = true;
+      }
+    } queued{lockstep::detail::channel_of(world)};
+    queued.link.device().submit({}, lockstep::detail::task_of<&reduction::run>(queued));
+    for (int pauses = 0; pauses < 30'000 && !queued.done; ++pauses) lockstep::detail::pause_for(0.001);
+    CHECK(queued.done.load());
+    queued.link.device().wait();
+    CHECK(queued.values.back() == 2);
+  });
+}
+
+TEST_CASE("the program's own MPI messages never meet ours") {
+  over_mpi::run(4, [](lockstep::mpi::communicator& world) {
+    int stray = 0;
+    MPI_Request any = MPI_REQUEST_NULL;
+    MPI_Irecv(&stray, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_WORLD, &any);
+    CHECK(world.sum(1) == 4);
+    const int own = 7;
+    MPI_Send(&own, 1, MPI_INT, world.rank().value(), 1, MPI_COMM_WORLD);
+    MPI_Wait(&any, MPI_STATUS_IGNORE);
+    CHECK(stray == 7);
+  });
+}
+
+TEST_CASE("uneven counts that disagree, and a send of another size, are named before any data moves") {
+  const std::string uneven = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
+    const std::vector<std::size_t> ones(4, 1);
+    std::vector<float> out(4);
+    std::vector<float> in(4);
+    world.all_to_all(out, ones, in, world.rank() == 2 ? std::vector<std::size_t>{2, 0, 1, 1} : ones);
+  });
+  CHECK_MESSAGE(contains(uneven, "each rank must expect what the others send"), uneven);
+  const std::string direct = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
+    std::vector<float> values(world.rank() == 0 ? 0 : 6);
+    if (world.rank() == 0) world.send(values, lockstep::global_rank(1));
+    if (world.rank() == 1) world.receive(values, lockstep::global_rank(0));
+    lockstep::detail::state_of(world.job()).control.broadcast("");
+  });
+  CHECK_MESSAGE(contains(direct, "send(0 x fp32, peer 1), but rank 1 called receive(6 x fp32"), direct);
+}
+
+TEST_CASE("a communicator that is not the job's is refused") {
+  const std::string message = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
+    lockstep::mpi::connect(world.job(), {MPI_COMM_SELF});
+  });
+  CHECK_MESSAGE(contains(message, "is one of 4 in the job, but rank 0 of 1 in the MPI communicator"), message);
+}
+
+}  // namespace test
+
+LOCKSTEP_TRANSPORT_SUITE(test::over_mpi)
+
+int main(int argc, char** argv) {
+  int provided = 0;
+  int rank = 0;
+  MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  doctest::Context context(argc, argv);
+  // Only rank 0 prints a summary, but any rank's failure fails the run.
+  if (rank != 0) context.setOption("minimal", true);
+  const int status = context.run();
+  MPI_Finalize();
+  return status;
+}
