@@ -155,6 +155,25 @@ endif
 
 blas_dep = dependency('openblas', required: get_option('blas'), include_type: 'system')
 
+libtorch_dep = dependency('', required: false)
+if get_option('libtorch') != ''
+  libtorch = get_option('libtorch')
+  libtorch_libraries = []
+  foreach name : ['torch', 'torch_cpu', 'c10']
+    libtorch_libraries += cpp.find_library(name, dirs: libtorch / 'lib', required: false)
+  endforeach
+  if fs.is_dir(libtorch / 'include/torch/csrc/api/include') and libtorch_libraries[0].found()
+    libtorch_dep = declare_dependency(
+      include_directories: include_directories(libtorch / 'include/torch/csrc/api/include', is_system: true),
+      # After the system's folders: conda keeps other versions of our other libraries there.
+      compile_args: '-idirafter' + libtorch / 'include',
+      # It may want a newer libstdc++ than the compiler's, and then brings that along.
+      link_args: '-Wl,--allow-shlib-undefined',
+      dependencies: libtorch_libraries,
+    )
+  endif
+endif
+
 subdir('examples')
 subdir('bench')
 subdir('tests')

@@ -90,3 +90,22 @@ mlp = executable('mlp', mlp_sources, link_with: mlp_libraries, dependencies: mlp
 # The ratings model.
 
 # The arena trainer.
+arena = executable('arena', 'arena/train.cpp', cpp_args: '-Ofast', link_args: '-Ofast', dependencies: lockstep_dep)
+if have_cuda
+  executable(
+    'arena-cuda',
+    cuda_objects.process('arena/train.cu', extra_args: ['--use_fast_math', '-Xcompiler=-Ofast']),
+    dependencies: lockstep_cuda_dep,
+  )
+endif
+
+# The language model. Its time is spent inside libtorch, whose headers take minutes to optimise.
+if libtorch_dep.found()
+  executable(
+    'transformer',
+    'transformer/main.cpp',
+    dependencies: [trainer_dep, libtorch_dep],
+    override_options: ['optimization=0'],
+    build_by_default: false,
+  )
+endif

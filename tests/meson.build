@@ -47,6 +47,7 @@ foreach dir : [
   'mlp',
   'embedding',
   'arena',
+  'libtorch',
 ]
   if fs.exists(dir / 'meson.build')
     subdir(dir)

@@ -2,9 +2,11 @@
 # Installing, configuring and building, for every script of the project. Source it. It writes only to stderr.
 #   LOCKSTEP_MESON_OPTIONS  further arguments for `meson setup`, such as -Dcuda=disabled
 #   LOCKSTEP_JOBS           how many compilers or tests run at once (default: one per core)
+#   LOCKSTEP_PYTHON         the Python that has PyTorch, for the peers and for libtorch (default: python3)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 build_dir=$root/build
+python=${LOCKSTEP_PYTHON:-python3}
 jobs=${LOCKSTEP_JOBS:-$(env -u OMP_NUM_THREADS nproc)}
 
 say() { echo "${0#./}: $*" >&2; }
@@ -56,14 +58,28 @@ install_build_tools() {
   if ! have meson || ! have ninja; then die "cannot build without meson and ninja"; fi
 }
 
+# Prints the folder with include/ and lib/ of the libtorch inside $python's PyTorch, or nothing.
+libtorch_prefix() {
+  local package
+  package=$("$python" -c 'import importlib.util as u; print(u.find_spec("torch").origin)' 2>/dev/null) || return 0
+  # conda's package links to a library in the environment's own lib/.
+  dirname "$(dirname "$(realpath -m "$(dirname "$package")/lib/libtorch.so")")"
+}
+
+# torchrun_locally RANKS SCRIPT [ARGUMENT...]: on loopback, with a thread for each rank.
+torchrun_locally() {
+  OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo "$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
+    --nproc-per-node "$@"
+}
+
 # configure [OPTION...]: sets $build_dir up, and again whenever the options or the installed packages have changed.
 # shellcheck disable=SC2120
 configure() {
   local options state
   read -ra options <<<"${LOCKSTEP_MESON_OPTIONS:-}"
-  options+=("$@")
+  options=("-Dlibtorch=$(libtorch_prefix)" "${options[@]}" "$@")
   state=$({
-    echo "$root ${CXX:-} ${LOCKSTEP_PYTHON:-} ${options[*]}"
+    echo "$root ${CXX:-} $python ${options[*]}"
     command -v nvcc mpicc || true
     dpkg-query -W 2>/dev/null || true
   } | cksum)

@@ -1,0 +1,242 @@
+// Makes torch::Tensor a tensor, and a torch::nn::Module data-parallel.
+#pragma once
+
+#include <torch/csrc/autograd/variable.h>
+#include <torch/nn/module.h>
+#include <torch/nn/modules/embedding.h>
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "lockstep/gradients/sparse_reducer.hpp"
+#include "lockstep/training/data_parallel.hpp"
+
+namespace lockstep {
+namespace detail {
+
+inline constexpr std::array<std::pair<at::ScalarType, dtype>, 13> torch_dtypes{{
+    {at::kDouble, dtype::f64},
+    {at::kFloat, dtype::f32},
+    {at::kHalf, dtype::f16},
+    {at::kBFloat16, dtype::bf16},
+    {at::kChar, dtype::i8},
+    {at::kByte, dtype::u8},
+    {at::kShort, dtype::i16},
+    {at::kUInt16, dtype::u16},
+    {at::kInt, dtype::i32},
+    {at::kUInt32, dtype::u32},
+    {at::kLong, dtype::i64},
+    {at::kUInt64, dtype::u64},
+    {at::kBool, dtype::u8},
+}};
+
+inline dtype dtype_from_torch(at::ScalarType type) {
+  for (const auto& [theirs, ours] : torch_dtypes) {
+    if (theirs == type) return ours;
+  }
+  throw error(error_kind::usage, concat("a torch tensor has dtype ", c10::toString(type),
+                                        "; convert it to fp64, fp32, fp16, bf16 or an integer type"));
+}
+
+inline at::TensorOptions torch_options_of(const tensor_view& view) {
+  const auto* match = torch_dtypes.data();
+  while (match->second != view.type()) ++match;
+  return at::TensorOptions(match->first).device(view.memory() == memory_kind::cuda ? at::kCUDA : at::kCPU);
+}
+
+}  // namespace detail
+
+template <>
+struct tensor_traits<at::Tensor> {
+  /// An undefined tensor is a gradient that does not exist yet. Throws for gaps and for a sparse layout.
+  static tensor_view view(const at::Tensor& tensor) {
+    if (!tensor.defined()) return {};
+    if (tensor.layout() != at::kStrided || !(tensor.is_cpu() || tensor.is_cuda())) {
+      throw error(error_kind::usage,
+                  detail::concat("a ", tensor.toString(), " is not dense in host or CUDA memory; convert it first"));
+    }
+    const tensor_view flat(tensor.mutable_data_ptr(), static_cast<std::size_t>(tensor.numel()),
+                           detail::dtype_from_torch(tensor.scalar_type()),
+                           tensor.is_cuda() ? memory_kind::cuda : memory_kind::host);
+    return flat.with_shape(tensor.sizes(), tensor.strides());
+  }
+
+  static void create(at::Tensor& gradient, const tensor_view& value) {
+    std::vector<std::int64_t> sizes;
+    std::vector<std::int64_t> strides;
+    for (std::size_t i = 0; i < value.dimensions(); ++i) {
+      sizes.push_back(static_cast<std::int64_t>(value.extent(i)));
+      strides.push_back(static_cast<std::int64_t>(value.stride(i)));
+    }
+    gradient = at::empty_strided(sizes, strides, detail::torch_options_of(value)).zero_();
+  }
+};
+
+namespace detail {
+
+/// Owns a parameter's one hook that runs after its gradient has been accumulated.
+class accumulation_hook {
+ public:
+  accumulation_hook(at::Tensor parameter, const std::string& name, std::function<void(const at::Tensor&)> action)
+      : parameter_(std::move(parameter)) {
+    if (torch::autograd::impl::post_acc_grad_hooks(parameter_)) {
+      throw error(error_kind::usage, concat("parameter '", name,
+                                            "' already has a hook after accumulation; remove it, or destroy the "
+                                            "distributed_module that has this parameter"));
+    }
+    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, std::make_unique<callback>(std::move(action)));
+  }
+  accumulation_hook(accumulation_hook&&) noexcept = default;
+  accumulation_hook& operator=(accumulation_hook&&) = delete;
+  ~accumulation_hook() {
+    if (parameter_.defined()) torch::autograd::impl::set_post_acc_grad_hooks(parameter_, nullptr);
+  }
+
+ private:
+  struct callback final : torch::autograd::PostAccumulateGradHook {
+    explicit callback(std::function<void(const at::Tensor&)> to_call) : action(std::move(to_call)) {}
+    void operator()(const at::Tensor& parameter) override { action(parameter); }
+    std::function<void(const at::Tensor&)> action;
+  };
+
+  at::Tensor parameter_;
+};
+
+/// The weights of sparse embeddings that nothing else is tied to. A tied one gets a dense gradient.
+inline std::unordered_set<const void*> sparse_weights_of(torch::nn::Module& module) {
+  std::unordered_map<const void*, int> names;
+  for (const at::Tensor& parameter : module.parameters()) ++names[parameter.unsafeGetTensorImpl()];
+  std::unordered_set<const void*> weights;
+  const auto consider = [&](const auto* embedding) {
+    if (embedding == nullptr || !embedding->options.sparse()) return;
+    const void* identity = embedding->weight.unsafeGetTensorImpl();
+    if (names[identity] == 1) weights.insert(identity);
+  };
+  module.apply([&](torch::nn::Module& part) {
+    consider(part.as<torch::nn::EmbeddingImpl>());
+    consider(part.as<torch::nn::EmbeddingBagImpl>());
+  });
+  return weights;
+}
+
+}  // namespace detail
+
+namespace libtorch {
+
+/// What DistributedDataParallel is to Python. It does not wrap forward: call the module itself, then `backward` here.
+/// It shares the module's tensors. After freezing, adding or replacing a parameter, make a new one.
+template <class Transport>
+class distributed_module {
+ public:
+  /// Gives every rank rank 0's parameters and buffers. Every rank must call it, and it blocks.
+  distributed_module(const communicator<Transport>& world, torch::nn::Module& module,
+                     data_parallel_options options = {})
+      : replica_(world, enlist(world, module), std::move(options)) {}
+
+  distributed_module(const distributed_module&) = delete;
+  distributed_module& operator=(const distributed_module&) = delete;
+
+  /// Runs `loss.backward()` while finished gradients travel, and leaves the mean over the global batch in each
+  /// `grad()`. Earlier calls of `backward()` on a loss add to the gradients without communicating, and `own` counts
+  /// them too. Every rank must call it, one without samples with an undefined loss.
+  step_result backward(const at::Tensor& loss, const weight& own) {
+    replica_.begin(own);
+    {
+      const armed_scope armed(in_step_);
+      if (loss.defined()) loss.backward();
+    }
+    const step_result step = replica_.finish();
+    for (sparse_table& table : tables_) reduce_rows(table, own);
+    return step;
+  }
+
+  /// For `clip_norm`, `synchronize_buffers` and the rest. It has neither frozen parameters nor sparse ones.
+  data_parallel<Transport>& replica() noexcept { return replica_; }
+
+ private:
+  struct sparse_table {
+    at::Tensor weights;
+    sparse_reducer<Transport> reducer;
+  };
+
+  struct armed_scope {
+    explicit armed_scope(std::atomic<bool>& armed) : flag(armed) { flag = true; }
+    ~armed_scope() { flag = false; }
+    std::atomic<bool>& flag;
+  };
+
+  parameters enlist(const communicator<Transport>& world, torch::nn::Module& module) {
+    const std::unordered_set<const void*> sparse = detail::sparse_weights_of(module);
+    std::unordered_set<const void*> seen;  // autograd adds up the uses of a tied weight before its hook runs
+    parameters list;
+    for (const auto& item : module.named_parameters()) {
+      at::Tensor parameter = item.value();
+      if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
+      if (parameter.requires_grad() && sparse.count(parameter.unsafeGetTensorImpl()) == 0) {
+        add_dense(list, item.key(), parameter);
+        continue;
+      }
+      world.broadcast(parameter, global_rank(0));
+      if (!parameter.requires_grad()) continue;
+      tables_.push_back(
+          {parameter, sparse_reducer<Transport>(world, item.key(), static_cast<std::uint64_t>(parameter.size(0)),
+                                                static_cast<std::size_t>(parameter.size(1)),
+                                                detail::dtype_from_torch(parameter.scalar_type()))});
+    }
+    for (const auto& item : module.named_buffers()) {
+      if (!seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
+      list.add_buffer(item.key(), [buffer = item.value()] { return buffer; });
+    }
+    return list;
+  }
+
+  void add_dense(parameters& list, const std::string& name, const at::Tensor& parameter) {
+    const slot place = list.add(name, [parameter] { return parameter; }, parameter.mutable_grad());
+    hooks_.emplace_back(parameter, name, [this, place](const at::Tensor& accumulated) {
+      at::Tensor& gradient = accumulated.mutable_grad();
+      if (gradient.defined() && gradient.is_sparse()) gradient = gradient.to_dense();
+      if (in_step_) replica_.ready(place);
+    });
+  }
+
+  static void reduce_rows(sparse_table& table, const weight& own) {
+    const torch::NoGradGuard no_grad;
+    at::Tensor& gradient = table.weights.mutable_grad();
+    at::Tensor indices = at::empty({0}, table.weights.options().dtype(at::kLong));
+    at::Tensor values = at::empty({0}, table.weights.options());
+    if (gradient.defined()) {
+      const at::Tensor own_rows = gradient.is_sparse() ? gradient : gradient.to_sparse(1);
+      indices = own_rows._indices().reshape({-1}).contiguous();
+      values = own_rows._values().contiguous();
+    }
+    const sparse_rows rows = table.reducer.reduce(indices, values, own);
+    if (rows.count == 0) {
+      gradient.reset();
+      return;
+    }
+    const auto count = static_cast<std::int64_t>(rows.count);
+    indices = at::from_blob(rows.indices.data(), {1, count}, indices.options()).clone();
+    values = at::from_blob(rows.values.data(), {count, table.weights.size(1)}, detail::torch_options_of(rows.values))
+                 .to(table.weights.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    gradient =
+        at::_sparse_coo_tensor_unsafe(indices, values, table.weights.sizes(), values.options().layout(at::kSparse),
+                                      /*is_coalesced=*/true);
+  }
+
+  std::atomic<bool> in_step_{false};
+  std::vector<detail::accumulation_hook> hooks_;
+  std::vector<sparse_table> tables_;
+  data_parallel<Transport> replica_;
+};
+
+}  // namespace libtorch
+}  // namespace lockstep

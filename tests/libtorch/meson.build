@@ -1,0 +1,10 @@
+# Too slow to compile for tests/run: tests/libtorch/run builds and runs it.
+if libtorch_dep.found()
+  executable(
+    'libtorch_tests',
+    'adapter.cpp',
+    dependencies: [suite_dep, libtorch_dep],
+    override_options: unoptimized,
+    build_by_default: false,
+  )
+endif
