@@ -45,6 +45,7 @@ foreach dir : [
   'autograd',
   'examples',
   'mlp',
+  'rows',
   'embedding',
   'arena',
   'libtorch',
