@@ -87,7 +87,24 @@ if have_cuda
 endif
 mlp = executable('mlp', mlp_sources, link_with: mlp_libraries, dependencies: mlp_deps)
 
-# The ratings model.
+# The ratings model. The tests link its arithmetic too.
+embedding_math = static_library(
+  'embedding_math',
+  'embedding/host_math.cpp',
+  cpp_args: '-fno-math-errno',
+  dependencies: example_dep,
+  override_options: ['optimization=3'],
+)
+embedding_sources = ['embedding/data_set.cpp', 'embedding/main.cpp', 'embedding/on_host.cpp']
+embedding_deps = [trainer_dep]
+if have_mpi
+  embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_dep)
+endif
+if have_cuda
+  embedding_sources += cuda_objects.process('embedding/on_gpu.cu', extra_args: ['-O1'])
+  embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_CUDA', dependencies: lockstep_cuda_dep)
+endif
+embedding = executable('embedding', embedding_sources, link_with: embedding_math, dependencies: embedding_deps)
 
 # The arena trainer.
 arena = executable('arena', 'arena/train.cpp', cpp_args: '-Ofast', link_args: '-Ofast', dependencies: lockstep_dep)

@@ -1,0 +1,150 @@
+// The ratings model's arithmetic on a GPU, on the default stream. It mirrors host_math.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <numeric>
+#include <vector>
+
+#include "embedding/update_rule.hpp"
+#include "lockstep/cuda/rows.cuh"
+
+namespace embedding {
+
+struct gather_element {
+  table_state table;
+  const std::uint32_t* indices;
+  float* rows;
+
+  __device__ void operator()(std::size_t i) const {
+    rows[i] = table.weights[indices[i / table.width] * table.width + i % table.width];
+  }
+};
+
+struct score_sample {
+  const float* rows;
+  const float* targets;
+  std::size_t width;
+  float* errors;
+  double* squared_errors;
+
+  __device__ void operator()(std::size_t sample) const {
+    const float* user = rows + 2 * sample * width;
+    const float* item = user + width;
+    float error = user[width - 1] + item[width - 1] - targets[sample];
+    for (std::size_t column = 0; column + 1 < width; ++column) error += user[column] * item[column];
+    errors[sample] = error;
+    squared_errors[sample] += static_cast<double>(error) * error;
+  }
+};
+
+struct differentiate_element {
+  float* rows;
+  const float* errors;
+  std::size_t width;
+
+  __device__ void operator()(std::size_t i) const {
+    const std::size_t sample = i / width;
+    const bool bias = i % width == width - 1;
+    float* user = rows + sample * width + i;
+    const float old_user = *user;
+    *user = 2 * errors[sample] * (bias ? 1 : user[width]);
+    user[width] = 2 * errors[sample] * (bias ? 1 : old_user);
+  }
+};
+
+struct update_element {
+  table_state table;
+  touched_rows touched;
+  update_rule rule;
+
+  __device__ float gradient_of(std::size_t row, std::size_t column) const {
+    std::size_t low = 0;
+    for (std::size_t high = touched.count; low < high;) {
+      const std::size_t middle = (low + high) / 2;
+      touched.indices[middle] < row ? low = middle + 1 : high = middle;
+    }
+    return low < touched.count && touched.indices[low] == row ? touched.gradients[low * table.width + column] : 0;
+  }
+
+  __device__ void operator()(std::size_t i) const {
+    const std::size_t row = i / table.width;
+    const std::size_t column = i % table.width;
+    const std::size_t at = rule.every_row ? i : touched.indices[row] * table.width + column;
+    const float gradient = rule.every_row ? gradient_of(row, column) : touched.gradients[i];
+    if (rule.adam) {
+      rule.apply_adam(table.weights[at], table.means[at], table.squares[at], gradient);
+    } else {
+      table.weights[at] -= rule.rate * gradient;
+    }
+  }
+};
+
+class cuda_math {
+ public:
+  template <class T>
+  class array {
+   public:
+    explicit array(std::size_t size) : size_(size), data_(nullptr, cudaFree) {
+      void* memory = nullptr;
+      check(cudaMalloc(&memory, std::max<std::size_t>(1, size * sizeof(T))), "allocate the model's rows");
+      data_.reset(memory);
+      clear();
+    }
+
+    T* data() const noexcept { return static_cast<T*>(data_.get()); }
+    lockstep::tensor_view view(std::size_t count) const noexcept { return lockstep::device_view(data(), count); }
+    lockstep::tensor_view view() const noexcept { return view(size_); }
+    void clear() { check(cudaMemsetAsync(data(), 0, size_ * sizeof(T), nullptr), "clear memory"); }
+    void write(std::size_t offset, const T* from, std::size_t count) { copy(data() + offset, from, count); }
+    void read(T* to, std::size_t count) const { copy(to, data(), count); }
+
+   private:
+    static void copy(T* to, const T* from, std::size_t count) {
+      if (count != 0) check(cudaMemcpy(to, from, count * sizeof(T), cudaMemcpyDefault), "copy to or from the GPU");
+    }
+
+    std::size_t size_;
+    std::unique_ptr<void, cudaError_t (*)(void*)> data_;
+  };
+
+  explicit cuda_math(std::size_t most_samples) : errors_(most_samples), squared_errors_(most_samples) {}
+
+  static void gather(const table_state& table, const std::uint32_t* indices, std::size_t count, float* rows) {
+    for_each(gather_element{table, indices, rows}, count * table.width);
+  }
+
+  void score(float* rows, const float* targets, std::size_t samples, std::size_t width, bool differentiate) {
+    for_each(score_sample{rows, targets, width, errors_.data(), squared_errors_.data()}, samples);
+    if (differentiate) for_each(differentiate_element{rows, errors_.data(), width}, samples * width);
+  }
+
+  double take_squared_error() {
+    std::vector<double> sums(squared_errors_.view().size());
+    squared_errors_.read(sums.data(), sums.size());
+    squared_errors_.clear();
+    return std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
+
+  static void update(const table_state& table, const touched_rows& touched, const update_rule& rule) {
+    for_each(update_element{table, touched, rule}, (rule.every_row ? table.rows : touched.count) * table.width);
+  }
+
+  static void wait() { check(cudaStreamSynchronize(nullptr), "finish a step"); }
+
+ private:
+  static void check(cudaError_t status, const char* action) { lockstep::detail::check_cuda(status, action); }
+
+  template <class Work>
+  static void for_each(const Work& work, std::size_t n) {
+    namespace detail = lockstep::detail;
+    detail::launch(detail::for_each_kernel<Work>, detail::blocks_for(n), detail::block_threads, nullptr, work, n);
+  }
+
+  array<float> errors_;
+  array<double> squared_errors_;
+};
+
+}  // namespace embedding

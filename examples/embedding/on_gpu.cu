@@ -1,0 +1,11 @@
+#include "embedding/cuda_math.cuh"
+#include "embedding/train.hpp"
+#include "lockstep/cuda/connect.cuh"
+
+namespace embedding {
+
+void train_on_gpu(lockstep::job& job, const settings& chosen) {
+  train<cuda_math>(lockstep::cuda::connect(job), chosen);
+}
+
+}  // namespace embedding

@@ -1,0 +1,24 @@
+// The embedding trainer's flags, and its entry on each transport.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "common/options.hpp"
+#include "lockstep/job/job.hpp"
+
+namespace embedding {
+
+struct settings {
+  trainer::options shared;
+  std::uint64_t factors = 64;
+  std::string generate;
+  std::string tables = "sharded";
+  bool sparse = false;
+};
+
+void train_on_host(lockstep::job& job, const settings& chosen);
+void train_over_mpi(lockstep::job& job, const settings& chosen);
+void train_on_gpu(lockstep::job& job, const settings& chosen);
+
+}  // namespace embedding

@@ -1,0 +1,83 @@
+// A whole run, on any transport and device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/epochs.hpp"
+#include "embedding/generate.hpp"
+#include "embedding/model.hpp"
+#include "embedding/recommender.hpp"
+#include "embedding/weight_file.hpp"
+
+namespace embedding {
+
+template <class Model>
+void start(Model& net, const settings& chosen, const data_set& data) {
+  if (chosen.shared.init.empty()) {
+    return net.set_rows([&](std::size_t row, float* out) { starting_row(chosen.shared.seed, row, out, net.width()); });
+  }
+  weight_file file(data.all.users, data.all.items, chosen.factors);
+  trainer::load_weights(chosen.shared, file.tensors());
+  net.set_rows([&](std::size_t row, float* out) { file.get(row, out); });
+}
+
+template <class Model>
+void save(const lockstep::job& job, Model& net, const settings& chosen, const data_set& data) {
+  const bool writes = job.rank() == 0;
+  weight_file file(writes ? data.all.users : 0, writes ? data.all.items : 0, chosen.factors);
+  net.get_rows(0, std::size_t{data.all.users} + data.all.items,
+               [&](std::size_t row, const float* values) { file.set(row, values); });
+  trainer::save_weights(job, chosen.shared, file.tensors());
+}
+
+template <class Model>
+void recommend(const lockstep::job& job, Model& net, const settings& chosen, const data_set& data) {
+  recommender picks(data);
+  const std::size_t users = data.all.users;
+  net.get_rows(0, picks.users(),
+               [&](std::size_t row, const float* values) { picks.set_user(row, values, net.width()); });
+  net.get_rows(users, users + data.all.items, [&](std::size_t row, const float* values) {
+    picks.consider(static_cast<std::uint32_t>(row - users), values);
+  });
+  for (std::uint32_t user = 0; user < picks.users(); ++user) trainer::say(job, chosen.shared, picks.line_for(user));
+}
+
+template <class Math, class Transport>
+void train(lockstep::communicator<Transport> world, const settings& chosen) {
+  const trainer::options& shared = chosen.shared;
+  const data_set data = load_data_set(world.job(), chosen);
+  model<Transport, Math> net(world, chosen, data);
+  start(net, chosen, data);
+  lockstep::checkpoint state(world, shared.checkpoint);
+  net.add_to(state);
+
+  const bool adam = shared.optimizer == "adam";
+  const double total_steps =
+      static_cast<double>(shared.epochs) *
+      static_cast<double>(lockstep::batch_sampler(world, data.train.size(), shared.batch_size).steps_per_epoch());
+  trainer::training_hooks hooks;
+  hooks.step = [&](const lockstep::batch_sampler::batch& batch, std::uint64_t steps_done) {
+    net.train(data.train, batch,
+              adam ? update_rule::one_cycle(shared.learning_rate, steps_done, total_steps, !chosen.sparse)
+                   : update_rule::sgd(shared.learning_rate));
+  };
+  hooks.wait = [&] { net.wait(); };
+  hooks.evaluate = [&] {
+    const double train_loss = net.take_loss();
+    return trainer::figures{{"train_loss", train_loss},
+                            {"valid_loss", net.loss_on(data.valid)},
+                            {"valid_samples", std::uint64_t{data.valid.size()}},
+                            {"users", std::uint64_t{data.all.users}},
+                            {"items", std::uint64_t{data.all.items}},
+                            {"ratings", std::uint64_t{data.train.size() + data.valid.size()}},
+                            {"mean_rating", data.mean_rating}};
+  };
+  world.barrier();  // so that a rank's slower start is not counted as training
+  trainer::run_epochs(world.job(), shared, data.train.size(), state, hooks);
+
+  if (!shared.save.empty()) save(world.job(), net, chosen, data);
+  recommend(world.job(), net, chosen, data);
+}
+
+}  // namespace embedding

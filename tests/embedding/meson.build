@@ -1,0 +1,14 @@
+if not have_examples
+  left_out += {'embedding': 'no CLI11, nlohmann/json or zlib'}
+  subdir_done()
+endif
+
+embedding_tests = executable(
+  'embedding_tests',
+  files('on_host.cpp', 'on_standin.cpp', 'reader.cpp'),
+  link_with: embedding_math,
+  dependencies: [standin_dep, suite_dep, example_dep],
+  override_options: unity,
+)
+test('embedding', embedding_tests, suite: 'embedding')
+test('embedding command', find_program('command.sh'), args: embedding, suite: ['embedding', 'plain'])

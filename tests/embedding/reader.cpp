@@ -1,0 +1,115 @@
+#include <doctest/doctest.h>
+
+#include "embedding/read_ratings.hpp"
+#include "embedding/scratch.hpp"
+
+namespace embedding_test {
+
+using doctest::Contains;
+
+embedding::ratings parse(const std::string& bytes) { return embedding::read_ratings(scratch().write("r", bytes)); }
+
+std::string numbered(const embedding::ratings& all) {
+  std::string text;
+  for (const embedding::rating& row : all.rows)
+    text += lockstep::detail::concat(row.user, " ", row.item, " ", row.value, "; ");
+  return text;
+}
+
+std::string widened(const std::string& text, std::size_t unit_bytes, bool big_endian) {
+  std::string wide;
+  for (const char letter : text)
+    wide += big_endian ? std::string(unit_bytes - 1, '\0') + letter : letter + std::string(unit_bytes - 1, '\0');
+  return wide;
+}
+
+TEST_CASE("ratings read alike, however they are written") {
+  const std::string clean =
+      "userId,movieId,rating,timestamp\n7,30,4.5,881250949\n7,10,3,881250950\n2,30,0.5,881250951\n";
+  const std::vector<std::string> forms{
+      clean,
+      "7\t30\t4.5\t881250949\n7\t10\t3\t881250950\n2\t30\t0.5\t881250951\n",
+      "7::30::4.5::978300760\n7::10::3::978302109\n2::30::0.5::978301968",
+      "user;item;rating\r\n7;30;4,5\r\n7;10;3\r\n2;30;0,5\r\n",
+      "7;30;4,5\n7;10;3,0\n2;30;0,5\n",
+      "7|30|4.5\r7|10|3\r2|30|.5\r",
+      "  7   30 4.5\n  7   10 3 \n  2\t30 0.5\n",
+      "7, 30, 4.5\n7, 10, +3\n2, 30, 5e-1\n",
+      "7 30 4,5\n7 10 3,0\n2 30 0,5\n",
+      "RATING,Item ID,when,User_Id\n4.5,30,May,7\n3,10,,7\n0.5,30,June,2\n",
+      ",title,userId,movieId,rating\n0,\"Up, up\",7,30,4.5\n1,\"A \"\"B\"\"\nC\",7,10,3\n2,12\" pizza,2,30,0.5\n",
+      "\xef\xbb\xbf\"user\",\"item\",\"rating\"\n\"7\",\"30\",\"4,5\"\n\"7\",\"10\",\"3\"\n\"2\",30,0.5\n",
+      "\n\n7,30,4.5\n\n,,\n7,10,3\n \n2,30,0.5\n\n",
+      "# exported 1,2,3\n% by hand\n7,30,4.5\n#1,1,1\n7,10,3\n2,30,0.5\n",
+      "# item user rating\n30 7 4.5\n10 7 3\n30 2 0.5\n",
+      "Film ratings, spring 2024\nExported,2024-05-01,\n\nuser,item,rating\n7,30,4.5\n7,10,3\n2,30,0.5\n",
+      "Ratings export 2024\n7 30 4.5\n7 10 3\n2 30 0.5\n",
+      "2024\nuser,item,rating\n7,30,4.5\n7,10,3\n2,30,0.5\n",
+      "sep=;\nNutzer;Film;Note\n7;30;4,5\n7;10;3\n2;30;0,5\n",
+      "a,b,c\n7,30,4.5\n7,10,3\n2,30,0.5\n",
+      "user,item,rating\n7,30,4.5,\n7,10,3,\n2,30,0.5,\n",
+      "user,item,rating\n7,30,4.5\nuser,item,rating\n7,10,3\n2,30,0.5\n",
+      "Zo\xe9 B,The Third Man,4.5\nZo\xe9 B,M,3\n#fan,The\xc2\xa0Third Man,0.5\n",
+      "0,99999999999999999999999,4.5\n0,99999999999999999999998,3\n18446744073709551616,99999999999999999999999,0.5\n",
+      "\xff\xfe" + widened(clean, 2, false),
+      "\xfe\xff" + widened(clean, 2, true),
+      widened(clean, 2, false),
+      std::string("\xff\xfe\0\0", 4) + widened(clean, 4, false),
+  };
+  for (const std::string& form : forms) {
+    CAPTURE(form);
+    CHECK_NOTHROW(CHECK(numbered(parse(form)) == "0 0 4.5; 0 1 3; 1 0 0.5; "));
+  }
+}
+
+TEST_CASE("ids keep their text, and assumptions are reported") {
+  CHECK(embedding::as_utf8(parse("Zo\xe9,1,2\n").user_ids[0]) == "Zo\xc3\xa9");
+  CHECK(embedding::as_utf8(parse("Zo\xc3\xa9,1,2\n").user_ids[0]) == "Zo\xc3\xa9");
+  CHECK(parse("\xff\xfe\x3d\xd8\x01\xde" + widened(",1,2\n", 2, false)).user_ids[0] == "\xf0\x9f\x98\x81");
+  CHECK(parse("user,item,rating\n1,2,3\n").notes.empty());
+  CHECK(parse("user,thing,rating\n1,2,3\n").notes.at(0) == "took the column \"thing\" for the item");
+  CHECK(parse("Title\n1,2,3\n").notes.at(0) == "passed over 1 line of text above line 2");
+}
+
+TEST_CASE("a row that cannot be read is an error with its line") {
+  const std::string good = "1,2,3\n4,5,1\n";
+  CHECK_THROWS_WITH(parse(good + "\n1,2,NaN\n"), Contains("line 4 has the rating \"NaN\""));
+  CHECK_THROWS_WITH(parse("1,2,x\n" + good), Contains("line 1 has the rating \"x\""));
+  CHECK_THROWS_WITH(parse("u1,m2,x\nu1,m3,4\nu2,m3,4\n"), Contains("line 1 has the rating \"x\""));
+  CHECK_THROWS_WITH(parse("1,2\n" + good), Contains("line 1 has 2 fields where 3"));
+  CHECK_THROWS_WITH(parse(good + "1,2,3,5\n"), Contains("line 3 has 4 fields where 3"));
+  CHECK_THROWS_WITH(parse(good + ",2,3\n"), Contains("line 3 has no user"));
+  CHECK_THROWS_WITH(parse(good + "1,\"2,3\n" + good), Contains("line 3 opens a quote"));
+  CHECK_THROWS_WITH(parse(good + "1.23E+17,2,3\n"), Contains("line 3 has the user 1.23E+17, which a spreadsheet"));
+  CHECK_THROWS_WITH(parse("1,2,881250949,4\n"), Contains("name the columns"));
+  CHECK_THROWS_WITH(parse("user,item,timestamp\n" + good), Contains("line 1 names no rating column"));
+  CHECK_THROWS_WITH(parse("user,item,rating,Rating\n1,2,3,4\n"), Contains("two rating columns"));
+}
+
+TEST_CASE("what is not a file of ratings is refused") {
+  CHECK_THROWS_WITH(parse(""), Contains("is empty"));
+  CHECK_THROWS_WITH(parse("user,item,rating\n"), Contains("holds no ratings"));
+  CHECK_THROWS_WITH(parse("1,2\n3,4\n"), Contains("are not rows of"));
+  CHECK_THROWS_WITH(parse("PK\3\4...."), Contains("zip archive"));
+  CHECK_THROWS_WITH(parse(std::string("1,2,3\n\0\0\0", 9)), Contains("line 2 holds a zero byte"));
+  CHECK_THROWS_WITH(parse("1,2,3\n" + std::string(70000, '7')), Contains("line 2 is longer than the limit of 65536"));
+  const scratch folder;
+  CHECK_THROWS_WITH(embedding::read_ratings(folder.path("none")), Contains("cannot be opened"));
+  CHECK_THROWS_WITH(embedding::read_ratings(folder.path()), Contains("is a folder with no"));
+  std::filesystem::resize_file(folder.write("u.data", "1,2,3\n"), embedding::max_file_bytes + 1);
+  CHECK_THROWS_WITH(embedding::read_ratings(folder.path()), Contains("limit of 16 GiB"));
+}
+
+TEST_CASE("a long gzipped file is read across its chunks, unless it is cut short") {
+  const scratch folder;
+  gzFile file = gzopen(folder.path("r.gz").c_str(), "wb");
+  for (int i = 0; i < 40000; ++i) gzprintf(file, "%d,%d,%d\r\n", i % 1001, i % 37, i % 5);
+  gzclose(file);
+  const embedding::ratings all = embedding::read_ratings(folder.path("r.gz"));
+  CHECK(lockstep::detail::concat(all.rows.size(), " ", all.users, " ", all.items, " ", all.mean()) ==
+        "40000 1001 37 2");
+  std::filesystem::resize_file(folder.path("r.gz"), 2000);
+  CHECK_THROWS_WITH(embedding::read_ratings(folder.path("r.gz")), Contains("cut short"));
+}
+
+}  // namespace embedding_test
