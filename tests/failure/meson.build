@@ -2,6 +2,10 @@ scenario = executable('scenario', 'scenario.cpp', dependencies: test_dep, overri
 
 test('failure small /dev/shm', find_program('small_shm.sh'), args: scenario, suite: ['failure', 'plain'])
 
+foreach launcher : ['torchrun', 'openmpi', 'mpich', 'slurm']
+  test('under ' + launcher, find_program('launchers.sh'), args: [launcher, scenario], suite: ['failure', 'plain'])
+endforeach
+
 if not have_launcher
   left_out += {'failure rows': 'lockstep-run needs CLI11'}
   subdir_done()

@@ -166,6 +166,7 @@ int main(int argc, char** argv, const Connect& connect) {
     const int rank = job.rank().value();
     say(concat("joined ", rank, " of ", job.size(), ", local ", job.local_rank().value(), " of ", job.local_size(),
                ", pid ", ::getpid()));
+    if (words[0] == "meet") return;
     if (words[0] == "missing-file") throw lockstep::error(lockstep::error_kind::data, "cannot open train.idx");
     const bool first_attempt = lockstep::detail::environment_reader().text("TORCHELASTIC_RESTART_COUNT") == "0";
     try {

@@ -1,0 +1,136 @@
+#!/bin/bash
+# Starts one binary, with no flags of its own for the purpose, under a real launcher.
+# Usage: launchers.sh torchrun|openmpi|mpich|slurm SCENARIO [TRAINER ARGUMENTS...]
+# With a trainer, it also checks that the launcher's ranks save the very weights that self-started ranks do.
+# torchrun's store and Slurm listen on every interface, so all of it runs in a network namespace of its own.
+set -euo pipefail
+
+skip() {
+  echo "skipped: $1"
+  exit 77
+}
+
+launcher=$1
+python=${LOCKSTEP_PYTHON:-python3}
+if [ -z "${LAUNCHERS_INSIDE:-}" ]; then
+  case $launcher in
+    torchrun) "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' || skip "no PyTorch" ;;
+    slurm) command -v slurmd slurmctld srun >/dev/null && [ "$(id -u)" = 0 ] || skip "no Slurm, or not root" ;;
+    *) command -v "mpirun.$launcher" >/dev/null || skip "no mpirun.$launcher" ;;
+  esac
+  for flags in -nu -rnu; do
+    if unshare "$flags" ip link set lo up 2>/dev/null; then LAUNCHERS_INSIDE=1 exec unshare "$flags" "$0" "$@"; fi
+  done
+  skip "needs iproute2, and the privilege to make a network namespace"
+fi
+
+ip link set lo up
+hostname localhost
+scenario=$(realpath "$2")
+shift 2
+work=$(mktemp -d)
+daemons=()
+trap 'kill "${daemons[@]}" 2>/dev/null && wait; rm -rf "$work"' EXIT
+export LOCKSTEP_TIMEOUT=120 OMP_NUM_THREADS=1 OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+
+# expect succeeds|fails TEXT... -- COMMAND...
+expect() {
+  local wanted=$1 got=succeeds texts=() text
+  shift
+  while [ "$1" != -- ]; do texts+=("$1") && shift; done
+  shift
+  echo "${*:1:12}"
+  "$@" >"$work/log" 2>&1 || got=fails
+  for text in "${texts[@]}"; do grep -qF -- "$text" "$work/log" || got="lacks '$text'"; done
+  if grep -q WRONG "$work/log"; then got="gives wrong data"; fi
+  if [ "$got" != "$wanted" ]; then
+    cat "$work/log"
+    echo "FAILED: it $got"
+    exit 1
+  fi
+}
+
+torchrun() { "$python" -m torch.distributed.run --no-python "$@"; }
+
+# Two agents that each take themselves for a host.
+two_agents() {
+  torchrun --nnodes 2 --node-rank 1 "$@" &
+  local second=$! status=0
+  torchrun --nnodes 2 --node-rank 0 "$@" || status=$?
+  wait "$second" || status=$?
+  return "$status"
+}
+
+start_slurm() {
+  # Slurm asks for addresses of the families in use, and loopback does not count as one.
+  ip link add name one type veth peer name two
+  ip addr add 192.0.2.1/24 dev one
+  ip link set one up
+  export SLURM_CONF=$work/slurm.conf
+  cat >"$SLURM_CONF" <<END
+ClusterName=test
+SlurmctldHost=localhost
+AuthType=auth/none
+CredType=cred/none
+SlurmUser=root
+StateSaveLocation=$work
+SlurmdSpoolDir=$work
+SlurmctldPidFile=$work/controller.pid
+SlurmdPidFile=$work/node.pid
+ProctrackType=proctrack/pgid
+TaskPlugin=task/none
+MailProg=/bin/true
+SlurmdParameters=config_overrides
+NodeName=localhost CPUs=4
+PartitionName=all Nodes=ALL Default=YES State=UP
+END
+  slurmctld -D >"$work/controller.log" 2>&1 &
+  daemons+=($!)
+  slurmd -D >"$work/node.log" 2>&1 &
+  daemons+=($!)
+  timeout 60 srun true || { cat "$work"/*.log && exit 1; }
+}
+
+case $launcher in
+  torchrun) start=(torchrun --standalone --nproc-per-node 3) ;;
+  openmpi) start=(mpirun.openmpi --oversubscribe --bind-to none -n 3) ;;
+  mpich) start=(mpirun.mpich -n 3) ;;
+  slurm) start_slurm && start=(srun -n 3) ;;
+esac
+
+all_done=("lockstep: 3 ranks" "joined 2 of 3, local 2 of 3" "done 0" "done 1" "done 2")
+expect succeeds "${all_done[@]}" -- "${start[@]}" "$scenario" sound
+expect fails "lockstep: rank 1: the loss is on fire" -- "${start[@]}" "$scenario" throw
+[ "$(grep -c 'lockstep: rank 1' "$work/log")" = 1 ]
+
+case $launcher in
+  torchrun)
+    expect succeeds "${all_done[@]}" "the loss is on fire" -- \
+      torchrun --master-port 29400 --nproc-per-node 3 --max-restarts 1 "$scenario" throw-once
+    expect succeeds "${all_done[@]}" -- \
+      torchrun --rdzv-backend c10d --rdzv-endpoint localhost:29401 --nproc-per-node 3 "$scenario" sound
+    # The older launcher adds --local-rank only for a Python script.
+    echo "import os, sys; os.execv('$scenario', sys.argv)" >"$work/script.py"
+    expect succeeds "${all_done[@]}" -- "$python" -m torch.distributed.launch --nproc-per-node 3 "$work/script.py" sound
+    # Each rank is in three jobs in turn, so the later ones find the store's key holding a dead address.
+    # shellcheck disable=SC2016
+    expect succeeds "joined 3 of 4, local 1 of 2" -- two_agents --master-port 29402 --nproc-per-node 2 \
+      sh -c '"$0" meet && { [ "$RANK" != 0 ] || sleep 0.5; } && "$0" meet && "$0" meet' "$scenario"
+    [ "$(grep -c joined "$work/log")" = 12 ]
+    ;;
+  mpich)
+    # shellcheck disable=SC2016
+    expect succeeds "${all_done[@]}" -- "${start[@]}" sh -c '"$0" sound; exit $?' "$scenario"
+    ;;
+  slurm)
+    expect succeeds -- sbatch --wait -n 3 -o "$work/batch" --wrap "$scenario sound"
+    grep "Slurm allocated 3 tasks" "$work/batch"
+    ;;
+esac
+
+if [ $# -gt 0 ]; then
+  expect succeeds "3 ranks" -- "$@" --nproc-per-node 3 --save "$work/own"
+  expect succeeds "3 ranks" -- "${start[@]}" "$@" --save "$work/launched"
+  cmp "$work/own" "$work/launched"
+fi
+echo passed
