@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/comm/device_clock.hpp"
 #include "lockstep/core/call_log.hpp"
 #include "lockstep/core/slice.hpp"
 #include "lockstep/job/job.hpp"
@@ -36,6 +37,7 @@ class channel {
   detail::monitor& monitor() const noexcept { return state_.monitor; }
   Transport& transport() noexcept { return transport_; }
   device_type& device() noexcept { return transport_.device(); }
+  device_clock<device_type>& clock() noexcept { return clock_; }
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
   stream_type stream() const noexcept { return stream_; }
@@ -89,7 +91,7 @@ class channel {
       balance += pair_hash(rank_, peer, sent.count(peer)) - pair_hash(peer, rank_, received.count(peer));
     }
     const auto send = [&](const call& made) { transport_.all_to_all(made, out, sent, in, received); };
-    if (!make(context, kind, {nullptr, agreed, out.type}, send, reduce_op::sum, root, balance)) copy(in.data, out.data, in);
+    if (!make(context, kind, {nullptr, agreed, out.type}, send, reduce_op::sum, root, balance, out.bytes())) copy(in.data, out.data, in);
   }
 
   void send(const call_context& context, slice out, int peer) {
@@ -102,15 +104,20 @@ class channel {
   }
 
   /// Logs a call on `data`'s count and dtype while `perform(call)` runs. False in a world of one.
+  /// `bytes` is what it moves, where that is not `data`.
   template <class Perform>
   bool make(const call_context& context, operation kind, const slice& data, const Perform& perform,
-            reduce_op op = reduce_op::sum, int root = -1, std::uint64_t balance = 0) {
+            reduce_op op = reduce_op::sum, int root = -1, std::uint64_t balance = 0, std::size_t bytes = 0) {
     monitor().throw_if_failed();
     if (size_ == 1) return false;
     call made{{0, data.count, context.tag, root, kind, context.reason, op, data.type}, context.site, balance};
     state_.calls.enter(made);
     const leave_on_exit guard{state_.calls};
+    const bool may_hide = context.reason == purpose::bucket || context.reason == purpose::step_begin;
+    // A graph holds compute too.
+    const open_span timed = kind == operation::replay ? open_span{} : state_.timer.open(&clock_, may_hide ? span_kind::gradient_call : span_kind::call, nullptr, bytes != 0 ? bytes : data.bytes());
     perform(made);
+    state_.timer.close(timed, nullptr);
     return true;
   }
 
@@ -142,6 +149,7 @@ class channel {
   int size_;
   stream_type stream_{};
   Transport transport_;
+  device_clock<device_type> clock_{transport_.device(), state_.timer};
 };
 
 /// Makes `memory` hold at least `bytes`, without keeping its contents. Returns its address.

@@ -15,6 +15,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/core/data_waits.hpp"
 #include "lockstep/data/batch.hpp"
 
 namespace lockstep {
@@ -90,7 +91,8 @@ class loader {
  public:
   using value_type = loaded_batch<batch_type, data_type>;
 
-  /// `job` is anything with `rank()`, `size()` and `threads()`. Loading starts at once.
+  /// `job` is anything with `rank()`, `size()` and `threads()`. Loading starts at once. A `lockstep::job`
+  /// must outlive the loader, which tells its step report how long the caller waits.
   template <class Job>
   loader(const Job& job, Batches batches, Fetch fetch, Collate collate, const loader_options& options = {})
       : place_(job),
@@ -98,6 +100,8 @@ class loader {
         unclaimed_(std::as_const(batches_).begin()),
         fetch_(std::move(fetch)),
         collate_(std::move(collate)) {
+    using detail::span_listener_of;
+    listener_ = span_listener_of(job);
     constexpr std::size_t limit = 4096;
     const std::size_t workers = options.workers.value_or(std::clamp<int>(job.threads() - 1, 0, 8));
     const std::size_t depth = options.depth.value_or(std::clamp<std::size_t>(2 * workers, 1, limit));
@@ -123,6 +127,7 @@ class loader {
   /// Blocks until the next batch is loaded, and gives null at the end. The batch is the caller's, to read or move
   /// from, until the next call. After an exception, the next call goes on with the batch after the one that failed.
   value_type* next() {
+    const detail::data_wait timed(listener_);
     current_.reset();
     std::unique_lock lock(mutex_);
     if (workers_.empty() && !exhausted_) load_one(lock);
@@ -210,6 +215,7 @@ class loader {
   }
 
   detail::seat place_;
+  detail::span_listener* listener_ = nullptr;
   Batches batches_;
   batch_iterator unclaimed_;
   Fetch fetch_;

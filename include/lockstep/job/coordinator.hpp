@@ -39,13 +39,18 @@ class coordinator {
     } catch (const std::exception& failure) {
       voice_.warn(concat("the coordinator on rank 0 stopped: ", failure.what()));
     }
+    for (member& m : members_) parting_words_.push_back(std::move(m.parting_words));
     members_.clear();
   }
+
+  /// After `serve`: what each rank sent as it left.
+  std::vector<std::string> take_parting_words() noexcept { return std::move(parting_words_); }
 
  private:
   struct member {
     control_link link;
     std::string contribution;
+    std::string parting_words;
     bool contributed = false;
     bool answered = false;
   };
@@ -93,6 +98,7 @@ class coordinator {
       case message_kind::leaving: {
         const bool waits_for_all = wire_reader(message.body).get<bool>();
         wire_reader::require(!diagnosis_.has_left(rank));
+        from.parting_words = message.body.substr(1);
         diagnosis_.mark_left(rank);
         ++left_;
         from.answered = true;
@@ -181,6 +187,7 @@ class coordinator {
   }
 
   std::vector<member> members_;
+  std::vector<std::string> parting_words_;
   std::vector<pollfd> watched_;
   file_names files_;
   diagnosis diagnosis_;

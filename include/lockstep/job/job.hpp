@@ -10,6 +10,8 @@
 #include "lockstep/job/control.hpp"
 #include "lockstep/job/gpu_count.hpp"
 #include "lockstep/job/rendezvous.hpp"
+#include "lockstep/job/step_timer.hpp"
+#include "lockstep/job/training_facts.hpp"
 
 namespace lockstep {
 
@@ -80,6 +82,9 @@ struct job_state {
 
   /// Rank 0 prints the start-up line, the first time. `devices` is such as "cpu" or "2 x H100".
   void announce(std::string_view devices, std::string_view transport, int gpus_present = 0) {
+    training.devices = devices;
+    training.transport = transport;
+    training.numbers.gpus = gpus_present;
     if (launch.rank != 0 || options.quiet || std::exchange(announced_, true)) return;
     std::string line =
         concat(counted(launch.size, "rank"), ranks_are_threads ? " (threads)" : "",
@@ -96,7 +101,16 @@ struct job_state {
 
   /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded.
   void leave() noexcept {
-    monitor.leave(!single_host || after_success);
+    std::string words;
+    warn_of_failure([&] { words = parting_words != nullptr ? std::exchange(parting_words, nullptr)(*this) : ""; });
+    std::vector<std::string> heard = monitor.leave(!single_host || after_success, words);
+    if (const auto hear = std::exchange(hear_parting_words, nullptr); hear && launch.rank == 0 && !monitor.failed()) {
+      warn_of_failure([&] {
+        heard.resize(static_cast<std::size_t>(launch.size));
+        heard[0] = std::move(words);
+        hear(heard);
+      });
+    }
     if (after_success && !monitor.failed()) std::exchange(after_success, nullptr)();
   }
 
@@ -113,8 +127,22 @@ struct job_state {
   int spare_cores = 0;          ///< This rank's cores beyond its compute threads.
   /// Runs once every rank has left without a fault. It is for what would block otherwise, such as MPI_Finalize.
   std::function<void()> after_success;
+  mutable step_timer timer;
+  training_facts training;
+  /// A rank's parting words go to rank 0 with its notice that it is leaving, so they need no collective.
+  std::string (*parting_words)(job_state&) = nullptr;
+  void (*hear_parting_words)(const std::vector<std::string>&) = nullptr;
 
  private:
+  template <class Action>
+  void warn_of_failure(const Action& action) const noexcept {
+    try {
+      action();
+    } catch (const std::exception& failure) {
+      monitor.warn(concat("warning: ", failure.what()));
+    }
+  }
+
   void adopt(const rank_seat& given) {
     seat = given;
     // The launcher's word stands, so that one machine can play several hosts.
@@ -202,6 +230,7 @@ class job {
 
  private:
   friend detail::job_state& detail::state_of(job& owner) noexcept;
+  friend detail::span_listener* span_listener_of(const job& owner) noexcept { return &owner.state_.timer; }
 
   detail::job_state state_;
   int exceptions_at_start_ = std::uncaught_exceptions();

@@ -125,16 +125,19 @@ class monitor {
   }
 
   /// Tells the others that this rank is done. Rank 0 always waits for them, since it holds the coordinator.
-  void leave(bool wait_for_all) noexcept {
+  /// It gets each rank's `words`.
+  std::vector<std::string> leave(bool wait_for_all, std::string_view words = {}) noexcept {
     if (thread_.joinable()) {
       {
         const std::lock_guard lock(mutex_);
-        if (!failed()) post(message_kind::leaving, wire_writer().put(wait_for_all || rank_ == 0).bytes());
+        if (!failed())
+          post(message_kind::leaving, concat(wire_writer().put(wait_for_all || rank_ == 0).bytes(), words));
       }
       thread_.join();
     }
     link_.close();
     if (hub_thread_.joinable()) hub_thread_.join();
+    return coordinator_ ? coordinator_->take_parting_words() : std::vector<std::string>();
   }
 
  private:

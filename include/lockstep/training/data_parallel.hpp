@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/report/step_watch.hpp"
 #include "lockstep/training/replica.hpp"
 #include "lockstep/training/step_result.hpp"
 
@@ -59,6 +60,7 @@ struct training_state final : step_reader {
   communicator<Transport> world;
   data_parallel_options options;
   std::unique_ptr<replica<Transport>> bound;
+  reporting::step_watch<Transport> watch{channel_of(world)};
   std::uint64_t bindings = 0;  // a captured step is good for one
   std::uint64_t latest_step = 0;
   stream_type step_stream{};
@@ -93,6 +95,8 @@ class data_parallel {
   /// Replaces each gradient with the weighted mean over all ranks. Call it after backward.
   step_result synchronize(const weight& own, options call = {}) {
     start_step(call);
+    state_->watch.add(data_of(own));
+    state_->watch.enter_reduction(stream_of(call));
     reducer().synchronize(data_of(own), stream_of(call), call.site);
     return end_step(call);
   }
@@ -100,6 +104,7 @@ class data_parallel {
   /// Starts a step whose communication overlaps backward. Call it before backward, and `finish` after.
   void begin(const weight& own, options call = {}) {
     start_step(call);
+    state_->watch.begin(data_of(own));
     reducer().begin(data_of(own), stream_of(call), call.site);
   }
 
@@ -113,6 +118,7 @@ class data_parallel {
   /// Readies the remaining gradients, and completes the step.
   step_result finish(options call = {}) {
     if (state_->options.leaves != 0) start_step(call);
+    state_->watch.enter_reduction(stream_of(call));
     reducer().finish(stream_of(call), call.site);
     return end_step(call);
   }
@@ -120,7 +126,10 @@ class data_parallel {
   /// Adds one micro-batch's gradients to sums that the library keeps, in fp32 or wider; clear or
   /// overwrite the gradients before the next. The last micro-batch goes to `synchronize` or `begin`
   /// instead. Local: ranks may have different numbers of micro-batches.
-  void accumulate(const weight& own, options call = {}) { reducer().accumulate(data_of(own), stream_of(call)); }
+  void accumulate(const weight& own, options call = {}) {
+    reducer().accumulate(data_of(own), stream_of(call));
+    state_->watch.add(data_of(own));
+  }
 
   /// This rank's leaves of a global batch, in reproducible mode. Local; valid until the next call.
   const std::vector<leaf>& leaves(std::size_t global_batch_size) {
@@ -137,6 +146,7 @@ class data_parallel {
   /// Takes the gradients of one leaf alone. Add each of `leaves` in order, then call `finish`. Local.
   void add_leaf(const leaf& added, const weight& own, options call = {}) {
     reducer().add_leaf(added.index, data_of(own), stream_of(call));
+    state_->watch.add(data_of(own));
   }
 
   /// After a step, scales the gradients by min(1, limit / (norm + 1e-6)), the norm being that of all
@@ -183,6 +193,13 @@ class data_parallel {
     state_->options = std::move(chosen);
   }
 
+  /// Where the job's steps have spent their time, and what to change. Call it between steps. Blocks.
+  step_report report() {
+    reducer().require_idle("report");
+    detail::reporting::note_memory(link(), reducer().memory_bytes());
+    return lockstep::report(state_->world);
+  }
+
  private:
   friend detail::training_state<Transport>& detail::state_of<Transport>(const data_parallel&) noexcept;
 
@@ -193,6 +210,7 @@ class data_parallel {
   void bind(parameters list, const data_parallel_options& chosen, options call) {
     state_->bound = std::make_unique<detail::replica<Transport>>(state_->world, std::move(list), chosen, stream_of(call), call.site);
     ++state_->bindings;
+    state_->watch.bind(state_->bound->model(), reducer(), chosen.shard_optimizer, chosen.leaves == 0 && chosen.wire_type.value_or(dtype::f32) == dtype::f32, stream_of(call));
     link().check();
     forget_step();
   }
@@ -209,6 +227,7 @@ class data_parallel {
   }
 
   step_result end_step(options call) {
+    state_->watch.end_step(stream_of(call));
     state_->step_stream = stream_of(call);
     state_->has_result = true;
     return {*state_, state_->latest_step};
@@ -238,6 +257,7 @@ step_result step_replayed(data_parallel<Transport>& trainer, typename Transport:
   state.bound->reducer().tally().forget();
   state.step_stream = stream;
   state.bound->check().step(stream, site);
+  state.watch.end_replayed_step(stream);
   state.has_result = true;
   state.has_norm = false;
   return {state, ++state.latest_step};

@@ -1,0 +1,83 @@
+// A training loop with one bottleneck planted in it, for the report to find: planted MODE [RANKS [STEPS]].
+// It never calls `report` unless asked, so it also shows what LOCKSTEP_REPORT does for any program.
+#include <atomic>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "lockstep/data/loader.hpp"
+#include "lockstep/lockstep.hpp"
+
+namespace {
+
+/// Arithmetic and not a sleep, so that a thread which loses its core takes longer. A unit is about a millisecond.
+void work(double units) {
+  volatile float value = 1;
+  for (int turn = static_cast<int>(units * 2e5); turn > 0; --turn) value = value * 0.5F + 1;
+}
+
+/// As a BLAS does that takes the whole machine for its own.
+class crowd {
+ public:
+  explicit crowd(int threads) {
+    for (int made = 0; made < threads; ++made) {
+      threads_.emplace_back([this] {
+        while (!done_) work(0.1);
+      });
+    }
+  }
+  crowd(const crowd&) = delete;
+  crowd& operator=(const crowd&) = delete;
+  ~crowd() {
+    done_ = true;
+    for (std::thread& each : threads_) each.join();
+  }
+
+ private:
+  std::atomic<bool> done_{false};
+  std::vector<std::thread> threads_;
+};
+
+void train(lockstep::job& job, const std::string& mode, std::size_t steps) {
+  const auto world = lockstep::host::connect(job);
+  const bool is_last = job.rank() == job.size() - 1;
+  const bool is_large = mode == "communication-bound" || mode == "sparse-gradients";
+  std::vector<float> weights(is_large ? 4U << 20U : 256U << 10U);
+  std::vector<float> gradient(weights.size(), 1);
+  if (mode == "sparse-gradients") std::fill(gradient.begin() + 4096, gradient.end(), 0.F);
+  lockstep::parameters parameters;
+  parameters.add("<b>\"table\"</b>", weights, gradient);
+  lockstep::data_parallel replica(world, parameters);
+
+  const crowd others(mode == "oversubscribed" ? 2 * lockstep::available_cores() : 0);
+  constexpr std::size_t global_batch = 64;
+  const lockstep::batch_sampler sampler(world, steps * global_batch, global_batch);
+  const auto collate = [&](std::vector<std::uint64_t>&& samples) {
+    if (mode == "loader-starved") std::this_thread::sleep_for(std::chrono::milliseconds(4));
+    return samples.size() * (mode == "unequal-work" && is_last ? 2 : 1);
+  };
+  lockstep::loader batches(job, sampler.epoch(0), [](std::uint64_t index) { return index; }, collate, {0, {}});
+  for (const auto& [batch, tokens] : batches) {
+    work(static_cast<double>(tokens) / 8 * (mode == "straggler" && is_last ? 2 : 1));
+    replica.synchronize(lockstep::mean_over(tokens));
+    const lockstep::timed_section section(world, lockstep::activity::optimizer);
+    work(mode == "replicated-optimizer" ? 6 : 0.3);
+  }
+  if (std::getenv("PLANTED_SUMMARY") == nullptr) return;
+  const lockstep::step_report report = replica.report();
+  if (job.rank() == 0) std::puts(report.summary().c_str());
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string mode = argc > 1 ? argv[1] : "healthy";
+  lockstep::job_options options;
+  options.ranks = argc > 2 ? std::atoi(argv[2]) : 2;
+  options.note = "planted: " + mode;
+  const auto steps = static_cast<std::size_t>(argc > 3 ? std::atoi(argv[3]) : 80);
+  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { train(job, mode, steps); });
+}
