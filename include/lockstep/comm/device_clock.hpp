@@ -27,6 +27,8 @@ class device_clock final : public event_clock {
     timer_.attach(*this, steps, spans);
   }
 
+  bool has_started() const noexcept { return !events_.empty(); }
+
   bool record(std::size_t event, const void* stream) noexcept override {
     try {
       typename Device::stream_type where{};

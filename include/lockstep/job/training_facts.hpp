@@ -39,8 +39,7 @@ struct training_facts {
   std::string devices;
   std::string transport;
   std::string sparse_parameter;
-  /// Without a replica, the steps are those of the first table that reduces.
-  std::string stepping_table;
+  std::uint64_t transport_bytes = 0;  ///< This rank's share of the transport's own buffers, where that is known.
   std::string scheduler_file;  ///< Of the thread that set training up.
   clock_readings at_start;
 };

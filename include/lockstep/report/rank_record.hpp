@@ -54,6 +54,7 @@ LOCKSTEP_DETAIL_COLD inline rank_record take_record(job_state& state) {
 
   rank_facts& facts = record.facts = known.numbers;
   facts.steps = state.timer.read(record.samples, record.timeline);
+  facts.library_bytes += known.transport_bytes;
   facts.local_ranks = state.seat.local_size;
   facts.host_cores = state.seat.host_cores;
   facts.threads = state.threads;

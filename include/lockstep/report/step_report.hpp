@@ -42,7 +42,7 @@ LOCKSTEP_DETAIL_COLD inline step_report gather_report(job_state& state) {
 
 }  // namespace detail::reporting
 
-/// Reports on the steps of a `data_parallel`, or without one, of a `sparse_reducer` or a `sharded_table`.
+/// Reports on the steps of a `data_parallel`, or without one, on those that `end_step` marks.
 /// Every rank must call it, between steps. Blocks, and waits for a GPU.
 template <class Transport>
 step_report report(const communicator<Transport>& world) {

@@ -33,23 +33,6 @@ void note_memory(channel<Transport>& link, std::size_t library_bytes) {
   facts.device_bytes = std::max<std::uint64_t>(facts.device_bytes, link.device().memory_in_use());
 }
 
-/// A table has reduced its gradient rows. Where the job has no replica, the first table to do so marks the steps.
-template <class Transport>
-void end_table_step(channel<Transport>& link, const std::string& name, bool is_sharded, double weight,
-                    std::size_t library_bytes, typename Transport::device_type::stream_type stream) {
-  job_state& state = state_of(link.job());
-  training_facts& facts = state.training;
-  if (facts.numbers.has_replica) return;
-  if (state.parting_words == nullptr) {
-    start_timing(link);
-    facts.stepping_table = name;
-    facts.numbers.shards_optimizer = is_sharded;
-  }
-  if (name != facts.stepping_table) return;
-  state.timer.add_weight(weight);
-  if (is_spot_check(state.timer.end_step(link.clock(), &stream))) note_memory(link, library_bytes);
-}
-
 /// One for each `data_parallel`. All of it is local, and none of it waits for a GPU.
 template <class Transport>
 class step_watch {
@@ -109,3 +92,23 @@ class step_watch {
 };
 
 }  // namespace lockstep::detail::reporting
+
+namespace lockstep {
+
+/// For a loop without a `data_parallel`, as one of sparse rows or of plain collectives: tells the step report that a
+/// step's gradients have been reduced, from `samples` samples on this rank. Local; it never blocks. Every rank should
+/// call it as often. It does nothing in a job that has had a `data_parallel`, whose steps count instead.
+template <class Transport>
+void end_step(const communicator<Transport>& world, std::size_t samples,
+              const detail::call_options<typename Transport::device_type::stream_type>& call = {}) {
+  auto& link = detail::channel_of(world);
+  detail::job_state& state = detail::state_of(world.job());
+  const auto stream = call.stream.value_or(world.stream());
+  if (state.training.numbers.has_replica || link.device().capturing(stream)) return;
+  if (!link.clock().has_started()) detail::reporting::start_timing(link);
+  state.timer.add_weight(static_cast<double>(samples));
+  const std::uint64_t step = state.timer.end_step(link.clock(), &stream);
+  if (detail::reporting::is_spot_check(step)) detail::reporting::note_memory(link, 0);
+}
+
+}  // namespace lockstep

@@ -147,6 +147,8 @@ class sharded_table {
   }
 
   sparse_rows deliver(const tensor_view& gradients, const weight& counts_as) {
+    detail::rank_facts& reported = detail::state_of(exchange_.link().job()).training.numbers;
+    reported.shards_optimizer |= !reported.has_replica;
     auto& device = exchange_.device();
     const std::size_t row_bytes = exchange_.sum_row_bytes();
     detail::row_merge merge = exchange_.weighted_merge(mine_, gradients, counts_as);

@@ -74,7 +74,9 @@ class shm_transport {
         : heap(state_of(owner).ranks_are_threads ? nullptr
                                                  : std::make_shared<shm::heap>(shared, owner.rank().value(), owner.size())),
           rounds(owner, shared),
-          reduction(rounds, heap.get()) {}
+          reduction(rounds, heap.get()) {
+      state_of(owner).training.transport_bytes = shared->control_bytes() / static_cast<std::size_t>(owner.size());
+    }
 
     std::shared_ptr<shm::heap> heap;
     shm::rounds rounds;
