@@ -1,0 +1,19 @@
+# Lays out bench/run's comparisons. Fields, tab-separated: work, seconds, peer, peer's seconds, speed-up, target, met.
+
+function duration(seconds) {
+  if (seconds == "") return ""
+  if (seconds < 1e-6) return sprintf("%.1f ns", seconds * 1e9)
+  if (seconds < 1e-3) return sprintf("%.2f us", seconds * 1e6)
+  return seconds < 1 ? sprintf("%.2f ms", seconds * 1e3) : sprintf("%.2f s ", seconds)
+}
+
+BEGIN {
+  FS = "\t"
+  row = "%-40s %10s  %-20s %10s %9s %7s %s\n"
+  printf row, "work", "lockstep", "peer", "its time", "speed-up", "target", ""
+}
+
+{
+  verdict = $7 == "" ? "" : $7 == "true" ? "met" : "MISSED"
+  printf row, $1, duration($2), $3, duration($4), $5 == "" ? "" : sprintf("%.2f", $5), $6, verdict
+}
