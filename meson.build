@@ -174,6 +174,13 @@ if get_option('libtorch') != ''
   endif
 endif
 
+# Copies of these header-only libraries serve too, as on a machine where nothing can be installed.
+foreach name, header : {'CLI11': 'CLI/CLI.hpp', 'nlohmann_json': 'nlohmann/json.hpp'}
+  if not dependency(name, required: false).found() and cpp.has_header(header)
+    meson.override_dependency(name, declare_dependency())
+  endif
+endforeach
+
 subdir('examples')
 subdir('bench')
 subdir('tests')

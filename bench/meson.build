@@ -15,6 +15,9 @@ foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'sampler']
 endforeach
 
 # On a GPU.
+if have_cuda
+  executable('fused_kernels', cuda_objects.process('fused_kernels.cu', extra_args: ['-O2']), dependencies: lockstep_cuda_dep)
+endif
 
 # Peers and floors.
 executable('memcpy_floor', 'memcpy_floor.cpp', dependencies: bench_dep)

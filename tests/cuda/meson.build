@@ -5,7 +5,54 @@ cuda_suite = executable(
   'failures.cpp',
   'graphs.cpp',
   'kernels.cpp',
+  'large.cpp',
+  'shared_suites.cpp',
   dependencies: [suite_dep, standin_dep],
   override_options: unity,
 )
 test('cuda on stand-ins', cuda_suite, suite: 'cuda')
+
+# One object in two libraries. The program exports the stand-ins to both, as one shared CUDA runtime would.
+dl = cpp.find_library('dl', required: false)
+library_code = static_library(
+  'library_code',
+  'libraries/library.cpp',
+  include_directories: standin_includes,
+  dependencies: test_dep,
+  override_options: unoptimized,
+)
+test(
+  'two libraries with the kernels',
+  executable('two_libraries', 'libraries/main.cpp', link_whole: standin, dependencies: [test_dep, dl], export_dynamic: true),
+  args: [shared_module('first', link_whole: library_code), shared_module('second', link_whole: library_code)],
+  suite: ['cuda', 'plain'],
+)
+
+if not have_cuda
+  left_out += {'cuda Thrust adapter': 'no nvcc'}
+  subdir_done()
+endif
+
+test(
+  'Thrust adapter',
+  executable(
+    'thrust_tests',
+    'thrust_on_host.cpp',
+    cpp_args: '-DTHRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP',
+    dependencies: [suite_dep, cuda_headers_dep],
+    override_options: unoptimized,
+  ),
+  suite: ['cuda', 'plain'],
+)
+
+# For tests/run-gpu. No test depends on these, so only a full build makes them.
+executable(
+  'gpu_tests',
+  cuda_objects.process('gpu/main.cu', extra_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS'),
+  dependencies: lockstep_cuda_dep,
+)
+gpu_library_code = static_library('gpu_library_code', cuda_objects.process('libraries/library.cu'))
+foreach name : ['gpu_first', 'gpu_second']
+  shared_module(name, link_whole: gpu_library_code, dependencies: lockstep_cuda_dep)
+endforeach
+executable('gpu_two_libraries', 'libraries/main.cpp', dependencies: dl)

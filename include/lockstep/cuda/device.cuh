@@ -130,7 +130,7 @@ class cuda_device {
     });
   }
 
-  /// nvcc needs the functor's type to be at namespace scope, or a public member.
+  /// nvcc needs the functor's type to be in a named namespace, or a public member.
   template <class Functor>
   void run(Functor functor) const {
     static_assert(std::is_trivially_copyable_v<Functor>);

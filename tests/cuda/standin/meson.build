@@ -1,16 +1,14 @@
 # Takes the place of the CUDA toolkit and NCCL, so a suite that uses it needs neither.
 standin_includes = include_directories('include')
-standin_dep = declare_dependency(
+standin = static_library(
+  'standin',
+  'graphs.cpp',
+  'machine.cpp',
+  'memory.cpp',
+  'nccl.cpp',
+  'streams.cpp',
   include_directories: standin_includes,
-  link_with: static_library(
-    'standin',
-    'graphs.cpp',
-    'machine.cpp',
-    'memory.cpp',
-    'nccl.cpp',
-    'streams.cpp',
-    include_directories: standin_includes,
-    dependencies: test_dep,
-    override_options: unity,
-  ),
+  dependencies: test_dep,
+  override_options: unity,
 )
+standin_dep = declare_dependency(include_directories: standin_includes, link_with: standin)

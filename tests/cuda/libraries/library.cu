@@ -1,0 +1,2 @@
+// The same library, for nvcc.
+#include "cuda/libraries/library.cpp"
