@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "embedding/data_set.hpp"
+#include "embedding/rating_router.hpp"
 #include "embedding/update_rule.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/data/batch_sampler.hpp"
@@ -29,12 +30,15 @@ class model {
         rows_(std::size_t{data.all.users} + data.all.items),
         width_(chosen.factors + 1),
         sharded_(chosen.tables == "sharded"),
+        // Unshuffled, a batch is often one user's, and routing would give it all to one rank.
+        routes_(sharded_ && world.size() > 1 && !chosen.shared.no_shuffle),
         adam_(chosen.shared.optimizer == "adam"),
         table_(world, "ratings model", rows_, width_),
         reducer_(world, "ratings model", rows_, width_),
         held_(sharded_ ? table_.local_rows() : rows_),
-        most_samples_(std::max(std::min<std::size_t>(chosen.shared.batch_size, data.train.size()) / ranks() + 1,
-                               std::max<std::size_t>(1, (std::size_t{1} << 17U) / width_))),
+        most_samples_(
+            std::max(std::min<std::size_t>(chosen.shared.batch_size, data.train.size()) / (routes_ ? 1 : ranks()) + 1,
+                     std::max<std::size_t>(1, (std::size_t{1} << 17U) / width_))),
         weights_(held_ * width_),
         means_(adam_ ? held_ * width_ : 0),
         squares_(adam_ ? held_ * width_ : 0),
@@ -85,11 +89,14 @@ class model {
   }
 
   void train(const std::vector<rating>& ratings, const lockstep::batch_sampler::batch& batch, const update_rule& rule) {
-    score(ratings, batch, true);
-    const lockstep::tensor_view gradients = batch_rows_.view(2 * batch.size() * width_);
-    const auto weight = lockstep::sum_over(batch.size());
-    const lockstep::sparse_rows merged = sharded_ ? table_.reduce(gradients, weight)
-                                                  : reducer_.reduce(indices_.view(2 * batch.size()), gradients, weight);
+    pick(ratings, batch);
+    if (routes_) router_.route(world_, batch_);
+    score(true);
+    const lockstep::tensor_view gradients = batch_rows_.view(2 * batch_.size() * width_);
+    const auto weight = lockstep::sum_over(batch_.size());
+    const lockstep::sparse_rows merged = sharded_
+                                             ? table_.reduce(gradients, weight)
+                                             : reducer_.reduce(indices_.view(2 * batch_.size()), gradients, weight);
     const touched_rows touched{static_cast<const std::uint64_t*>(merged.indices.data()),
                                static_cast<const float*>(merged.values.data()), merged.count};
     math_.update(state(), touched, rule);
@@ -102,7 +109,10 @@ class model {
 
   double loss_on(const std::vector<rating>& ratings) {
     const lockstep::batch_sampler sampler(world_, ratings.size(), most_samples_ * ranks(), {0, false});
-    for (const auto& batch : sampler.epoch(0)) score(ratings, batch, false);
+    for (const auto& batch : sampler.epoch(0)) {
+      pick(ratings, batch);
+      score(false);
+    }
     return take_loss();
   }
 
@@ -117,21 +127,26 @@ class model {
     math_.gather(state(), indices_.data(), count, batch_rows_.data());
   }
 
-  void score(const std::vector<rating>& ratings, const lockstep::batch_sampler::batch& batch, bool differentiate) {
-    // Two passes, so that the ratings' cache misses overlap with the shuffle's arithmetic.
-    picked_.clear();
-    for (const std::uint64_t index : batch) __builtin_prefetch(picked_.emplace_back(&ratings[index]));
-    staged_indices_.resize(2 * picked_.size());
-    staged_targets_.resize(picked_.size());
-    for (std::size_t i = 0; i < picked_.size(); ++i) {
-      staged_indices_[2 * i] = picked_[i]->user;
-      staged_indices_[2 * i + 1] = users_ + picked_[i]->item;
-      staged_targets_[i] = picked_[i]->value;
+  /// In two passes, so that the ratings' cache misses overlap with each other rather than wait for the shuffle.
+  void pick(const std::vector<rating>& ratings, const lockstep::batch_sampler::batch& batch) {
+    picked_.resize(batch.size());
+    std::copy(batch.begin(), batch.end(), picked_.begin());
+    batch_.resize(picked_.size());
+    for (std::size_t i = 0; i < picked_.size(); ++i) batch_[i] = ratings[picked_[i]];
+  }
+
+  void score(bool differentiate) {
+    staged_indices_.resize(2 * batch_.size());
+    staged_targets_.resize(batch_.size());
+    for (std::size_t i = 0; i < batch_.size(); ++i) {
+      staged_indices_[2 * i] = batch_[i].user;
+      staged_indices_[2 * i + 1] = users_ + batch_[i].item;
+      staged_targets_[i] = batch_[i].value;
     }
-    targets_.write(0, staged_targets_.data(), picked_.size());
+    targets_.write(0, staged_targets_.data(), batch_.size());
     look_up();
-    math_.score(batch_rows_.data(), targets_.data(), picked_.size(), width_, differentiate);
-    scored_ += picked_.size();
+    math_.score(batch_rows_.data(), targets_.data(), batch_.size(), width_, differentiate);
+    scored_ += batch_.size();
   }
 
   lockstep::communicator<Transport> world_;
@@ -139,6 +154,7 @@ class model {
   std::size_t rows_;
   std::size_t width_;
   bool sharded_;
+  bool routes_;
   bool adam_;
   lockstep::sharded_table<Transport> table_;
   lockstep::sparse_reducer<Transport> reducer_;
@@ -153,7 +169,9 @@ class model {
   array<float> batch_rows_;
   Math math_;
 
-  std::vector<const rating*> picked_;
+  rating_router router_;
+  std::vector<std::uint64_t> picked_;
+  std::vector<rating> batch_;
   std::vector<std::uint32_t> staged_indices_;
   std::vector<float> staged_targets_;
   std::uint64_t scored_ = 0;
