@@ -25,3 +25,7 @@ if have_mpi and mpi_dep.name() == 'ompi-c'
   # At -O3, so that its scaling loop is vectorised.
   executable('mpi_all_reduce', 'peers/mpi_all_reduce.cpp', dependencies: lockstep_mpi_dep, override_options: ['optimization=3'])
 endif
+
+if blas_dep.found()
+  executable('mlp_products', 'mlp_products.cpp', dependencies: [bench_dep, blas_dep])
+endif

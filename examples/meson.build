@@ -58,23 +58,22 @@ if have_cuda
   autograd_cuda = static_library(
     'autograd_cuda',
     cuda_objects.process('autograd/cuda_device.cu', extra_args: cublas.found() ? ['-O2', '-DAUTOGRAD_CUBLAS'] : ['-O2']),
-    dependencies: [cudart, cublas],
+    dependencies: [cudart, cpp.find_library('dl', required: false)],
   )
 endif
 
 # The MLP. Each transport has a translation unit, which the unity build of the rest leaves alone.
 mlp_sources = ['mlp/on_host.cpp', 'mlp/main.cpp']
-mlp_libraries = [
-  static_library(
-    'mlp_model',
-    'mlp/dataset.cpp',
-    'mlp/idx.cpp',
-    'mlp/network.cpp',
-    'mlp/setup.cpp',
-    dependencies: example_dep,
-    override_options: ['unity=on', 'optimization=1'],
-  ),
-]
+mlp_model = static_library(
+  'mlp_model',
+  'mlp/dataset.cpp',
+  'mlp/idx.cpp',
+  'mlp/network.cpp',
+  'mlp/setup.cpp',
+  dependencies: example_dep,
+  override_options: ['unity=on', 'optimization=1'],
+)
+mlp_libraries = [mlp_model]
 mlp_deps = [trainer_dep, autograd_dep]
 if have_mpi
   mlp_sources += 'mlp/over_mpi.cpp'

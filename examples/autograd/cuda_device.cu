@@ -1,15 +1,15 @@
 // The GPU.
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
 
-#include "autograd/cuda_kernel.cuh"
 #include "autograd/device.hpp"
 
 #ifdef AUTOGRAD_CUBLAS
-#include <cublas_v2.h>
+#include "autograd/cublas.cuh"
 #endif
 
 namespace autograd {
@@ -19,57 +19,30 @@ void check(cudaError_t status, const char* call) {
   if (status != cudaSuccess) throw std::runtime_error(std::string(call) + ": " + cudaGetErrorString(status));
 }
 
-#ifdef AUTOGRAD_CUBLAS
-
-class blas {
- public:
-  explicit blas(cudaStream_t stream) {
-    cublasHandle_t handle = nullptr;
-    require(cublasCreate(&handle), "cublasCreate");
-    handle_.reset(handle, cublasDestroy);
-    require(cublasSetStream(handle, stream), "cublasSetStream");
-    int gpu = 0;
-    check(cudaGetDevice(&gpu), "cudaGetDevice");
-    check(cudaDeviceGetAttribute(&generation_, cudaDevAttrComputeCapabilityMajor, gpu), "cudaDeviceGetAttribute");
-  }
-
-  /// cuBLAS is column-major, so it is asked for the transpose: out' = b' a'.
-  bool multiply(extent size, const kernels::matrix_product& work) const {
-    const auto form = [](const operand& matrix) { return matrix.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
-    const auto count = [](std::size_t number) { return static_cast<int>(number); };
-    const float one = 1;
-    const float kept = work.out.adds ? 1 : 0;
-    require(cublasGemmEx(handle_.get(), form(work.b), form(work.a), count(size.columns), count(size.rows),
-                         count(work.inner), &one, work.b.data, CUDA_R_32F, count(work.b.leading), work.a.data,
-                         CUDA_R_32F, count(work.a.leading), &kept, work.out.data, CUDA_R_32F, count(size.columns),
-                         arithmetic_for(work.operands), CUBLAS_GEMM_DEFAULT),
-            "cublasGemmEx");
-    return true;
-  }
-
- private:
-  static void require(cublasStatus_t status, const char* call) {
-    if (status != CUBLAS_STATUS_SUCCESS)
-      throw std::runtime_error(std::string(call) + ": " + cublasGetStatusString(status));
-  }
-
-  cublasComputeType_t arithmetic_for(precision operands) const {
-    if (operands == precision::fp16) return CUBLAS_COMPUTE_32F_FAST_16F;
-    return operands == precision::bf16 && generation_ >= 8 ? CUBLAS_COMPUTE_32F_FAST_16BF : CUBLAS_COMPUTE_32F;
-  }
-
-  std::shared_ptr<std::remove_pointer_t<cublasHandle_t>> handle_;
-  int generation_ = 0;
-};
-
-#else
-
-struct blas {
-  explicit blas(cudaStream_t /*stream*/) {}
+#ifndef AUTOGRAD_CUBLAS
+struct gpu_blas {
+  explicit gpu_blas(cudaStream_t /*stream*/) {}
   bool multiply(extent /*size*/, const kernels::matrix_product& /*work*/) const { return false; }
 };
-
 #endif
+
+template <class Kernel>
+__global__ void visit_cells_on_gpu(std::size_t cells, std::size_t columns, Kernel work) {
+  const std::size_t stride = std::size_t{gridDim.x} * blockDim.x;
+  for (std::size_t index = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x; index < cells; index += stride) {
+    work({index / columns, index % columns, index});
+  }
+}
+
+template <class Kernel>
+void launch(extent size, const Kernel& work, cudaStream_t stream) {
+  constexpr unsigned threads = 256;
+  cudaLaunchConfig_t config{};
+  config.gridDim = static_cast<unsigned>(std::min<std::size_t>((size.size() + threads - 1) / threads, 1024));
+  config.blockDim = threads;
+  config.stream = stream;
+  check(cudaLaunchKernelEx(&config, visit_cells_on_gpu<Kernel>, size.size(), size.columns, work), "a kernel launch");
+}
 
 std::shared_ptr<std::remove_pointer_t<cudaStream_t>> make_stream() {
   cudaStream_t stream = nullptr;
@@ -108,19 +81,13 @@ class cuda_device final : public device {
     const auto* product = std::get_if<kernels::matrix_product>(&work);
     const bool suits_blas = product != nullptr && product->inner != 0 && choice_ == products::blas_if_built;
     if (suits_blas && blas_.multiply(size, *product)) return;
-    std::visit(
-        [&](const auto& each) {
-          visit_cells_on_gpu<<<blocks_for(size), threads_per_block, 0, stream_.get()>>>(size.size(), size.columns,
-                                                                                        each);
-        },
-        work);
-    check(cudaGetLastError(), "a kernel launch");
+    std::visit([&](const auto& each) { launch(size, each, stream_.get()); }, work);
   }
 
  private:
   products choice_;
   std::shared_ptr<std::remove_pointer_t<cudaStream_t>> stream_;
-  blas blas_;
+  gpu_blas blas_;
 };
 
 }  // namespace

@@ -38,7 +38,7 @@ std::unique_ptr<device> make_host_device(products choice = products::blas_if_bui
 /// On the current GPU, with a stream of its own. Defined in cuda_device.cu.
 std::unique_ptr<device> make_cuda_device(products choice = products::blas_if_built);
 
-/// For the whole process. Call it before any product.
+/// For the whole process. Any thread may call it, before any product.
 void set_blas_threads(int threads);
 
 /// Why the host's products are slower than they could be, or nothing.

@@ -2,6 +2,7 @@
 // -ffp-contract=off, so that an element's bits do not depend on where in a loop it falls.
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 #include <new>
 #include <vector>
 
@@ -128,7 +129,11 @@ std::unique_ptr<device> make_host_device(products choice) { return std::make_uni
 
 #ifdef AUTOGRAD_OPENBLAS
 
-void set_blas_threads(int threads) { openblas_set_num_threads(threads); }
+void set_blas_threads(int threads) {
+  static std::mutex one_caller;
+  const std::lock_guard lock(one_caller);
+  openblas_set_num_threads(threads);
+}
 
 std::string host_products_advice() {
   if (!has_avx2() || std::strcmp(openblas_get_corename(), "Prescott") != 0) return {};

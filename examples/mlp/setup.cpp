@@ -40,9 +40,7 @@ struct host_weights {
 std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const settings& chosen) {
   // BLAS has one pool of threads for a process, and the bits of its products depend on the pool's size.
   const bool shares_process = chosen.shared.threads && job.size() > 1;
-  if (!shares_process || job.rank() == 0) {
-    autograd::set_blas_threads(shares_process || chosen.reproducible ? 1 : job.threads());
-  }
+  autograd::set_blas_threads(shares_process || chosen.reproducible ? 1 : job.threads());
   if (const std::string advice = autograd::host_products_advice(); !advice.empty()) {
     trainer::say(job, chosen.shared, advice);
   }

@@ -207,6 +207,19 @@ TEST_CASE("a damaged checkpoint is refused with the file's name, and changes not
   });
 }
 
+TEST_CASE("a first save that failed counts as none, but a lost manifest is damage") {
+  const test::scratch_folder folder;
+  with_checkpoint(1, folder.path(), [&](lockstep::checkpoint& state, std::uint64_t) {
+    state.add({"null", lockstep::host_view(static_cast<float*>(nullptr), 1)});
+    CHECK(test::contains(test::message_of([&] { state.save(); }), "has no memory"));
+    std::filesystem::create_directory(folder / "save-1");
+    CHECK_FALSE(state.load().has_value());
+    std::filesystem::remove(folder / "checkpoint.json");
+    CHECK(test::contains(test::message_of([&] { state.load(); }), "checkpoint.json is damaged: it is missing"));
+    CHECK(test::contains(test::message_of([&] { state.save(); }), "checkpoint.json is damaged: it is missing"));
+  });
+}
+
 TEST_CASE("a checkpoint of a later format is refused as such") {
   const test::scratch_folder folder;
   test::write_file(folder / "checkpoint.json", R"({"format": "lockstep-checkpoint", "version": 2})");

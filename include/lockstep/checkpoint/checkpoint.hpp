@@ -1,7 +1,6 @@
 // Training state in a folder: saved atomically, checked when loaded, resumable at any world size. Needs nlohmann/json.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -101,13 +100,7 @@ class checkpoint {
   void save() {
     team_.settle();
     detail::manifest next;
-    next.save = std::stoull(team_.ask_first([&] {
-      require_folder_name();
-      for (const std::uint64_t old : detail::saves_in(folder_)) next.save = std::max(next.save, old);
-      ++next.save;
-      detail::make_folder(next.save_folder(folder_));
-      return std::to_string(next.save);
-    }));
+    next.save = std::stoull(team_.ask_first([&] { return std::to_string(detail::begin_save(folder_)); }));
     bool committing = false;
     try {
       const std::vector<std::string> reports =
@@ -128,13 +121,12 @@ class checkpoint {
     team_.settle();
     const std::string path = detail::manifest::path_in(folder_);
     const std::string text = team_.ask_first([&] {
-      require_folder_name();
-      if (::access(path.c_str(), F_OK) != 0 && errno == ENOENT) return std::string();
+      if (!detail::has_manifest(folder_)) return detail::manifest().text();
       const detail::input_file file(path);
       return detail::manifest::parse(file.text(0, file.size()), path).text();
     });
-    if (text.empty()) return std::nullopt;
     const detail::manifest saved = detail::manifest::parse(text, path);
+    if (saved.save == 0) return std::nullopt;
     team_.all_do([&] {
       for (std::size_t file = team_.rank(); file < saved.files.size(); file += team_.size())
         saved.verify(folder_, file);
@@ -149,10 +141,6 @@ class checkpoint {
   [[noreturn]] void refuse(const std::string& name, const std::string& why) const {
     throw error(error_kind::usage, global_rank(static_cast<int>(team_.rank())),
                 detail::concat("cannot add \"", name, "\" to the checkpoint: ", why));
-  }
-
-  void require_folder_name() const {
-    if (folder_.empty()) throw error(error_kind::usage, "a checkpoint needs the name of a folder");
   }
 
   void insert(detail::state_item item) {

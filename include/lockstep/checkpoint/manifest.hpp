@@ -1,6 +1,7 @@
 // checkpoint.json, which names the files of the last complete save. Replacing it is what commits a save.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -18,11 +19,11 @@ struct manifest {
   static constexpr int format_version = 1;
   static constexpr const char* format_name = "lockstep-checkpoint";
 
-  std::uint64_t save = 0;                      ///< The files are in the folder save-N.
-  std::vector<file_digest> files;              ///< The shared file, then one for each rank.
+  std::uint64_t save = 0;          ///< The files are in the folder save-N. 0: the first save is not complete.
+  std::vector<file_digest> files;  ///< The shared file, then one for each rank.
   std::map<std::string, tensor_form> tensors;  ///< Whole tensors, sharded or not.
 
-  std::size_t world_size() const noexcept { return files.size() - 1; }
+  std::size_t world_size() const noexcept { return files.empty() ? 0 : files.size() - 1; }
 
   static std::string path_in(const std::string& folder) { return folder + "/checkpoint.json"; }
   static std::string file_name(std::size_t file) {
@@ -67,6 +68,7 @@ struct manifest {
       if (whole.at("crc32").get<std::uint64_t>() != checksum_of(content)) refuse_damaged(path, "its checksum is wrong");
       manifest result;
       result.save = content.at("save").get<std::uint64_t>();
+      if (result.save == 0) return result;
       for (std::size_t file = 0; file <= content.at("world_size").get<std::size_t>(); ++file) {
         const nlohmann::json& item = content.at("files").at(file_name(file));
         result.files.push_back({item.at("bytes").get<std::uint64_t>(), item.at("crc32").get<std::uint32_t>()});
@@ -120,6 +122,31 @@ inline std::vector<std::uint64_t> saves_in(const std::string& folder) {
     if (name.find_first_not_of("0123456789", 5) == std::string::npos) saves.push_back(std::stoull(name.substr(5)));
   }
   return saves;
+}
+
+/// A manifest precedes a folder's first save, so saves without one are damage, and not to be overwritten.
+inline bool has_manifest(const std::string& folder) {
+  if (folder.empty()) throw error(error_kind::usage, "a checkpoint needs the name of a folder");
+  const std::string path = manifest::path_in(folder);
+  if (::access(path.c_str(), F_OK) == 0 || errno != ENOENT) return true;
+  if (!saves_in(folder).empty()) manifest::refuse_damaged(path, "it is missing, though the folder holds a save");
+  return false;
+}
+
+/// Prepares the folder of a new save, and returns its number.
+inline std::uint64_t begin_save(const std::string& folder) {
+  manifest next;
+  if (!has_manifest(folder)) {
+    make_folder(folder);
+    const std::string text = next.text();
+    atomic_file file(manifest::path_in(folder));
+    file.append(text.data(), text.size());
+    file.commit();
+  }
+  for (const std::uint64_t old : saves_in(folder)) next.save = std::max(next.save, old);
+  ++next.save;
+  make_folder(next.save_folder(folder));
+  return next.save;
 }
 
 /// Removes only what a save writes, so a file that someone else put there stays, with its folder.

@@ -83,6 +83,12 @@ cudaError_t cudaMallocHost(void** data, std::size_t bytes) { return standin::all
 cudaError_t cudaFree(void* data) { return standin::free_block(data, false); }
 cudaError_t cudaFreeHost(void* data) { return standin::free_block(data, true); }
 
+cudaError_t cudaMallocAsync(void** data, std::size_t bytes, cudaStream_t /*stream*/) { return cudaMalloc(data, bytes); }
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  const cudaError_t status = cudaStreamSynchronize(stream);
+  return status != cudaSuccess ? status : cudaFree(data);
+}
+
 cudaError_t cudaMemGetInfo(std::size_t* free, std::size_t* total) {
   const standin::api_call call;
   *free = *total = standin::gpu_bytes;

@@ -1,0 +1,29 @@
+if not have_examples or not have_launcher
+  left_out += {'mlp': 'the examples or the launcher are not built'}
+  subdir_done()
+endif
+
+disk_faults = shared_module(
+  'disk_faults',
+  'disk_faults.cpp',
+  dependencies: cpp.find_library('dl', required: false),
+  override_options: unoptimized,
+)
+test(
+  'mlp',
+  executable(
+    'mlp_tests',
+    'bad_input.cpp',
+    'recovery.cpp',
+    'standin_gpus.cpp',
+    'training.cpp',
+    link_with: mlp_model,
+    dependencies: [suite_dep, trainer_dep, autograd_dep, standin_dep],
+    override_options: unity,
+  ),
+  env: {'MLP': mlp.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path(), 'DISK_FAULTS': disk_faults.full_path()},
+  depends: [mlp, lockstep_run, disk_faults],
+  suite: ['mlp', 'plain'],
+)
+test('minimal', find_program('minimal.sh'), args: [minimal, lockstep_run], suite: ['mlp', 'plain'])
+test('fashion-mnist', find_program('fashion_mnist.sh'), args: [mlp], suite: ['mlp', 'plain'])
