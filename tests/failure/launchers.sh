@@ -15,7 +15,7 @@ python=${LOCKSTEP_PYTHON:-python3}
 if [ -z "${LAUNCHERS_INSIDE:-}" ]; then
   case $launcher in
     torchrun) "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' || skip "no PyTorch" ;;
-    slurm) command -v slurmd slurmctld srun >/dev/null && [ "$(id -u)" = 0 ] || skip "no Slurm, or not root" ;;
+    slurm) [[ $(command -v slurmd) && $(command -v slurmctld) && $(id -u) = 0 ]] || skip "no Slurm, or not root" ;;
     *) command -v "mpirun.$launcher" >/dev/null || skip "no mpirun.$launcher" ;;
   esac
   for flags in -nu -rnu; do
@@ -48,6 +48,17 @@ expect() {
     echo "FAILED: it $got"
     exit 1
   fi
+}
+
+# wait_for_lines COUNT PATTERN FILE
+wait_for_lines() {
+  for _ in $(seq 1200); do
+    if [ "$(grep -c "$2" "$3")" = "$1" ]; then return; fi
+    sleep 0.1
+  done
+  cat "$3"
+  echo "FAILED: expected $1 lines with '$2'"
+  exit 1
 }
 
 torchrun() { "$python" -m torch.distributed.run --no-python "$@"; }
@@ -112,6 +123,11 @@ case $launcher in
     # The older launcher adds --local-rank only for a Python script.
     echo "import os, sys; os.execv('$scenario', sys.argv)" >"$work/script.py"
     expect succeeds "${all_done[@]}" -- "$python" -m torch.distributed.launch --nproc-per-node 3 "$work/script.py" sound
+    # F3: torchrun's own workers would train on.
+    "$python" -m torch.distributed.run --no-python --standalone --nproc-per-node 2 "$scenario" steady >"$work/orphans" 2>&1 &
+    agent=$!
+    wait_for_lines 2 training "$work/orphans" && kill -KILL "$agent"
+    wait_for_lines 2 "caught.*its launcher has died" "$work/orphans"
     # Each rank is in three jobs in turn, so the later ones find the store's key holding a dead address.
     # shellcheck disable=SC2016
     expect succeeds "joined 3 of 4, local 1 of 2" -- two_agents --master-port 29402 --nproc-per-node 2 \

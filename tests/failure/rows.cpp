@@ -88,9 +88,9 @@ TEST_CASE("F14: a lone rank says how to use the rest of the host" * doctest::ski
 
 TEST_CASE("F16: ranks that never start are named at the deadline") {
   const free_port port;
-  process first(scenario("sound"), by_hand(0, 5, port.number) + words{"LOCKSTEP_TIMEOUT=1.5"});
   process second(scenario("sound"), by_hand(1, 5, port.number) + words{"LOCKSTEP_TIMEOUT=30"});
   process fourth(scenario("sound"), by_hand(3, 5, port.number) + words{"LOCKSTEP_TIMEOUT=30"});
+  process first(scenario("sound"), by_hand(0, 5, port.number) + words{"LOCKSTEP_TIMEOUT=1.5"});
   for (process* rank : {&first, &second, &fourth}) {
     CHECK(rank->finish() == 1);
     CHECK(lacks(rank->errors(), {"ranks 2, 4 of 5 did not join"}) == "");

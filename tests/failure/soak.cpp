@@ -33,7 +33,9 @@ soak_round draw_round(std::uint64_t seed, double job_seconds) {
   round.victim = below(round.ranks);
   round.kind = std::array{harm::kill, harm::kill, harm::delay, harm::delay, harm::stop}[random() % 5];
   round.launched = round.kind != harm::delay && below(2) == 0;
-  round.moment = job_seconds * below(1200) / 1000;
+  // Squared, since start-up is short and has the most states.
+  const double fraction = below(1100) / 1000.0;
+  round.moment = job_seconds * fraction * fraction;
   round.pause = below(300) / 1000.0;
   return round;
 }
@@ -113,9 +115,12 @@ long long soak_setting(const char* name, long long otherwise) {
 TEST_CASE("soak: no hang, no wrong data and no leftovers") {
   const long long rounds = soak_setting("SOAK_ROUNDS", 16);
   const long long first_seed = soak_setting("SOAK_SEED", 1);
-  const double start = lockstep::detail::monotonic_seconds();
-  REQUIRE(process(lockstep_run(3, scenario("soak"))).finish() == 0);
-  const double job_seconds = lockstep::detail::monotonic_seconds() - start;
+  double job_seconds = hang_seconds;
+  for (int trial = 0; trial < 3; ++trial) {
+    const double start = lockstep::detail::monotonic_seconds();
+    REQUIRE(process(lockstep_run(3, scenario("soak"))).finish() == 0);
+    job_seconds = std::min(job_seconds, lockstep::detail::monotonic_seconds() - start);
+  }
 
   std::atomic<long long> next{0};
   std::mutex mutex;

@@ -49,6 +49,10 @@ inline voice voice_of_process() {
 inline rank_origin origin_of_process(job_options options, int local_rank_flag) {
   rank_origin origin{environment_reader().launch(), std::move(options), voice_of_process(), {}};
   launch_environment& launch = origin.launch;
+  // A rank that was started by hand may well outlive its shell.
+  if (launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand) {
+    origin.out.launcher_process = ::getppid();
+  }
   if (launch.local_rank < 0 && local_rank_flag < launch.size) launch.local_rank = local_rank_flag;
   return origin;
 }

@@ -171,7 +171,9 @@ class monitor {
       poll_for(watched.data(), watched.size(), next_beat - now);
       now = clock.now();
       if (eventfd_t count = 0; watched[1].revents != 0) ::eventfd_read(wake_.get(), &count);
-      if ((watched[2].revents & POLLHUP) != 0) report(error(error_kind::rank_lost, "its launcher has died"));
+      const bool orphaned = voice_.launcher_process != 0 && ::getppid() != voice_.launcher_process;
+      if (orphaned || (watched[2].revents & POLLHUP) != 0)
+        report(error(error_kind::rank_lost, "its launcher has died"));
       const bool beat = now >= next_beat;
       if (beat) {
         next_beat = now + heartbeat_seconds;

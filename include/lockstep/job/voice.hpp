@@ -26,6 +26,7 @@ inline int find_launcher_socket(std::string_view name) {
 struct voice {
   bool silent = false;
   int launcher_socket = -1;
+  pid_t launcher_process = 0;  ///< This rank's parent, if a launcher started it.
   /// The two lowest ranks that share this rank's stderr. The deputy speaks when the speaker is gone.
   int speaker = 0;
   int deputy = 1;
