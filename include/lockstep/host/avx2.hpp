@@ -160,6 +160,17 @@ LOCKSTEP_DETAIL_AVX2 bool convert(const conversion& work) noexcept {
   return lanes<To>::saw_non_finite(seen);
 }
 
+/// Copies a multiple of 64 bytes.
+LOCKSTEP_DETAIL_AVX2 inline void copy(std::byte* to, const std::byte* from, std::size_t bytes) noexcept {
+  using lane = lanes<dtype::f32>;
+  for (std::size_t at = 0; at < bytes; at += 64) {
+    const __m256i first = lane::narrow(lane::load(from + at));
+    const __m256i second = lane::narrow(lane::load(from + at + 32));
+    lane::store(to + at, first);
+    lane::store(to + at + 32, second);
+  }
+}
+
 /// Looks at whole strides.
 template <dtype Type>
 LOCKSTEP_DETAIL_AVX2 bool any_non_finite(const slice& values) noexcept {

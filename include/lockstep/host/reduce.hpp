@@ -16,6 +16,19 @@ inline void copy_bytes(void* to, const void* from, std::size_t bytes) noexcept {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
 }
 
+/// For pieces that fit the cache. At these sizes glibc's memcpy uses `rep movsb`, which on AMD
+/// processors is ten times slower at some distances between the two addresses.
+inline void copy_in_cache(void* to, const void* from, std::size_t bytes) noexcept {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  if (bytes >= 256 && avx2::available()) {
+    done = bytes - bytes % 64;
+    avx2::copy(advance(to, 0), advance(from, 0), done);
+  }
+#endif
+  copy_bytes(advance(to, done), advance(from, done), bytes - done);
+}
+
 /// Reduces the sources, in their order, into every target; a target may be one of the sources. Half
 /// types are summed in fp32 and rounded once. With `check`, returns whether a floating sum or mean is
 /// infinite or NaN as stored.

@@ -17,7 +17,7 @@ struct pair_counts {
 /// Every rank can read every pair's counts, so all name the same pair.
 LOCKSTEP_DETAIL_COLD inline void raise_uneven_pair(rounds& peers, const call& made) {
   const auto counts_of = [&](int rank, int peer) {
-    return load_unaligned<pair_counts>(peers.inbox(rank) + static_cast<std::size_t>(peer) * peers.slot_bytes());
+    return load_unaligned<pair_counts>(peers.slot_held_by(peer, rank));
   };
   for (int from = 0; from < peers.size(); ++from) {
     for (int to = 0; to < peers.size(); ++to) {
@@ -32,8 +32,7 @@ LOCKSTEP_DETAIL_COLD inline void raise_uneven_pair(rounds& peers, const call& ma
 
 inline void all_to_all(rounds& peers, const call& made, slice out, partition sent, slice in, partition received) {
   const int me = peers.rank();
-  const std::size_t slot = peers.slot_bytes();
-  const std::size_t piece = (slot - sizeof(pair_counts)) / size_of(out.type);
+  const std::size_t piece = (peers.slot_bytes() - sizeof(pair_counts)) / size_of(out.type);
   const auto piece_of = [piece](const slice& whole, partition parts, int peer, std::size_t index) {
     const std::size_t begin = std::min(parts.count(peer), index * piece);
     return whole.part(parts.begin(peer) + begin, std::min(piece, parts.count(peer) - begin));
@@ -44,10 +43,10 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
     std::uint64_t longest = 0;
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (peer == me) continue;
-      std::byte* to = peers.outbox() + static_cast<std::size_t>(peer) * slot;
+      std::byte* to = peers.slot(peer);
       const slice part = piece_of(out, sent, peer, index);
       store_unaligned(to, pair_counts{sent.count(peer), received.count(peer)});
-      copy_bytes(to + sizeof(pair_counts), part.data, part.bytes());
+      copy_in_cache(to + sizeof(pair_counts), part.data, part.bytes());
       longest = std::max<std::uint64_t>(longest, sent.count(peer));
     }
     if (index == 0) {
@@ -65,7 +64,7 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (peer == me) continue;
       const slice part = piece_of(in, received, peer, index);
-      copy_bytes(part.data, peers.inbox(peer) + static_cast<std::size_t>(me) * slot + sizeof(pair_counts), part.bytes());
+      copy_in_cache(part.data, peers.slot(peer) + sizeof(pair_counts), part.bytes());
     }
   }
 }

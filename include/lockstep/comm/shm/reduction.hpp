@@ -3,7 +3,7 @@
 // all-reduce, reduce-scatter, reduce, all-gather and broadcast from one algorithm.
 //
 // Where every rank's memory is reachable (the shared heap, or ranks that are threads), the owner
-// works on it directly, in one pass. Otherwise the data goes through the staging buffers.
+// works on it directly, in one pass. Otherwise the data goes through small staging slots.
 #pragma once
 
 #include <algorithm>
@@ -36,14 +36,14 @@ class reduction {
         me_(static_cast<std::size_t>(peers.rank())),
         size_(static_cast<std::size_t>(peers.size())),
         sources_(size_),
-        targets_(std::max<std::size_t>(size_, 2)),
+        targets_(size_),
         even_offsets_(size_ + 1) {}
 
   /// Returns whether any result is non-finite: the same on all ranks if it gathers, else of the owned range.
   bool run(const call& made, const reduction_request& request) {
     prepare(made, request);
     const std::uint64_t reach = publish_reach();
-    if (reach == unreachable) stage_first();
+    if (reach == unreachable) stage_piece(0);
     try {
       rounds_.open(made, reach, request.scale);
       std::size_t reachable = 0;
@@ -53,10 +53,10 @@ class reduction {
       }
       if (reachable == size_) return run_directly();
       if (reachable != 0) {
-        stage_first();
+        stage_piece(0);
         rounds_.next();
       }
-      return is_one_shot() ? reduce_everything() : run_staged();
+      return is_one_shot() ? reduce_piece(0, false) : run_staged();
     } catch (...) {
       if (heap_ == nullptr) outwait_visitors();
       throw;
@@ -70,7 +70,7 @@ class reduction {
 
   // Below these sizes, the one round of staging beats the two rounds of the alternatives.
   static constexpr std::size_t smallest_direct_bytes = 1024;
-  static constexpr std::size_t largest_one_shot_bytes = 8 * 1024;
+  static constexpr std::size_t largest_one_shot_bytes = 1024;
 
   void prepare(const call& made, const reduction_request& request) {
     request_ = &request;
@@ -87,7 +87,7 @@ class reduction {
     }
   }
 
-  const mailbox& mail(std::size_t peer) const noexcept { return rounds_.mail(static_cast<int>(peer)); }
+  const letter& mail(std::size_t peer) const noexcept { return rounds_.mail(static_cast<int>(peer)); }
   const std::byte* inbox(std::size_t peer) const noexcept { return rounds_.inbox(static_cast<int>(peer)); }
   partition owners() const noexcept { return request_->owners.value_or(partition(even_offsets_)); }
   std::size_t begin_of(std::size_t rank) const noexcept { return owners().begin(static_cast<int>(rank)); }
@@ -129,7 +129,7 @@ class reduction {
     const slice_list data = request_->data;
     if (count_ * width_ < smallest_direct_bytes) return unreachable;
     if (data.size() == 1) return locate(data[0].data);
-    if (data.size() * sizeof(location) > rounds_.shared().staging_bytes()) return unreachable;
+    if (data.size() * sizeof(location) > segment::outbox_bytes) return unreachable;
     for (std::size_t index = 0; index < data.size(); ++index) {
       const location place = locate(data[index].data);
       if (place == 0 && data[index].count != 0) return unreachable;
@@ -188,81 +188,84 @@ class reduction {
     }
   }
 
-  // Through the staging buffers. In each round, slot r of an outbox holds a piece of rank r's range
-  // for it to reduce, and the rank's own slot holds the piece that it reduced in the round before.
+  // Through the slots, a piece of each range at a time: one round takes the pieces to their owners,
+  // which reduce them where they lie, and the next takes the results back.
 
+  using range = std::pair<std::size_t, std::size_t>;
+
+  /// Every rank reduces all of a small message, in the same order, and so needs no second round.
   bool is_one_shot() const noexcept {
     return request_->reduces && request_->gathers && count_ * width_ * (size_ - 1) <= largest_one_shot_bytes;
   }
 
-  /// A rank that only gathers has its whole outbox for its own range.
+  /// What several peers will only read is written once, to the outbox.
+  bool uses_outbox() const noexcept { return !request_->reduces && size_ > 2; }
   std::size_t piece_count() const noexcept {
-    return (request_->reduces ? rounds_.slot_bytes() : rounds_.shared().staging_bytes()) / width_;
+    return (uses_outbox() ? segment::outbox_bytes : rounds_.slot_bytes()) / width_;
   }
-  std::size_t slot_of(std::size_t rank) const noexcept { return request_->reduces ? rank * rounds_.slot_bytes() : 0; }
+  std::byte* slot(std::size_t peer) const noexcept { return rounds_.slot(static_cast<int>(peer)); }
 
-  std::pair<std::size_t, std::size_t> piece_of(std::size_t rank, std::size_t piece) const noexcept {
+  range piece_of(std::size_t rank, std::size_t piece) const noexcept {
+    if (is_one_shot()) return {0, count_};
     const std::size_t begin = std::min(end_of(rank), begin_of(rank) + piece * piece_count());
     return {begin, std::min(end_of(rank), begin + piece_count())};
   }
 
-  void stage(std::pair<std::size_t, std::size_t> range, std::byte* to) const noexcept {
-    for_each_piece(range.first, range.second, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-      std::memcpy(to + place * width_, request_->data[index].at(offset), count * width_);
+  void stage(range part, std::byte* to) const noexcept {
+    for_each_piece(part.first, part.second, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+      copy_in_cache(to + place * width_, request_->data[index].at(offset), count * width_);
     });
   }
 
   void stage_piece(std::size_t piece) const noexcept {
-    if (!request_->reduces) return stage(piece_of(me_, piece), rounds_.outbox());
+    if (uses_outbox()) return stage(piece_of(me_, piece), rounds_.outbox());
     for (std::size_t peer = 0; peer < size_; ++peer) {
-      if (peer != me_) stage(piece_of(peer, piece), rounds_.outbox() + slot_of(peer));
+      if (peer != me_) stage(piece_of(request_->reduces ? peer : me_, piece), slot(peer));
     }
   }
 
-  void stage_first() const noexcept { is_one_shot() ? stage({0, count_}, rounds_.outbox()) : stage_piece(0); }
-
-  /// Reduces a range whose copies start at `slot` in each inbox; a result to `publish` goes to that slot too.
-  bool reduce_staged(std::pair<std::size_t, std::size_t> range, std::size_t slot, std::size_t done, bool publish) {
+  bool reduce_piece(std::size_t piece, bool sends_back) {
+    const auto [begin, end] = piece_of(me_, piece);
+    const std::size_t done = begin - std::min(begin, begin_of(me_));
     bool non_finite = false;
-    for_each_piece(range.first, range.second, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-      for (std::size_t peer = 0; peer < size_; ++peer) sources_[peer].data = inbox(peer) + slot + place * width_;
+    for_each_piece(begin, end, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+      for (std::size_t peer = 0; peer < size_; ++peer) sources_[peer].data = targets_[peer] = slot(peer) + place * width_;
       sources_[me_].data = request_->data[index].at(offset);
-      targets_[0] = result_address(index, offset, done + place);
-      targets_[1] = rounds_.outbox() + slot + place * width_;
-      non_finite |= reduce_into(publish ? 2 : 1, count);
+      targets_[sends_back ? me_ : 0] = result_address(index, offset, done + place);
+      non_finite |= reduce_into(sends_back ? size_ : 1, count);
     });
     return non_finite;
   }
 
-  /// Every rank reduces all of a small message, in the same order, and so needs no second round.
-  bool reduce_everything() { return reduce_staged({0, count_}, 0, 0, false); }
-
   void collect_piece(std::size_t piece) const noexcept {
-    for (std::size_t step = 1; step < size_; ++step) {
-      const std::size_t peer = (me_ + step) % size_;
+    for (std::size_t peer = 0; peer < size_; ++peer) {
+      if (peer == me_) continue;
       const auto [begin, end] = piece_of(peer, piece);
-      const std::byte* from = inbox(peer) + slot_of(peer);
+      const std::byte* from = uses_outbox() ? inbox(peer) : slot(peer);
       for_each_piece(begin, end, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-        std::memcpy(request_->data[index].at(offset), from + place * width_, count * width_);
+        copy_in_cache(request_->data[index].at(offset), from + place * width_, count * width_);
       });
     }
   }
 
+  /// The first piece has been staged, and its round made.
   bool run_staged() {
-    const bool reduces = request_->reduces;
-    const bool both = reduces && request_->gathers;
+    const bool both = request_->reduces && request_->gathers;
     const std::size_t pieces = divide_rounding_up(owners().largest(), piece_count());
     bool non_finite = false;
     for (std::size_t piece = 0; piece < pieces; ++piece) {
-      if (reduces) non_finite |= reduce_staged(piece_of(me_, piece), slot_of(me_), piece * piece_count(), both);
-      if (!reduces) collect_piece(piece);
-      if (both && piece != 0) collect_piece(piece - 1);
-      if (piece + 1 < pieces) stage_piece(piece + 1);
-      if (piece + 1 < pieces || both) rounds_.next(non_finite ? 1 : 0);
+      if (piece != 0) {
+        stage_piece(piece);
+        rounds_.next();
+      }
+      if (request_->reduces) non_finite |= reduce_piece(piece, both);
+      if (both) {
+        rounds_.next(non_finite ? 1 : 0);
+        non_finite = anyone_noted();
+      }
+      if (request_->gathers) collect_piece(piece);
     }
-    if (!both || pieces == 0) return non_finite;
-    collect_piece(pieces - 1);
-    return anyone_noted();
+    return non_finite;
   }
 
   rounds& rounds_;

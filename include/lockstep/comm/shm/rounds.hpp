@@ -1,6 +1,6 @@
-// The step from which every shared-memory collective is built: each rank fills its outbox, posts its
-// mailbox, and waits for the others'. Buffers alternate, and no rank is ever two rounds ahead, so what
-// a rank posted stays readable until its readers start their next round.
+// The step from which every shared-memory collective is built: each rank fills its buffers, posts a
+// letter to every other, and waits for theirs. No rank is ever two rounds ahead, so what a rank posted stays
+// readable until its readers start their next round.
 #pragma once
 
 #include <memory>
@@ -27,48 +27,55 @@ class rounds {
   const waiter& wait() const noexcept { return waiter_; }
   detail::monitor& monitor() const noexcept { return monitor_; }
 
-  /// Where to write what the next round publishes.
-  std::byte* outbox() const noexcept { return segment_->staging(rank_, round_ + 1); }
-  /// What `peer` published in the last round.
-  const std::byte* inbox(int peer) const noexcept { return segment_->staging(peer, round_); }
-  const mailbox& mail(int peer) const noexcept { return box(peer); }
+  /// Where to write what the next round publishes to all.
+  std::byte* outbox() const noexcept { return segment_->outbox(rank_, round_ + 1); }
+  /// What `peer` published to all in the last round.
+  const std::byte* inbox(int peer) const noexcept { return segment_->outbox(peer, round_); }
+  const letter& mail(int peer) const noexcept { return peer == rank_ ? own_ : box_held_by(rank_, peer).mail; }
 
-  /// An outbox divided evenly among the ranks gives each this many bytes.
-  std::size_t slot_bytes() const noexcept { return segment_->staging_bytes() / static_cast<std::size_t>(size_) / 128 * 128; }
+  /// Holds what `peer` sent this rank in the last round, and takes what the next round sends back.
+  /// A pair swaps its mailboxes and slots in every round, so a rank writes to lines that it has just
+  /// read and already owns. Between cores that share no cache, that is three times as fast as fixed directions.
+  std::byte* slot(int peer) const noexcept { return slot_held_by(rank_, peer); }
+  std::byte* slot_held_by(int rank, int peer) const noexcept {
+    return (round_ & 1U) == 0 ? segment_->slot(rank, peer) : segment_->slot(peer, rank);
+  }
+  std::size_t slot_bytes() const noexcept { return segment_->slot_bytes(); }
 
   /// The first round of a call. Throws, on every rank, unless all made the same call.
   void open(const call& made, std::uint64_t note = 0, double scale = 1) {
-    ++round_;
-    mailbox& mine = box(rank_);
-    mine.signature = made.signature;
-    mine.scale = scale;
-    mine.balance = made.balance;
-    meet(mine, note);
+    own_ = {made.signature, scale, note, made.balance};
+    next(note);
     for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_ && box(peer).signature != made.signature) raise_mismatch(made);
+      if (peer != rank_ && mail(peer).signature != made.signature) raise_mismatch(made);
     }
   }
 
   /// A further round of the same call.
   void next(std::uint64_t note = 0) {
+    own_.note = note;
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer == rank_) continue;
+      mailbox& box = box_held_by(rank_, peer);
+      box.mail = own_;
+      box.round.post(round_ + 1);
+    }
     ++round_;
-    meet(box(rank_), note);
+    const auto has_arrived = [round = round_](std::uint32_t seen) { return seen == round; };
+    for (int peer = 0; peer < size_; ++peer) {
+      if (peer != rank_) waiter_.until(box_held_by(rank_, peer).round, has_arrived);
+    }
   }
 
  private:
-  mailbox& box(int peer) const noexcept { return segment_->block(peer).mailboxes[round_ & 1U]; }
-
-  void meet(mailbox& mine, std::uint64_t note) {
-    mine.note = note;
-    mine.round.post(round_);
-    for (int peer = 0; peer < size_; ++peer) {
-      if (peer != rank_) waiter_.until(box(peer).round, [round = round_](std::uint32_t seen) { return seen == round; });
-    }
+  mailbox& box_held_by(int rank, int peer) const noexcept {
+    return (round_ & 1U) == 0 ? segment_->box(rank, peer) : segment_->box(peer, rank);
   }
 
   void wake_all() const noexcept {
     for (int peer = 0; peer < size_; ++peer) {
-      for (mailbox& each : segment_->block(peer).mailboxes) each.round.wake();
+      segment_->box(rank_, peer).round.wake();
+      segment_->box(peer, rank_).round.wake();
     }
   }
 
@@ -78,15 +85,15 @@ class rounds {
     int most = 0;
     for (int candidate = 0; candidate < size_; ++candidate) {
       int agreeing = 0;
-      for (int peer = 0; peer < size_; ++peer) agreeing += box(peer).signature == box(candidate).signature ? 1 : 0;
+      for (int peer = 0; peer < size_; ++peer) agreeing += mail(peer).signature == mail(candidate).signature ? 1 : 0;
       if (agreeing > most) std::tie(usual, most) = std::pair(candidate, agreeing);
     }
     int odd = 0;
-    while (box(odd).signature == box(usual).signature) ++odd;
-    const bool same_number = box(odd).signature.sequence == box(usual).signature.sequence;
+    while (mail(odd).signature == mail(usual).signature) ++odd;
+    const bool same_number = mail(odd).signature.sequence == mail(usual).signature.sequence;
     const auto text_of = [&](int peer) {
-      const std::string text = peer == rank_ ? describe(made) : describe(box(peer).signature);
-      return same_number ? text : concat(text, " as collective ", box(peer).signature.sequence);
+      const std::string text = peer == rank_ ? describe(made) : describe(mail(peer).signature);
+      return same_number ? text : concat(text, " as collective ", mail(peer).signature.sequence);
     };
     monitor_.raise(error(error_kind::mismatch, global_rank(odd),
                          concat("called ", text_of(odd), ", but rank ", usual, " called ", text_of(usual),
@@ -99,6 +106,7 @@ class rounds {
   int rank_;
   int size_;
   std::uint32_t round_ = 0;
+  letter own_{};
   subscription wake_on_failure_;
 };
 

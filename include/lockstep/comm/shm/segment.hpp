@@ -22,13 +22,18 @@ namespace lockstep::detail::shm {
 // A multiple of every page size in use.
 inline constexpr std::size_t page_bytes = 64 * 1024;
 
-/// What a rank tells the others in one round. One cache line, so that it crosses in one transfer.
-struct alignas(128) mailbox {
-  signal_word round;
+/// What a rank tells the others in one round.
+struct letter {
   call_signature signature;
   double scale;
   std::uint64_t note;
   std::uint64_t balance;
+};
+
+/// One cache line, so that it crosses in one transfer.
+struct alignas(128) mailbox {
+  signal_word round;
+  letter mail;
 };
 
 /// The one message that a rank is sending to a single peer.
@@ -47,7 +52,6 @@ struct heap_chunk {
 inline constexpr std::size_t max_heap_chunks = 128;
 
 struct rank_block {
-  std::array<mailbox, 2> mailboxes;
   outgoing_message message;
   alignas(128) std::atomic<std::uint32_t> visiting;  // set while this thread is in its peers' own memory
   alignas(128) std::array<heap_chunk, max_heap_chunks> chunks;
@@ -81,6 +85,7 @@ class mapping {
 
 class segment {
  public:
+  static constexpr std::size_t outbox_bytes = 64 * 1024;
   static constexpr std::size_t message_piece_bytes = 64 * 1024;
 
   /// Collective. Ranks that are threads get the same object, and so the same addresses.
@@ -103,13 +108,20 @@ class segment {
   segment_header& header() const noexcept { return *reinterpret_cast<segment_header*>(map_.data()); }
   rank_block& block(int rank) const noexcept { return *reinterpret_cast<rank_block*>(start_of(rank)); }
 
-  /// Each rank has two staging buffers of this size, small enough to stay in its cache.
-  std::size_t staging_bytes() const noexcept { return staging_bytes(ranks_); }
-  std::byte* staging(int rank, std::uint32_t round) const noexcept {
-    return start_of(rank) + page_bytes + (round & 1U) * staging_bytes();
+  std::byte* outbox(int rank, std::uint32_t round) const noexcept {
+    return start_of(rank) + page_bytes + (round & 1U) * outbox_bytes;
   }
   std::byte* message_piece(int rank, std::uint32_t piece) const noexcept {
-    return start_of(rank) + page_bytes + 2 * staging_bytes() + (piece & 1U) * message_piece_bytes;
+    return start_of(rank) + page_bytes + 2 * outbox_bytes + (piece & 1U) * message_piece_bytes;
+  }
+
+  /// A rank has a mailbox and a slot for each other rank. Together they are small enough to stay in its cache.
+  std::size_t slot_bytes() const noexcept { return slot_bytes_; }
+  mailbox& box(int rank, int peer) const noexcept {
+    return reinterpret_cast<mailbox*>(slot(rank, static_cast<int>(ranks_)))[peer];
+  }
+  std::byte* slot(int rank, int peer) const noexcept {
+    return start_of(rank) + fixed_bytes + static_cast<std::size_t>(peer) * slot_bytes_;
   }
 
   /// Backs a range of the file with memory now, so that touching it cannot be a bus error. Sets errno.
@@ -136,16 +148,18 @@ class segment {
  private:
   static_assert(sizeof(rank_block) <= page_bytes);
 
-  static std::size_t staging_bytes(std::size_t ranks) noexcept {
-    return round_up(std::max<std::size_t>(128 * 1024, ranks * 16 * 1024), page_bytes);
+  static constexpr std::size_t fixed_bytes = page_bytes + 2 * outbox_bytes + 2 * message_piece_bytes;
+
+  static std::size_t slot_bytes(std::size_t ranks) noexcept {
+    return round_up<std::size_t>(std::max<std::size_t>(128 * 1024 / ranks, 16 * 1024), 4096);
   }
   static std::size_t rank_bytes(std::size_t ranks) noexcept {
-    return page_bytes + 2 * staging_bytes(ranks) + 2 * message_piece_bytes;
+    return round_up(fixed_bytes + ranks * (sizeof(mailbox) + slot_bytes(ranks)), page_bytes);
   }
   static std::size_t control_bytes(std::size_t ranks) noexcept { return page_bytes + ranks * rank_bytes(ranks); }
 
   std::byte* start_of(int rank) const noexcept {
-    return map_.data() + page_bytes + static_cast<std::size_t>(rank) * rank_bytes(ranks_);
+    return map_.data() + page_bytes + static_cast<std::size_t>(rank) * rank_bytes_;
   }
 
   static unique_fd create_file(const job& owner) {
@@ -179,6 +193,8 @@ class segment {
 
   unique_fd file_;
   std::size_t ranks_;
+  std::size_t slot_bytes_ = slot_bytes(ranks_);
+  std::size_t rank_bytes_ = rank_bytes(ranks_);
   mapping map_;
 };
 
