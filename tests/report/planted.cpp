@@ -1,8 +1,7 @@
-// A training loop with one bottleneck planted in it, for the report to find: planted MODE [RANKS [STEPS]].
-// It never calls `report` unless asked, so it also shows what LOCKSTEP_REPORT does for any program.
+// A training loop with one bottleneck planted in it, for the report to find: planted KIND [RANKS [STEPS [RECORDING]]].
+// It never calls `report`, so it also shows what LOCKSTEP_REPORT does for any program.
 #include <atomic>
 #include <chrono>
-#include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <thread>
@@ -10,6 +9,7 @@
 
 #include "lockstep/data/loader.hpp"
 #include "lockstep/lockstep.hpp"
+#include "report/recording.hpp"
 
 namespace {
 
@@ -66,9 +66,16 @@ void train(lockstep::job& job, const std::string& mode, std::size_t steps) {
     const lockstep::timed_section section(world, lockstep::activity::optimizer);
     work(mode == "replicated-optimizer" ? 6 : 0.3);
   }
-  if (std::getenv("PLANTED_SUMMARY") == nullptr) return;
-  const lockstep::step_report report = replica.report();
-  if (job.rank() == 0) std::puts(report.summary().c_str());
+}
+
+/// The last steps are kept: the first ones fault their memory in.
+void record(lockstep::job& job, const std::string& path) {
+  namespace reporting = lockstep::detail::reporting;
+  auto& state = lockstep::detail::state_of(job);
+  reporting::rank_record own = reporting::take_record(state);
+  if (own.samples.size() > 24) own.samples.erase(own.samples.begin(), own.samples.end() - 24);
+  const std::vector<std::string> parts = state.control.all_gather(reporting::encode(own));
+  if (job.rank() == 0) test::save_recording(path, reporting::decode(parts));
 }
 
 }  // namespace
@@ -79,5 +86,6 @@ int main(int argc, char** argv) {
   options.ranks = argc > 2 ? std::atoi(argv[2]) : 2;
   options.note = "planted: " + mode;
   const auto steps = static_cast<std::size_t>(argc > 3 ? std::atoi(argv[3]) : 80);
-  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { train(job, mode, steps); });
+  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { train(job, mode, steps);
+ if (argc > 4) record(job, argv[4]); });
 }
