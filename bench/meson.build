@@ -8,7 +8,7 @@ bench_dep = declare_dependency(
   dependencies: [lockstep_dep, bench_cli11_dep, bench_json_dep],
 )
 
-foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'sampler']
+foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampler']
   if fs.exists(name + '.cpp')
     executable(name, name + '.cpp', dependencies: bench_dep)
   endif

@@ -28,7 +28,9 @@ double step_nanoseconds(int ranks, bool timed, int age) {
     parameters.add("w", weights, gradient);
     lockstep::data_parallel replica(world, parameters);
     const auto step = [&] {
-      { const lockstep::timed_section section(world, lockstep::activity::data); }
+      {
+        const lockstep::timed_section section(world, lockstep::activity::data);
+      }
       replica.synchronize(lockstep::mean_over(1));
       const lockstep::timed_section section(world, lockstep::activity::optimizer);
     };
@@ -53,8 +55,8 @@ int main() {
         with.push_back(step_nanoseconds(ranks, true, age));
         without.push_back(step_nanoseconds(ranks, false, age));
       }
-      std::printf("{\"world_size\": %d, \"after_steps\": %d, \"step_ns\": %.0f, \"untimed_step_ns\": %.0f}\n", ranks, age,
-                  median_of(with), median_of(without));
+      std::printf("{\"world_size\": %d, \"after_steps\": %d, \"step_ns\": %.0f, \"untimed_step_ns\": %.0f}\n", ranks,
+                  age, median_of(with), median_of(without));
     }
   }
 }

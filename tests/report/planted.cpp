@@ -86,6 +86,8 @@ int main(int argc, char** argv) {
   options.ranks = argc > 2 ? std::atoi(argv[2]) : 2;
   options.note = "planted: " + mode;
   const auto steps = static_cast<std::size_t>(argc > 3 ? std::atoi(argv[3]) : 80);
-  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { train(job, mode, steps);
- if (argc > 4) record(job, argv[4]); });
+  return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
+    train(job, mode, steps);
+    if (argc > 4) record(job, argv[4]);
+  });
 }

@@ -31,7 +31,11 @@ inline void scale_times(lockstep::detail::step_sample& s, float factor) {
 inline void save_recording(const std::string& path, rank_records records) {
   std::ofstream out(path);
   out.precision(4);
-  const auto write = [&](const auto& first, const auto&... rest) { out << first; ((out << ' ' << rest), ...); out << '\n'; };
+  const auto write = [&](const auto& first, const auto&... rest) {
+    out << first;
+    ((out << ' ' << rest), ...);
+    out << '\n';
+  };
   for (auto& record : records) {
     out << record.samples.size() << ' ';
     for_each_field(record.facts, write);

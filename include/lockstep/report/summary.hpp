@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,8 @@ LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
 }
 
 LOCKSTEP_DETAIL_COLD inline std::string traffic_line(const breakdown& job) {
-  std::string line =
-      concat(byte_count(job.mean.bytes), " a step in ", decimal(job.calls), " calls; latency ", duration(job.latency));
+  std::string line = concat(byte_count(job.mean.bytes), " a step in ", counted(std::lround(job.calls), "call"),
+                            "; latency ", duration(job.latency));
   if (job.bandwidth() > 0) append(line, {", bandwidth ", byte_count(job.bandwidth()), "/s"});
   return line;
 }

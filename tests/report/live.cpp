@@ -1,0 +1,184 @@
+// Real steps, on the host and on the stand-ins for CUDA. A sleep is the least that a time can be, so no
+// check here depends on how busy the machine is.
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+
+#include "cuda/model.hpp"
+#include "lockstep/data/loader.hpp"
+#include "lockstep/lockstep.hpp"
+#include "report/made_up.hpp"
+#include "support/scratch_folder.hpp"
+
+namespace live_tests {
+
+using lockstep::activity;
+using lockstep::detail::step_sample;
+namespace reporting = test::reporting;
+
+void sleep_milliseconds(int count) { std::this_thread::sleep_for(std::chrono::milliseconds(count)); }
+
+reporting::rank_record record_of(lockstep::job& job) { return reporting::take_record(lockstep::detail::state_of(job)); }
+
+struct two_tensors {
+  explicit two_tensors(lockstep::job& job) : world(lockstep::host::connect(job)), replica(world, list()) {}
+
+  lockstep::parameters list() {
+    lockstep::parameters parameters;
+    parameters.add("dense", values[0], gradients[0]);
+    parameters.add("table", values[1], gradients[1]);
+    return parameters;
+  }
+
+  void train(int steps) {
+    for (int step = 0; step < steps; ++step) replica.synchronize(lockstep::mean_over(4));
+  }
+
+  std::array<std::vector<float>, 2> values{std::vector<float>(2000), std::vector<float>(1000)};
+  std::array<std::vector<float>, 2> gradients{std::vector<float>(2000, 1), std::vector<float>(1000, -0.F)};
+  lockstep::host::communicator world;
+  lockstep::data_parallel<lockstep::detail::shm_transport> replica;
+};
+
+/// Sets LOCKSTEP_REPORT while no rank runs.
+struct requested_report {
+  explicit requested_report(const std::string& folder) { ::setenv("LOCKSTEP_REPORT", folder.c_str(), 1); }
+  ~requested_report() { ::unsetenv("LOCKSTEP_REPORT"); }
+};
+
+TEST_SUITE_BEGIN("live");
+
+TEST_CASE("the loader, the marks and the reduction reach the record, and every rank gets one report") {
+  test::on_threads(2, [](lockstep::job& job) {
+    two_tensors model(job);
+    const lockstep::batch_sampler sampler(job, 24, 2);
+    const auto slow_fetch = [](std::uint64_t index) { return sleep_milliseconds(2), index; };
+    const auto count = [](std::vector<std::uint64_t>&& samples) { return samples.size(); };
+    lockstep::loader batches(job, sampler.epoch(0), slow_fetch, count, {0, {}});
+    while (batches.next() != nullptr) {
+      model.replica.accumulate(lockstep::mean_over(3));
+      model.replica.begin(lockstep::mean_over(4));
+      model.replica.finish();
+      const lockstep::timed_section section(model.world, activity::optimizer);
+      sleep_milliseconds(1);
+    }
+    const reporting::rank_record record = record_of(job);
+    CHECK(record.facts.steps == 12);
+    CHECK(record.samples.size() == 11);
+    for (const step_sample& each : record.samples) {
+      CHECK(each.data >= 0.002);
+      CHECK(each.optimizer >= 0.001);
+      CHECK(each.blocked > 0);
+      CHECK(each.weight == 7);
+      CHECK(each.bytes >= 12000);
+    }
+    CHECK(record.facts.library_bytes > 12000);
+    CHECK(record.facts.process_bytes > record.facts.library_bytes);
+    CHECK(record.sparse_parameter == "table");
+    CHECK(record.facts.sparse_bytes == 4000);
+
+    const std::string summary = model.replica.report().summary();
+    CHECK(test::contains(summary, "2 ranks, 12 steps"));
+    CHECK(lockstep::detail::state_of(job).control.broadcast(summary) == summary);
+
+    model.replica.begin(lockstep::mean_over(4));
+    CHECK(test::contains(test::message_of([&] { model.replica.report(); }), "in the middle of a step"));
+    model.replica.finish();
+  });
+}
+
+TEST_CASE("a loop without a replica marks its own steps") {
+  test::on_threads(2, [](lockstep::job& job) {
+    const auto world = lockstep::host::connect(job);
+    std::vector<float> out(50);
+    std::vector<float> in(50);
+    for (int step = 0; step < 10; ++step) {
+      world.all_to_all(out, in);
+      lockstep::end_step(world, 5);
+    }
+    CHECK(test::contains(lockstep::report(world).summary(), "200 B a step in 1 call;"));
+    two_tensors model(job);
+    model.train(3);
+    lockstep::end_step(world, 5);
+    CHECK(record_of(job).facts.steps == 13);
+  });
+}
+
+TEST_CASE("the files are written as the job ends, whichever rank leaves first") {
+  for (const int ranks : {1, 3}) {
+    const test::scratch_folder folder;
+    const requested_report request(folder.path());
+    test::on_threads(ranks, [](lockstep::job& job) {
+      two_tensors(job).train(10);
+      if (job.rank() == 2) sleep_milliseconds(50);
+    });
+    CHECK(test::contains(test::read_file(folder / "report.json"), lockstep::detail::concat("\"world_size\": ", ranks)));
+    CHECK(test::contains(test::read_file(folder / "report.json"), "\"steps\": 10,"));
+    CHECK_FALSE(test::contains(test::read_file(folder / "report.json"), "\"timed_steps\": 0"));
+  }
+}
+
+TEST_CASE("a job that fails keeps the last report, and a report that fails does not fail the job") {
+  const test::scratch_folder folder;
+  test::write_file(folder / "report.json", "earlier");
+  const auto run = [](const std::string& into, bool fails) {
+    const requested_report request(into);
+    return test::message_of([&] {
+      test::on_threads(2, [&](lockstep::job& job) {
+        two_tensors(job).train(3);
+        if (fails && job.rank() == 1) throw std::runtime_error("out of patience");
+      });
+    });
+  };
+  CHECK(run(folder.path(), true) == "out of patience");
+  CHECK(run(folder / "report.json/below", false).empty());
+  CHECK(test::read_file(folder / "report.json") == "earlier");
+}
+
+TEST_CASE("on a GPU the times are the stream's, and taking them never waits") {
+  test::standin_backend::run(2, [](test::gpu_world& world) {
+    test::constant_model model(world);
+    model.feed(0, 1);
+    model.step();
+    const std::size_t waits = standin::this_thread().host_waits;
+    for (int step = 0; step < 3; ++step) {
+      {
+        const lockstep::timed_section section(world, activity::optimizer, model.stream());
+        test::delay(model.stream());
+      }
+      model.step();
+    }
+    CHECK(standin::this_thread().host_waits == waits);
+    CHECK(model.has_moved_by(0));
+    const reporting::rank_record record = record_of(world.job());
+    CHECK(record.samples.size() == 3);
+    for (const step_sample& each : record.samples) CHECK(each.optimizer >= 0.049);
+
+    model.step();
+    CHECK(record_of(world.job()).facts.sparse_bytes == 600);
+    CHECK(test::contains(model.replica.report().summary(), "2 ranks, 5 steps"));
+  });
+}
+
+TEST_CASE("graph replays count as steps, and a capture does not") {
+  const standin::scoped_machine machine({2});
+  test::standin_backend::run(2, [](test::gpu_world& world) {
+    test::constant_model model(world);
+    model.feed(1, 1);
+    model.step();
+    const lockstep::cuda::captured_step step(model.replica, model.stream(), [&] {
+      const lockstep::timed_section section(world, activity::optimizer, model.stream());
+      model.step();
+    });
+    for (int replay = 0; replay < 12; ++replay) CHECK(step.replay().finite());
+    CHECK(model.has_moved_by(13));
+    const reporting::rank_record record = record_of(world.job());
+    CHECK(record.facts.steps == 13);
+    CHECK(record.facts.replayed_steps == 12);
+    CHECK(record.samples.size() == 11);
+  });
+}
+
+TEST_SUITE_END();
+
+}  // namespace live_tests
