@@ -3,6 +3,7 @@
 
 #include "cuda/model.hpp"
 #include "cuda/stream_order.hpp"
+#include "support/allocations.hpp"
 
 namespace discipline_tests {
 
@@ -49,7 +50,10 @@ TEST_CASE("a steady step neither allocates nor waits, replica checks and clippin
       model.feed(1, 1);
       model.step();
       const standin::activity before = standin::this_thread();
+      const std::size_t heap_before = test::allocations_of_this_thread();
       for (int step = 1; step < 70; ++step) model.step();
+      const std::size_t heap_allocations = test::allocations_of_this_thread() - heap_before;
+      CHECK(heap_allocations == 0);
       const standin::activity after = standin::this_thread();
       CHECK(after.allocations == before.allocations);
       CHECK(after.host_waits == before.host_waits);

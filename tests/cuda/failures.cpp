@@ -17,6 +17,7 @@ struct outcome {
   std::optional<lockstep::global_rank> blamed;
   std::string message;
   int ranks_that_threw = 0;
+  int blocks_left = 0;
 };
 
 outcome outcome_of_job(int ranks, double timeout, const std::function<void(lockstep::job&)>& body) {
@@ -38,17 +39,20 @@ outcome outcome_of_job(int ranks, double timeout, const std::function<void(locks
     result.message = failure.what();
   }
   result.ranks_that_threw = threw;
+  result.blocks_left = standin::take_census().allocations - before.allocations;
   CHECK(standin::take_census().communicators == before.communicators);
   return result;
 }
 
 /// Runs `body`, then `check`, on each rank.
 outcome outcome_of(int ranks, const std::function<void(gpu_world&)>& body, double timeout = 60) {
-  return outcome_of_job(ranks, timeout, [&](lockstep::job& job) {
+  outcome result = outcome_of_job(ranks, timeout, [&](lockstep::job& job) {
     gpu_world world = lockstep::cuda::connect(job);
     body(world);
     world.check();
   });
+  CHECK(result.blocks_left == 0);
+  return result;
 }
 
 /// Alive and answering heartbeats, but making no call.

@@ -5,14 +5,7 @@
 #include <cstdlib>
 #include <new>
 
-namespace test {
-
-inline std::size_t& allocations_of_this_thread() {
-  thread_local std::size_t count = 0;
-  return count;
-}
-
-}  // namespace test
+#include "support/allocation_count.hpp"
 
 // NOLINTBEGIN(misc-definitions-in-headers)
 void* operator new(std::size_t bytes) {

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "lockstep/cuda/poll.hpp"
 #include "lockstep/cuda/runtime.hpp"
 
 namespace lockstep::detail {
@@ -22,7 +24,13 @@ class cuda_heap {
   }
   cuda_heap(const cuda_heap&) = delete;
   cuda_heap& operator=(const cuda_heap&) = delete;
-  ~cuda_heap() { free_released(); }
+
+  /// Work that was aborted takes a moment to drain. The memory of work that stays stuck is never freed.
+  ~cuda_heap() {
+    const relaxed_capture_mode relaxed;
+    poll_until([&] { return !is_pending(cudaStreamQuery(stream())); }, std::chrono::seconds(1));
+    free_released();
+  }
 
   int gpu() const noexcept { return gpu_; }
   cudaStream_t stream() const noexcept { return stream_.get(); }
@@ -72,7 +80,7 @@ class cuda_heap {
     const auto is_released = [](const block& each) { return each.released; };
     if (holds_ != 0 || std::none_of(blocks_.begin(), blocks_.end(), is_released)) return;
     const relaxed_capture_mode relaxed;
-    if (is_capturing(stream()) || cudaStreamQuery(stream()) == cudaErrorNotReady) return;
+    if (is_capturing(stream()) || is_pending(cudaStreamQuery(stream()))) return;
     cudaSetDevice(gpu_);  // On a new thread, freeing would otherwise create a context on GPU 0.
     std::size_t kept = 0;
     for (const block& each : blocks_) {

@@ -43,8 +43,9 @@ class nccl_transport {
   /// it and may never make their side of a call, so the wait is short.
   ~nccl_transport() {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+    const relaxed_capture_mode relaxed;
     cudaError_t status = cudaErrorNotReady;
-    poll_until([&] { return (status = cudaStreamQuery(device_.queue())) != cudaErrorNotReady || monitor_.failed(); },
+    poll_until([&] { return !is_pending(status = cudaStreamQuery(device_.queue())) || monitor_.failed(); },
                unwinding ? std::chrono::milliseconds(250) : std::chrono::nanoseconds::max());
     if (connection_) connection_->finish(status == cudaSuccess && !(unwinding && connection_->owned()));
   }

@@ -21,9 +21,17 @@ inline void check_cuda(cudaError_t status, const char* action) {
   if (status != cudaSuccess) throw_cuda_error(status, action);
 }
 
-/// Interprets a query of a stream or an event.
+/// Whether a query of a stream or an event found work still queued. That is no error, so it is not left as the last
+/// one.
+inline bool is_pending(cudaError_t status) noexcept {
+  if (status != cudaErrorNotReady) return false;
+  if (cudaPeekAtLastError() == cudaErrorNotReady) cudaGetLastError();
+  return true;
+}
+
+/// The opposite, but throws if the GPU has faulted.
 inline bool is_complete(cudaError_t status) {
-  if (status == cudaErrorNotReady) return false;
+  if (is_pending(status)) return false;
   check_cuda(status, "run the queued work, the program's own kernels included");
   return true;
 }

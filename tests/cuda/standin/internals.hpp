@@ -81,7 +81,6 @@ class worker {
 
  private:
   void serve() {
-    const runtime_scope scope;
     std::unique_lock lock(mutex_);
     while (true) {
       changed_.wait(lock, [&] { return !queue_.empty(); });
@@ -146,6 +145,9 @@ struct runtime_state {
   std::map<const char*, allocation> allocations;
   std::vector<std::unique_ptr<CUstream_st>> streams;
   std::map<int, cudaStream_t> default_streams;
+
+  /// Frees what is left, as the driver does at exit. Tests look for leaks with `take_census`.
+  ~runtime_state();
 };
 
 inline runtime_state& runtime() {

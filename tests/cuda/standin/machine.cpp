@@ -91,6 +91,7 @@ const char* cudaGetErrorName(cudaError_t status) {
 }
 
 const char* cudaGetErrorString(cudaError_t status) { return cudaGetErrorName(status); }
+cudaError_t cudaPeekAtLastError() { return standin::last_error; }
 cudaError_t cudaGetLastError() { return std::exchange(standin::last_error, cudaSuccess); }
 
 cudaError_t cudaGetDeviceCount(int* count) {

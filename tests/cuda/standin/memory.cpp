@@ -57,6 +57,11 @@ cudaError_t free_block(void* data, bool pinned) {
 
 }  // namespace
 
+runtime_state::~runtime_state() {
+  streams.clear();
+  for (const auto& entry : allocations) ::operator delete(const_cast<char*>(entry.first), block_alignment);
+}
+
 bool is_reachable(const void* data, std::size_t bytes) {
   const api_call call;
   const allocation* block = block_of(data, bytes);

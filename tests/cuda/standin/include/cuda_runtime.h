@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "cuda_runtime_api.h"
+#include "support/allocation_count.hpp"
 
 #define __host__
 #define __device__
@@ -54,14 +55,16 @@ struct segment_table;
 
 namespace standin {
 
-/// While one lives, the thread's heap allocations are the stand-ins' and not the program's.
-struct runtime_scope {
-  runtime_scope() noexcept { ++depth; }
-  ~runtime_scope() { --depth; }
+/// Heap allocations made while one lives are the stand-ins', and are not counted against the program.
+class runtime_scope {
+ public:
+  runtime_scope() noexcept = default;
+  ~runtime_scope() { test::allocations_of_this_thread() = before_; }
   runtime_scope(const runtime_scope&) = delete;
   runtime_scope& operator=(const runtime_scope&) = delete;
 
-  static inline thread_local int depth = 0;
+ private:
+  std::size_t before_ = test::allocations_of_this_thread();
 };
 
 /// Whether a kernel on the current GPU could follow the pointers in an argument.
