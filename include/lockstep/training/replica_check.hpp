@@ -26,6 +26,7 @@ class replica_check {
     copy_ = link.device().allocate_host(2 * bytes());
     copied_.emplace(link.device().make_event());
     warned_.resize(model.size());
+    values_.reserve(model.size());
   }
 
   /// Once a step, on every rank, while the weights are at rest.
