@@ -14,6 +14,10 @@ foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampl
   endif
 endforeach
 
+if have_mpi
+  executable('slow_link', 'slow_link.cpp', dependencies: [bench_dep, lockstep_mpi_dep])
+endif
+
 # On a GPU.
 if have_cuda
   executable('fused_kernels', cuda_objects.process('fused_kernels.cu', extra_args: ['-O2']), dependencies: lockstep_cuda_dep)

@@ -48,6 +48,7 @@ foreach dir : [
   'rows',
   'embedding',
   'arena',
+  'docs',
   'libtorch',
 ]
   if fs.exists(dir / 'meson.build')
