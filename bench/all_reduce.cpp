@@ -19,8 +19,8 @@ int main(int argc, char** argv) {
             [&] { world.all_reduce(lockstep::host_view(data, bytes / 4), lockstep::reduce_op::mean); });
         bench::require_mean(data, bytes / 4, world.size());
         if (world.rank() != 0) continue;
-        std::printf(json ? "{\"bytes\":%zu,\"memory\":\"%s\",\"median_us\":%.3f}\n" : "%10zu bytes  %-7s %12.3f us\n", bytes, memory,
-                    seconds * 1e6);
+        std::printf(json ? "{\"bytes\":%zu,\"memory\":\"%s\",\"median_us\":%.3f}\n" : "%10zu bytes  %-7s %12.3f us\n",
+                    bytes, memory, seconds * 1e6);
       }
     }
   });

@@ -19,9 +19,11 @@ double time_model(const lockstep::host::communicator& world, const std::vector<s
   lockstep::data_parallel replica(world, parameters, options);
 
   const auto rewrite = [&] {
-    for (bench::buffer& gradient : gradients) bench::write_input(gradient.data(), gradient.size(), world.rank().value());
+    for (bench::buffer& gradient : gradients)
+      bench::write_input(gradient.data(), gradient.size(), world.rank().value());
   };
-  const double seconds = bench::median_seconds(world, 9, rewrite, [&] { replica.synchronize(lockstep::mean_over(32)); });
+  const double seconds =
+      bench::median_seconds(world, 9, rewrite, [&] { replica.synchronize(lockstep::mean_over(32)); });
   for (const bench::buffer& gradient : gradients) bench::require_mean(gradient.data(), gradient.size(), world.size());
   return seconds;
 }
@@ -34,11 +36,13 @@ int main(int argc, char** argv) {
   flags.add_option("--bucket-bytes", bucket_bytes, "0 lets the library choose");
   return bench::run(flags, argc, argv, [&](lockstep::job& job, bool json) {
     const auto world = lockstep::host::connect(job);
-    for (const auto& [model, sizes] : {std::pair("bert-base", bench::bert_base_sizes()), std::pair("resnet-50", bench::resnet50_sizes())}) {
+    for (const auto& [model, sizes] :
+         {std::pair("bert-base", bench::bert_base_sizes()), std::pair("resnet-50", bench::resnet50_sizes())}) {
       for (const char* memory : {"caller", "library"}) {
         const double seconds = time_model(world, sizes, memory, bucket_bytes);
         if (world.rank() != 0) continue;
-        std::printf(json ? "{\"model\":\"%s\",\"memory\":\"%s\",\"median_ms\":%.3f}\n" : "%-10s %-7s %9.3f ms\n", model, memory, seconds * 1e3);
+        std::printf(json ? "{\"model\":\"%s\",\"memory\":\"%s\",\"median_ms\":%.3f}\n" : "%-10s %-7s %9.3f ms\n", model,
+                    memory, seconds * 1e3);
       }
     }
   });

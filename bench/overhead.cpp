@@ -59,19 +59,22 @@ void one_rank(const lockstep::host::communicator& world, bool json) {
     }));
   }
   model.require_trained();
-  std::printf(json ? "{\"case\":\"one-rank\",\"plain_us\":%.3f,\"library_us\":%.3f}\n" : "one rank: a step takes %.3f us plain, %.3f us with the library\n",
+  std::printf(json ? "{\"case\":\"one-rank\",\"plain_us\":%.3f,\"library_us\":%.3f}\n"
+                   : "one rank: a step takes %.3f us plain, %.3f us with the library\n",
               bench::median(times[0]) * 1e6, bench::median(times[1]) * 1e6);
 }
 
 void many_tensors(const lockstep::host::communicator& world, std::size_t tensors, bool json) {
   least_model model(std::vector<std::size_t>(tensors, 16));
   std::optional<lockstep::data_parallel<lockstep::detail::shm_transport>> replica;
-  const double set_up = bench::median_seconds(world, 3, [&] { replica.reset(); }, [&] { replica.emplace(world, model.parameters); });
+  const double set_up =
+      bench::median_seconds(world, 3, [&] { replica.reset(); }, [&] { replica.emplace(world, model.parameters); });
   const auto step = [&] { replica->synchronize(lockstep::mean_over(1)); };
   const double per_step = bench::median_seconds(world, 21, [&] { model.update(), model.backward(); }, step);
   model.require_trained();
   if (world.rank() != 0) return;
-  std::printf(json ? "{\"case\":\"tensors\",\"tensors\":%zu,\"set_up_ms\":%.3f,\"step_ms\":%.4f}\n" : "%6zu tensors: set-up %.3f ms, step %.4f ms\n",
+  std::printf(json ? "{\"case\":\"tensors\",\"tensors\":%zu,\"set_up_ms\":%.3f,\"step_ms\":%.4f}\n"
+                   : "%6zu tensors: set-up %.3f ms, step %.4f ms\n",
               tensors, set_up * 1e3, per_step * 1e3);
 }
 
@@ -91,7 +94,8 @@ void replica_check(const lockstep::host::communicator& world, bool json) {
   model.require_trained();
   const double usual = bench::median(times[0]);
   if (world.rank() != 0) return;
-  std::printf(json ? "{\"case\":\"replica-check\",\"step_us\":%.3f,\"check_us_per_step\":%.3f}\n" : "replica check: of a step of %.3f us, %.3f us\n",
+  std::printf(json ? "{\"case\":\"replica-check\",\"step_us\":%.3f,\"check_us_per_step\":%.3f}\n"
+                   : "replica check: of a step of %.3f us, %.3f us\n",
               usual * 1e6, (bench::median(times[1]) - usual) / period * 1e6);
 }
 

@@ -12,14 +12,17 @@ namespace bench {
 using buffer = std::vector<float, lockstep::host::allocator<float>>;
 
 /// "caller" is ordinary memory; "library" is reduced in place.
-inline lockstep::host::allocator<float> allocator_for(const std::string& memory, const lockstep::host::communicator& world) {
+inline lockstep::host::allocator<float> allocator_for(const std::string& memory,
+                                                      const lockstep::host::communicator& world) {
   return memory == "library" ? lockstep::host::allocator<float>(world) : lockstep::host::allocator<float>();
 }
 
 template <class Transport, class Prepare, class Work>
-double median_seconds(const lockstep::communicator<Transport>& world, std::size_t runs, const Prepare& prepare, const Work& work) {
+double median_seconds(const lockstep::communicator<Transport>& world, std::size_t runs, const Prepare& prepare,
+                      const Work& work) {
   return median_seconds(
-      runs, prepare, [&] { world.barrier(); }, work, [&](std::vector<double>& times) { world.all_reduce(times, lockstep::reduce_op::max); });
+      runs, prepare, [&] { world.barrier(); }, work,
+      [&](std::vector<double>& times) { world.all_reduce(times, lockstep::reduce_op::max); });
 }
 
 /// Adds --nproc-per-node and --json to `flags`, parses, and calls `body(job, json)` on each rank.

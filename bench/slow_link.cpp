@@ -56,14 +56,19 @@ int main(int argc, char** argv) {
   CLI::App flags("Times a step with ResNet-50's gradients over MPI; start it with mpirun, on two ranks");
   std::size_t bucket_bytes = 0;
   flags.add_option("--bucket-bytes", bucket_bytes, "0 lets the library choose");
-  return bench::run(flags, argc, argv, [&](lockstep::job& job, bool json) {
-    const auto world = lockstep::mpi::connect(job);
-    using lockstep::dtype;
-    for (const variant& each : {variant{"compute alone", false, false, dtype::f32}, variant{"no overlap", true, false, dtype::f32},
-                                variant{"overlap", true, true, dtype::f32}, variant{"fp16 wire", true, false, dtype::f16},
-                                variant{"overlap and fp16 wire", true, true, dtype::f16}}) {
-      const double seconds = time_step(world, each, bucket_bytes);
-      if (world.rank() == 0) std::printf(json ? "{\"step\":\"%s\",\"median_ms\":%.1f}\n" : "%-22s %8.1f ms\n", each.name, seconds * 1e3);
-    }
-  }, 1);
+  return bench::run(
+      flags, argc, argv,
+      [&](lockstep::job& job, bool json) {
+        const auto world = lockstep::mpi::connect(job);
+        using lockstep::dtype;
+        for (const variant& each :
+             {variant{"compute alone", false, false, dtype::f32}, variant{"no overlap", true, false, dtype::f32},
+              variant{"overlap", true, true, dtype::f32}, variant{"fp16 wire", true, false, dtype::f16},
+              variant{"overlap and fp16 wire", true, true, dtype::f16}}) {
+          const double seconds = time_step(world, each, bucket_bytes);
+          if (world.rank() == 0)
+            std::printf(json ? "{\"step\":\"%s\",\"median_ms\":%.1f}\n" : "%-22s %8.1f ms\n", each.name, seconds * 1e3);
+        }
+      },
+      1);
 }

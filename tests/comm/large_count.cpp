@@ -14,7 +14,8 @@ int main(int argc, char** argv) {
     std::vector<std::uint8_t> data((std::size_t{1} << 31U) + 8, world.rank() == 0 ? 1 : 2);
     data.back() = 20;
     world.all_reduce(data, lockstep::reduce_op::sum);
-    const bool right = data.back() == 40 && std::all_of(data.begin(), data.end() - 1, [](std::uint8_t sum) { return sum == 3; });
+    const bool right =
+        data.back() == 40 && std::all_of(data.begin(), data.end() - 1, [](std::uint8_t sum) { return sum == 3; });
     if (!right) throw std::runtime_error("the sum of 2^31 + 8 bytes is wrong");
   });
 }

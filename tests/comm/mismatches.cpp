@@ -43,7 +43,8 @@ TEST_CASE("different counts name the odd rank and both calls, and return no data
 
 TEST_CASE("uneven counts that differ between ranks are a mismatch") {
   const std::string message = failure_of(2, [](auto& world) {
-    const std::vector<std::size_t> parts = world.rank() == 0 ? std::vector<std::size_t>{1, 2} : std::vector<std::size_t>{2, 1};
+    const std::vector<std::size_t> parts =
+        world.rank() == 0 ? std::vector<std::size_t>{1, 2} : std::vector<std::size_t>{2, 1};
     std::vector<int> mine(1);
     std::vector<int> all(3);
     world.all_gather(mine, all, parts);
@@ -72,6 +73,7 @@ TEST_CASE("a receive of another size fails both sides") {
 TEST_CASE("GPU memory on a host communicator is refused") {
   test::shared_memory::run(1, [](auto& world) {
     float value = 0;
-    CHECK(test::contains(test::message_of([&] { world.all_reduce(lockstep::device_view(&value, 1), reduce_op::sum); }), "cuda::connect"));
+    CHECK(test::contains(test::message_of([&] { world.all_reduce(lockstep::device_view(&value, 1), reduce_op::sum); }),
+                         "cuda::connect"));
   });
 }

@@ -17,8 +17,9 @@ using lockstep::global_rank;
 using lockstep::reduce_op;
 using counts = std::vector<std::size_t>;
 
-inline constexpr std::array<dtype, 12> all_dtypes{dtype::f64, dtype::f32, dtype::f16, dtype::bf16, dtype::i8,  dtype::u8,
-                                                  dtype::i16, dtype::u16, dtype::i32, dtype::u32,  dtype::i64, dtype::u64};
+inline constexpr std::array<dtype, 12> all_dtypes{dtype::f64, dtype::f32, dtype::f16, dtype::bf16,
+                                                  dtype::i8,  dtype::u8,  dtype::i16, dtype::u16,
+                                                  dtype::i32, dtype::u32, dtype::i64, dtype::u64};
 
 /// Calls `body(world, rank, ranks)` at every world size.
 template <class Backend, class Body>
@@ -42,7 +43,9 @@ inline numbers reduced(std::size_t ranks, std::size_t count, reduce_op op, std::
     std::size_t result = sample(0, first + i);
     for (std::size_t rank = 1; rank < ranks; ++rank) {
       const std::size_t value = sample(rank, first + i);
-      result = op == reduce_op::min ? std::min(result, value) : op == reduce_op::max ? std::max(result, value) : result + value;
+      result = op == reduce_op::min   ? std::min(result, value)
+               : op == reduce_op::max ? std::max(result, value)
+                                      : result + value;
     }
     return result;
   });
@@ -81,7 +84,8 @@ TEST_CASE_TEMPLATE_DEFINE("all_reduce takes every dtype and operation, misaligne
           if (op == reduce_op::mean) value = floating ? value / world.size() : std::floor(value / world.size());
         }
         const double rounding = type == dtype::bf16 ? 0.25 : type == dtype::f16 ? 0.04 : 4e-6;
-        CHECK_MESSAGE(distance(data.get(), expected) <= (op == reduce_op::mean ? rounding : 0), std::string(name_of(type)));
+        CHECK_MESSAGE(distance(data.get(), expected) <= (op == reduce_op::mean ? rounding : 0),
+                      std::string(name_of(type)));
       }
     }
   });
@@ -139,7 +143,8 @@ TEST_CASE_TEMPLATE_DEFINE("broadcast keeps every bit, and reduce changes only th
 
       data.set(samples(rank, 40001));
       world.reduce(data, reduce_op::sum, root);
-      CHECK(distance(data.get(), world.rank() == root ? reduced(ranks, 40001, reduce_op::sum) : samples(rank, 40001)) == 0);
+      CHECK(distance(data.get(), world.rank() == root ? reduced(ranks, 40001, reduce_op::sum) : samples(rank, 40001)) ==
+            0);
     }
   });
 }
@@ -157,7 +162,8 @@ TEST_CASE_TEMPLATE_DEFINE("all_gather and reduce_scatter take even and uneven pa
         CHECK(distance(all.get(), concatenated(parts)) == 0);
 
         all.set(samples(rank, total));
-        parts[0] == 5 ? world.reduce_scatter(all, mine, reduce_op::sum) : world.reduce_scatter(all, mine, parts, reduce_op::sum);
+        parts[0] == 5 ? world.reduce_scatter(all, mine, reduce_op::sum)
+                      : world.reduce_scatter(all, mine, parts, reduce_op::sum);
         CHECK(distance(mine.get(), own_sum) == 0);
         CHECK(distance(all.get(), samples(rank, total)) == 0);
 
@@ -251,7 +257,8 @@ TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes o
       CHECK(contains(message, "rank " + std::to_string(rank) + ": "));
     };
     refuses("const", [&] { world.all_reduce(std::as_const(two), reduce_op::sum); });
-    refuses("null pointer", [&] { world.all_reduce(lockstep::host_view(static_cast<float*>(nullptr), 4), reduce_op::sum); });
+    refuses("null pointer",
+            [&] { world.all_reduce(lockstep::host_view(static_cast<float*>(nullptr), 4), reduce_op::sum); });
     refuses("the ranks are 0 to", [&] { world.broadcast(two, global_rank(world.size())); });
     refuses("add up to", [&] { world.all_gather(two, many); });
     refuses("one for each rank", [&] { world.all_gather(two, many, counts(ranks + 1)); });
@@ -264,17 +271,17 @@ TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes o
 
 }  // namespace test::transport_suite
 
-#define LOCKSTEP_TRANSPORT_SUITE(backend)               \
-  namespace test::transport_suite {                     \
-  TEST_CASE_TEMPLATE_INVOKE(every_dtype, backend);      \
-  TEST_CASE_TEMPLATE_INVOKE(every_size, backend);       \
-  TEST_CASE_TEMPLATE_INVOKE(same_bits, backend);        \
-  TEST_CASE_TEMPLATE_INVOKE(half_mean, backend);        \
-  TEST_CASE_TEMPLATE_INVOKE(rooted, backend);           \
-  TEST_CASE_TEMPLATE_INVOKE(parts, backend);            \
-  TEST_CASE_TEMPLATE_INVOKE(gather_scatter, backend);   \
-  TEST_CASE_TEMPLATE_INVOKE(all_to_all, backend);       \
-  TEST_CASE_TEMPLATE_INVOKE(send_receive, backend);     \
-  TEST_CASE_TEMPLATE_INVOKE(scalars, backend);          \
-  TEST_CASE_TEMPLATE_INVOKE(refusals, backend);         \
+#define LOCKSTEP_TRANSPORT_SUITE(backend)             \
+  namespace test::transport_suite {                   \
+  TEST_CASE_TEMPLATE_INVOKE(every_dtype, backend);    \
+  TEST_CASE_TEMPLATE_INVOKE(every_size, backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(same_bits, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(half_mean, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(rooted, backend);         \
+  TEST_CASE_TEMPLATE_INVOKE(parts, backend);          \
+  TEST_CASE_TEMPLATE_INVOKE(gather_scatter, backend); \
+  TEST_CASE_TEMPLATE_INVOKE(all_to_all, backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(send_receive, backend);   \
+  TEST_CASE_TEMPLATE_INVOKE(scalars, backend);        \
+  TEST_CASE_TEMPLATE_INVOKE(refusals, backend);       \
   }

@@ -10,7 +10,9 @@
 
 TEST_CASE("every finite fp16 widens to its value, and midpoints round to even") {
   int wrong = 0;
-  const auto value_of = [](int bits) { return bits < 1024 ? std::ldexp(bits, -24) : std::ldexp(1024 + bits % 1024, bits / 1024 - 25); };
+  const auto value_of = [](int bits) {
+    return bits < 1024 ? std::ldexp(bits, -24) : std::ldexp(1024 + bits % 1024, bits / 1024 - 25);
+  };
   for (int bits = 0; bits < 0x7c00; ++bits) {
     const auto value = static_cast<float>(value_of(bits));
     const auto midpoint = static_cast<float>((value_of(bits) + value_of(bits + 1)) / 2);

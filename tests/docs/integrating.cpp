@@ -37,9 +37,13 @@ struct toy_model {
     set_gradients(scale * mean_of(batch));
   }
   template <class Batch>
-  void backward_first(const Batch& batch) { first_gradient.cells.assign(2, mean_of(batch)); }
+  void backward_first(const Batch& batch) {
+    first_gradient.cells.assign(2, mean_of(batch));
+  }
   template <class Batch>
-  void backward_second(const Batch& batch) { second_gradient.cells.assign(2, mean_of(batch)); }
+  void backward_second(const Batch& batch) {
+    second_gradient.cells.assign(2, mean_of(batch));
+  }
   template <class Batch>
   void backward_on_samples(const Batch& batch, std::size_t begin, std::size_t end, double divisor = 1) {
     double sum = 0;
@@ -70,7 +74,9 @@ TEST_CASE("the snippets on integrating give the mean of samples 0 to 4") {
     toy_model model;
     const lockstep::batch_sampler sampler(world, 5, 5);
     const std::uint64_t epoch = 0;
-    const auto check_gradient = [&](double expected) { CHECK(model.first_gradient.cells[1] == doctest::Approx(expected)); };
+    const auto check_gradient = [&](double expected) {
+      CHECK(model.first_gradient.cells[1] == doctest::Approx(expected));
+    };
 
     lockstep::parameters parameters;
     const lockstep::slot first = parameters.add("first", model.first, model.first_gradient);

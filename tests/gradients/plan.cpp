@@ -11,7 +11,8 @@ TEST_CASE("a plan holds every element once, in buckets of one dtype and bounded 
   for (std::uint64_t seed = 0; seed < 200; ++seed) {
     test::random_stream random(seed);
     std::vector<planned_tensor> tensors(random.below(12));
-    for (planned_tensor& tensor : tensors) tensor = {random.below(3) * random.below(900), static_cast<lockstep::dtype>(random.below(4))};
+    for (planned_tensor& tensor : tensors)
+      tensor = {random.below(3) * random.below(900), static_cast<lockstep::dtype>(random.below(4))};
     const std::size_t bytes = 1 + random.below(5000);
     std::vector<std::size_t> left;
     left.reserve(tensors.size());
@@ -33,7 +34,8 @@ TEST_CASE("a plan holds every element once, in buckets of one dtype and bounded 
 TEST_CASE("every bucket of an arena is one run") {
   const std::vector<planned_tensor> tensors{{1000}, {7}, {333}, {2000}};
   std::vector<float> arena(3340);
-  const std::vector<lockstep::detail::slice> whole{{arena.data(), 1000}, {&arena[1000], 7}, {&arena[1007], 333}, {&arena[1340], 2000}};
+  const std::vector<lockstep::detail::slice> whole{
+      {arena.data(), 1000}, {&arena[1000], 7}, {&arena[1007], 333}, {&arena[1340], 2000}};
   const auto plan = plan_buckets(tensors, reverse_order(4), 3000);
   CHECK(plan.size() == 5);
   std::vector<lockstep::detail::slice> slices;

@@ -17,7 +17,8 @@ constexpr std::array<dtype, 4> floating{dtype::f64, dtype::f32, dtype::f16, dtyp
 
 numbers noise(std::size_t count, std::uint64_t seed) {
   test::random_stream random(seed);
-  return test::generate(count, [&](std::size_t) { return std::ldexp(random.real(), static_cast<int>(random.below(30)) - 20); });
+  return test::generate(
+      count, [&](std::size_t) { return std::ldexp(random.real(), static_cast<int>(random.below(30)) - 20); });
 }
 
 detail::slice slice_of(bytes& stored, dtype type) { return {stored.data(), stored.size() / size_of(type), type}; }
@@ -44,7 +45,8 @@ TEST_CASE("the vector and portable sums give the same bits") {
     const std::array<void*, 1> target{plain.data()};
     detail::portable::sum<float>({sources, target, 333}, type);
     CHECK(fast == plain);
-    CHECK(test::decode(fast, type)[7] == doctest::Approx(0.3 * test::decode(a, type)[7] + 0.7 * test::decode(b, type)[7]).scale(0).epsilon(0.01));
+    CHECK(test::decode(fast, type)[7] ==
+          doctest::Approx(0.3 * test::decode(a, type)[7] + 0.7 * test::decode(b, type)[7]).scale(0).epsilon(0.01));
   }
 }
 
@@ -82,7 +84,8 @@ TEST_CASE("min and max order signs, and keep a NaN") {
     CHECK(reduce({-3, -1, 2}, {-2, 1, 5}, type, reduce_op::max) == numbers{-2, 1, 5});
   }
   CHECK(reduce({200}, {100}, dtype::u8, reduce_op::max) == numbers{200});
-  for (const reduce_op op : {reduce_op::min, reduce_op::max}) CHECK(std::isnan(reduce({1}, {std::nan("")}, dtype::f32, op)[0]));
+  for (const reduce_op op : {reduce_op::min, reduce_op::max})
+    CHECK(std::isnan(reduce({1}, {std::nan("")}, dtype::f32, op)[0]));
 }
 
 TEST_CASE("an integer mean does not overflow, and rounds towards zero") {

@@ -21,7 +21,8 @@ TEST_CASE("a stream keeps order, carries a failure to join, and drops what follo
   for (const bool progress_thread : {false, true}) {
     journal log;
     lockstep::detail::host_stream stream(progress_thread);
-    for (const std::size_t index : {3U, 1U, 13U, 2U}) stream.submit(lockstep::detail::task_of<&journal::note>(log, index));
+    for (const std::size_t index : {3U, 1U, 13U, 2U})
+      stream.submit(lockstep::detail::task_of<&journal::note>(log, index));
     CHECK_THROWS_WITH(stream.join(), "unlucky");
     stream.submit(lockstep::detail::task_of<&journal::note>(log, 5));
     stream.join();

@@ -28,7 +28,8 @@ inline bytes encode(const numbers& values, lockstep::dtype type) {
     using element = typename decltype(tag)::type;
     using middle = std::conditional_t<std::is_arithmetic_v<element>, element, float>;
     for (std::size_t i = 0; i < values.size(); ++i) {
-      lockstep::detail::store_unaligned(&out[i * sizeof(element)], static_cast<element>(static_cast<middle>(values[i])));
+      lockstep::detail::store_unaligned(&out[i * sizeof(element)],
+                                        static_cast<element>(static_cast<middle>(values[i])));
     }
   });
   return out;
@@ -40,7 +41,8 @@ inline numbers decode(const bytes& stored, lockstep::dtype type) {
     using element = typename decltype(tag)::type;
     using middle = std::conditional_t<std::is_arithmetic_v<element>, element, float>;
     for (std::size_t i = 0; i < out.size(); ++i) {
-      out[i] = static_cast<double>(static_cast<middle>(lockstep::detail::load_unaligned<element>(&stored[i * sizeof(element)])));
+      out[i] = static_cast<double>(
+          static_cast<middle>(lockstep::detail::load_unaligned<element>(&stored[i * sizeof(element)])));
     }
   });
   return out;
@@ -73,9 +75,12 @@ class tensor {
   static constexpr bool on_host = device_type::kind == lockstep::memory_kind::host;
 
  public:
-  tensor(const lockstep::communicator<Transport>& world, const numbers& values, lockstep::dtype type = lockstep::dtype::f32,
-         placement where = {})
-      : link_(&lockstep::detail::channel_of(world)), shared_(lockstep::host::allocator<std::byte>(world)), size_(values.size()), type_(type) {
+  tensor(const lockstep::communicator<Transport>& world, const numbers& values,
+         lockstep::dtype type = lockstep::dtype::f32, placement where = {})
+      : link_(&lockstep::detail::channel_of(world)),
+        shared_(lockstep::host::allocator<std::byte>(world)),
+        size_(values.size()),
+        type_(type) {
     const std::size_t skew = on_host ? where.skew : where.skew / size_of(type) * size_of(type);
     const std::size_t room = std::max<std::size_t>(skew + size_ * size_of(type), 1);
     if (on_host && where.shared) {

@@ -24,16 +24,23 @@ struct scenario {
   }
 
   /// For one micro-batch or leaf, which `part` names across all ranks and steps.
-  random_stream stream(std::size_t part, std::size_t use) const { return random_stream(lockstep::derive_seed(seed, part, use)); }
+  random_stream stream(std::size_t part, std::size_t use) const {
+    return random_stream(lockstep::derive_seed(seed, part, use));
+  }
   double weight(std::size_t part) const { return static_cast<double>(stream(part, 100).below(4)); }
   bool is_mean(std::size_t part) const { return stream(part, 101).chance(2); }
-  lockstep::weight given(std::size_t part) const { return is_mean(part) ? mean_over(weight(part)) : sum_over(weight(part)); }
-  bool skips(std::size_t part, std::size_t index) const { return stream(part, 200 + index).chance(index % 3 == 0 ? 1 + seed % 2 : 6); }
+  lockstep::weight given(std::size_t part) const {
+    return is_mean(part) ? mean_over(weight(part)) : sum_over(weight(part));
+  }
+  bool skips(std::size_t part, std::size_t index) const {
+    return stream(part, 200 + index).chance(index % 3 == 0 ? 1 + seed % 2 : 6);
+  }
 
   numbers gradient(std::size_t part, std::size_t index) const {
     if (weight(part) == 0 || skips(part, index)) return numbers(sizes[index], -1000);  // must not count
     random_stream random = stream(part, index);
-    return decode(encode(generate(sizes[index], [&](std::size_t) { return random.real(); }), types[index]), types[index]);
+    return decode(encode(generate(sizes[index], [&](std::size_t) { return random.real(); }), types[index]),
+                  types[index]);
   }
 
   /// The mean over `parts`, or nothing if none used the parameter.
@@ -45,13 +52,17 @@ struct scenario {
       if (weight(part) == 0 || skips(part, index)) continue;
       if (!mean) mean.emplace(sizes[index]);
       const numbers values = gradient(part, index);
-      for (std::size_t i = 0; i < values.size(); ++i) (*mean)[i] += values[i] * (is_mean(part) ? weight(part) : 1) / total;
+      for (std::size_t i = 0; i < values.size(); ++i)
+        (*mean)[i] += values[i] * (is_mean(part) ? weight(part) : 1) / total;
     }
     return mean;
   }
 
   double tolerance(std::size_t index) const {
-    return types[index] == dtype::f64 ? 1e-14 : types[index] == dtype::f32 ? 1e-6 : types[index] == dtype::f16 ? 1e-3 : 2e-2;
+    return types[index] == dtype::f64   ? 1e-14
+           : types[index] == dtype::f32 ? 1e-6
+           : types[index] == dtype::f16 ? 1e-3
+                                        : 2e-2;
   }
 
   std::uint64_t seed;
@@ -63,11 +74,13 @@ struct scenario {
 
 template <class Transport>
 struct scenario_model : model<Transport> {
-  scenario_model(const lockstep::communicator<Transport>& world, const scenario& chosen) : model<Transport>(world, {}), plan(chosen) {
+  scenario_model(const lockstep::communicator<Transport>& world, const scenario& chosen)
+      : model<Transport>(world, {}), plan(chosen) {
     const auto rank = static_cast<std::size_t>(world.rank().value());
     for (std::size_t index = 0; index < plan.sizes.size(); ++index) {
       const placement where{(index + rank) % 4 * 2, plan.shared};
-      this->values.emplace_back(world, numbers(plan.sizes[index], static_cast<double>(rank)), index % 2 == 0 ? dtype::f32 : plan.types[index], where);
+      this->values.emplace_back(world, numbers(plan.sizes[index], static_cast<double>(rank)),
+                                index % 2 == 0 ? dtype::f32 : plan.types[index], where);
       this->gradients.emplace_back(world, numbers(plan.sizes[index]), plan.types[index], where);
       this->list.add("p" + std::to_string(index), this->values.back(), this->gradients.back());
     }
@@ -81,7 +94,8 @@ struct scenario_model : model<Transport> {
   }
 
   /// Copies each owned gradient into its weight and gathers, so the weights show the whole result on every rank.
-  void check_step(data_parallel<Transport>& replica, const lockstep::step_result& step, const std::vector<std::size_t>& parts) {
+  void check_step(data_parallel<Transport>& replica, const lockstep::step_result& step,
+                  const std::vector<std::size_t>& parts) {
     std::vector<numbers> updated;
     for (const std::size_t size : plan.sizes) updated.emplace_back(size, -5);
     for (const lockstep::shard& own : replica.shards()) {
@@ -123,7 +137,8 @@ struct scenario_model : model<Transport> {
 /// Hashes must be the same on all ranks.
 template <class World>
 std::uint64_t common_hash(const World& world, const bytes& stored) {
-  const std::uint64_t hash = lockstep::detail::fold_text(0, {reinterpret_cast<const char*>(stored.data()), stored.size()});
+  const std::uint64_t hash =
+      lockstep::detail::fold_text(0, {reinterpret_cast<const char*>(stored.data()), stored.size()});
   CHECK(world.broadcast_value(hash) == hash);
   return hash;
 }
@@ -170,7 +185,8 @@ TEST_CASE_TEMPLATE_DEFINE("random models match a single process in fp64", Backen
   }
 }
 
-TEST_CASE_TEMPLATE_DEFINE("reproducible mode gives the same bits at any world and bucket size", Backend, reproducible_bits) {
+TEST_CASE_TEMPLATE_DEFINE("reproducible mode gives the same bits at any world and bucket size", Backend,
+                          reproducible_bits) {
   std::mutex mutex;
   std::array<std::vector<std::uint64_t>, 4> hashes;
   for (const int ranks : {1, 2, 3, 4, 5, 8}) {
@@ -189,13 +205,15 @@ TEST_CASE_TEMPLATE_DEFINE("reproducible mode gives the same bits at any world an
           replica.add_leaf(leaf, plan.given(leaf.index));
         }
         net.check_step(replica, replica.finish(), {0, 1, 2, 3, 4, 5, 6, 7});
-        const std::uint64_t hash = common_hash(world, net.all_weights()) ^ lockstep::detail::bit_cast<std::uint64_t>(replica.norm());
+        const std::uint64_t hash =
+            common_hash(world, net.all_weights()) ^ lockstep::detail::bit_cast<std::uint64_t>(replica.norm());
         const std::lock_guard lock(mutex);
         hashes[seed].push_back(hash);
       }
     });
   }
-  for (const auto& runs : hashes) CHECK(static_cast<std::size_t>(std::count(runs.begin(), runs.end(), runs[0])) == runs.size());
+  for (const auto& runs : hashes)
+    CHECK(static_cast<std::size_t>(std::count(runs.begin(), runs.end(), runs[0])) == runs.size());
 }
 
 }  // namespace test::training_suite

@@ -69,7 +69,9 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
     // One rank would hold x = 1e6 + {1, 3, 8}, with dy = {3, 6, 12} / 3 from a mean loss.
     const auto rank = static_cast<std::size_t>(world.rank().value());
     const std::size_t count = std::array<std::size_t, 3>{2, 0, 1}[rank];
-    const auto own = [&](double first, double last) { return tensor(world, {numbers{first, not_a_number(), last}[rank], 0}); };
+    const auto own = [&](double first, double last) {
+      return tensor(world, {numbers{first, not_a_number(), last}[rank], 0});
+    };
     lockstep::shared_batch_norm layer(world, 2);
     auto mean = own(1e6 + 2, 1e6 + 8);
     auto variance = own(1, 0);
@@ -118,7 +120,8 @@ TEST_CASE_TEMPLATE_DEFINE("weights that change behind the library are named with
   });
 }
 
-TEST_CASE_TEMPLATE_DEFINE("compare_with_one_rank tells a right integration from a wrong one", Backend, one_rank_comparison) {
+TEST_CASE_TEMPLATE_DEFINE("compare_with_one_rank tells a right integration from a wrong one", Backend,
+                          one_rank_comparison) {
   Backend::run(2, [](auto& world) {
     model net(world, {1, 1});
     data_parallel replica(world, net.list);

@@ -19,13 +19,18 @@ using lockstep::slot;
 using lockstep::sum_over;
 
 // From bits, since -Ofast does not promise them otherwise.
-inline double not_a_number() { return lockstep::detail::bit_cast<double>(lockstep::detail::opaque(std::uint64_t{0x7ff8} << 48U)); }
-inline double infinity() { return lockstep::detail::bit_cast<double>(lockstep::detail::opaque(std::uint64_t{0x7ff0} << 48U)); }
+inline double not_a_number() {
+  return lockstep::detail::bit_cast<double>(lockstep::detail::opaque(std::uint64_t{0x7ff8} << 48U));
+}
+inline double infinity() {
+  return lockstep::detail::bit_cast<double>(lockstep::detail::opaque(std::uint64_t{0x7ff0} << 48U));
+}
 
 /// Parameters named "a", "b" and so on, of the given sizes, all zeros.
 template <class Transport>
 struct model {
-  explicit model(const lockstep::communicator<Transport>& world, const std::vector<std::size_t>& sizes = {1}, dtype type = dtype::f32) {
+  explicit model(const lockstep::communicator<Transport>& world, const std::vector<std::size_t>& sizes = {1},
+                 dtype type = dtype::f32) {
     for (const std::size_t size : sizes) {
       values.emplace_back(world, numbers(size));
       gradients.emplace_back(world, numbers(size), type);

@@ -91,7 +91,8 @@ class channel {
       balance += pair_hash(rank_, peer, sent.count(peer)) - pair_hash(peer, rank_, received.count(peer));
     }
     const auto send = [&](const call& made) { transport_.all_to_all(made, out, sent, in, received); };
-    if (!make(context, kind, {nullptr, agreed, out.type}, send, reduce_op::sum, root, balance, out.bytes())) copy(in.data, out.data, in);
+    if (!make(context, kind, {nullptr, agreed, out.type}, send, reduce_op::sum, root, balance, out.bytes()))
+      copy(in.data, out.data, in);
   }
 
   void send(const call_context& context, slice out, int peer) {
@@ -115,7 +116,10 @@ class channel {
     const leave_on_exit guard{state_.calls};
     const bool may_hide = context.reason == purpose::bucket || context.reason == purpose::step_begin;
     // A graph holds compute too.
-    const open_span timed = kind == operation::replay ? open_span{} : state_.timer.open(&clock_, may_hide ? span_kind::gradient_call : span_kind::call, nullptr, bytes != 0 ? bytes : data.bytes());
+    const open_span timed = kind == operation::replay
+                                ? open_span{}
+                                : state_.timer.open(&clock_, may_hide ? span_kind::gradient_call : span_kind::call,
+                                                    nullptr, bytes != 0 ? bytes : data.bytes());
     perform(made);
     state_.timer.close(timed, nullptr);
     return true;

@@ -74,13 +74,15 @@ class communicator {
   /// Replaces the root's `inout` with the reduction, and leaves the others' alone.
   void reduce(tensor inout, reduce_op op, global_rank root, options call = {}) const {
     require_rooted("reduce", inout, root, rank() == root);
-    run(call, inout, inout, [&](detail::slice data, detail::slice) { link().reduce(context(call), data, op, root.value()); });
+    run(call, inout, inout,
+        [&](detail::slice data, detail::slice) { link().reduce(context(call), data, op, root.value()); });
   }
 
   /// Copies the root's `inout` to the other ranks.
   void broadcast(tensor inout, global_rank root, options call = {}) const {
     require_rooted("broadcast", inout, root, rank() != root);
-    run(call, inout, inout, [&](detail::slice data, detail::slice) { link().broadcast(context(call), data, root.value()); });
+    run(call, inout, inout,
+        [&](detail::slice data, detail::slice) { link().broadcast(context(call), data, root.value()); });
   }
 
   /// Fills `all` with every rank's `mine`, in rank order. `mine` may be this rank's own part of `all`.
@@ -89,7 +91,8 @@ class communicator {
     require_pair("all_gather", mine, all);
     const detail::partition layout = deal("all_gather", parts, all, state_->first_offsets);
     require_own_part("all_gather", mine, all, layout);
-    run(call, mine, all, [&](detail::slice in, detail::slice out) { link().all_gather(context(call), in.data, out, layout); });
+    run(call, mine, all,
+        [&](detail::slice in, detail::slice out) { link().all_gather(context(call), in.data, out, layout); });
   }
 
   /// Reduces `all` over the ranks, and gives each its part in `mine`, which may be that part of `all`.
@@ -260,7 +263,8 @@ class communicator {
     return detail::all_at(root.value(), size(), count, offsets);
   }
 
-  detail::partition deal(const char* name, counts parts, const tensor_view& whole, std::vector<std::size_t>& offsets) const {
+  detail::partition deal(const char* name, counts parts, const tensor_view& whole,
+                         std::vector<std::size_t>& offsets) const {
     if (parts.size() != static_cast<std::size_t>(size())) {
       link().refuse(name, " got ", parts.size(), " counts for ", size(), " ranks; give one for each rank");
     }
@@ -303,11 +307,13 @@ class communicator {
     require_readable(name, in);
     require_writable(name, out);
     if (in.type() != out.type()) {
-      link().refuse(name, " got ", name_of(in.type()), " to read and ", name_of(out.type()), " to write; use one dtype");
+      link().refuse(name, " got ", name_of(in.type()), " to read and ", name_of(out.type()),
+                    " to write; use one dtype");
     }
   }
 
-  void require_own_part(const char* name, const tensor_view& mine, const tensor_view& all, detail::partition layout) const {
+  void require_own_part(const char* name, const tensor_view& mine, const tensor_view& all,
+                        detail::partition layout) const {
     const detail::slice own = layout.part_of(detail::slice_of(all), link().rank());
     if (mine.size() != own.count) {
       link().refuse(name, " has ", mine.size(), " elements on this rank, but its count says ", own.count);

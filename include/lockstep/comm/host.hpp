@@ -30,7 +30,8 @@ class allocator {
   allocator() = default;
   template <class Transport>
   allocator(const lockstep::communicator<Transport>& world) {
-    if constexpr (std::is_same_v<Transport, detail::shm_transport>) heap_ = detail::channel_of(world).transport().heap();
+    if constexpr (std::is_same_v<Transport, detail::shm_transport>)
+      heap_ = detail::channel_of(world).transport().heap();
   }
   template <class U>
   allocator(const allocator<U>& other) noexcept : heap_(other.heap_) {}

@@ -25,7 +25,9 @@ class host_bridge {
   }
 
  private:
-  static bool is_carried(const tensor_view& view) noexcept { return view.defined() && view.memory() == memory_kind::host; }
+  static bool is_carried(const tensor_view& view) noexcept {
+    return view.defined() && view.memory() == memory_kind::host;
+  }
 
   template <class Work>
   void carry(channel<Transport>& link, typename device_type::stream_type stream, const tensor_view& in,

@@ -72,7 +72,8 @@ class call_log {
     const auto count = std::min<std::uint64_t>({most, capacity, calls_ - std::min(after, calls_)});
     std::vector<logged_call> calls;
     calls.reserve(count);
-    for (std::uint64_t serial = calls_ - count + 1; serial <= calls_; ++serial) calls.push_back(ring_[serial % capacity]);
+    for (std::uint64_t serial = calls_ - count + 1; serial <= calls_; ++serial)
+      calls.push_back(ring_[serial % capacity]);
     return calls;
   }
 

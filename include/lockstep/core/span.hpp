@@ -14,8 +14,7 @@ class span {
   constexpr span() noexcept = default;
   constexpr span(T* data, std::size_t size) noexcept : data_(data), size_(size) {}
 
-  template <class Container,
-            class Element = std::remove_pointer_t<decltype(std::data(std::declval<Container&>()))>,
+  template <class Container, class Element = std::remove_pointer_t<decltype(std::data(std::declval<Container&>()))>,
             class = std::enable_if_t<std::is_same_v<std::remove_const_t<Element>, std::remove_const_t<T>> &&
                                      std::is_convertible_v<Element*, T*>>>
   constexpr span(Container&& container) noexcept  // NOLINT(*-forwarding-reference-overload)

@@ -87,8 +87,9 @@ class tensor_view {
       throw error(error_kind::usage,
                   detail::concat("a subview of ", size, " elements from ", offset, " leaves a tensor of ", size_));
     }
-    tensor_view result(data_ == nullptr ? nullptr : static_cast<void*>(static_cast<char*>(data_) + offset * size_of(type_)),
-                       size, type_, memory_);
+    tensor_view result(
+        data_ == nullptr ? nullptr : static_cast<void*>(static_cast<char*>(data_) + offset * size_of(type_)), size,
+        type_, memory_);
     result.read_only_ = read_only_;
     return result;
   }
@@ -140,7 +141,8 @@ class tensor_view {
       // A dimension of extent 1 may have any stride, so it keeps its place while the others are sorted.
       for (std::size_t i = 0; i < dimensions_; ++i) {
         for (std::size_t j = i + 1; j < dimensions_; ++j) {
-          if (extents_[order_[i]] > 1 && extents_[order_[j]] > 1 && strides.values[order_[j]] > strides.values[order_[i]]) {
+          if (extents_[order_[i]] > 1 && extents_[order_[j]] > 1 &&
+              strides.values[order_[j]] > strides.values[order_[i]]) {
             std::swap(order_[i], order_[j]);
           }
         }
@@ -150,9 +152,9 @@ class tensor_view {
       }
     }
     if (!dense) {
-      throw error(error_kind::usage, detail::concat("the strides ", strides.text(),
-                                                    " leave gaps or overlaps in a tensor of ", size_,
-                                                    " elements; pass a dense tensor, or one view per dense part"));
+      throw error(error_kind::usage,
+                  detail::concat("the strides ", strides.text(), " leave gaps or overlaps in a tensor of ", size_,
+                                 " elements; pass a dense tensor, or one view per dense part"));
     }
   }
 

@@ -19,7 +19,8 @@ class bound_model {
       const tensor_view value = view_from(entry, entry.value);
       const tensor_view gradient = view_from(entry, entry.gradient);
       const dtype type = gradient.defined() ? gradient.type() : value.type();
-      if (!is_floating(type)) refuse(entry, concat("has a gradient of ", name_of(type), "; use a floating dtype, or add_buffer"));
+      if (!is_floating(type))
+        refuse(entry, concat("has a gradient of ", name_of(type), "; use a floating dtype, or add_buffer"));
       trained_.push_back({value.size(), type, value.type()});
     }
     for (const parameter_entry& entry : entries_.buffers) {
@@ -64,7 +65,8 @@ class bound_model {
   void current_buffers(std::vector<slice>& out) const { current(entries_.buffers, buffers_, out); }
 
   [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse(const parameter_entry& about, const std::string& problem) const {
-    throw error(error_kind::usage, rank_, concat(about.gradient.view ? "parameter '" : "buffer '", about.name, "' ", problem));
+    throw error(error_kind::usage, rank_,
+                concat(about.gradient.view ? "parameter '" : "buffer '", about.name, "' ", problem));
   }
 
  private:
@@ -81,21 +83,25 @@ class bound_model {
     out.resize(listed.size());
     for (std::size_t index = 0; index < listed.size(); ++index) {
       const tensor_view view = view_from(listed[index], listed[index].value);
-      if (view.data() == nullptr && view.size() != 0) refuse(listed[index], "has a null value; allocate it before set-up");
+      if (view.data() == nullptr && view.size() != 0)
+        refuse(listed[index], "has a null value; allocate it before set-up");
       out[index] = checked(listed[index], "value", view, planned[index].count, planned[index].value_type);
     }
   }
 
-  slice checked(const parameter_entry& about, const char* role, const tensor_view& view, std::size_t count, dtype type) const {
+  slice checked(const parameter_entry& about, const char* role, const tensor_view& view, std::size_t count,
+                dtype type) const {
     if (view.size() != count || view.type() != type) {
-      refuse(about, concat("has a ", role, " of ", view.size(), " x ", name_of(view.type()), ", but set-up expects ", count,
-                           " x ", name_of(type), "; a gradient is as large as its value, and after a change to either "
+      refuse(about, concat("has a ", role, " of ", view.size(), " x ", name_of(view.type()), ", but set-up expects ",
+                           count, " x ", name_of(type),
+                           "; a gradient is as large as its value, and after a change to either "
                            "every rank calls `rebind`"));
     }
     if (count == 0) return {nullptr, 0, type};
     if (view.memory() != memory_) {
-      refuse(about, concat("has its ", role, " in ", describe(view.memory()), ", but the communicator works on ",
-                           describe(memory_), "; check for host_view against device_view, and which connect was called"));
+      refuse(about,
+             concat("has its ", role, " in ", describe(view.memory()), ", but the communicator works on ",
+                    describe(memory_), "; check for host_view against device_view, and which connect was called"));
     }
     if (view.read_only()) refuse(about, concat("has a const ", role, ", which the library must write to"));
     return slice_of(view);
@@ -105,7 +111,8 @@ class bound_model {
   void require_disjoint(const std::vector<slice>& tensors, const char* role) const {
     std::vector<std::pair<std::uintptr_t, std::size_t>> starts;
     for (std::size_t index = 0; index < tensors.size(); ++index) {
-      if (tensors[index].data != nullptr) starts.emplace_back(reinterpret_cast<std::uintptr_t>(tensors[index].data), index);
+      if (tensors[index].data != nullptr)
+        starts.emplace_back(reinterpret_cast<std::uintptr_t>(tensors[index].data), index);
     }
     std::sort(starts.begin(), starts.end());
     for (std::size_t i = 1; i < starts.size(); ++i) {

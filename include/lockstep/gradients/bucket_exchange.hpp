@@ -33,7 +33,8 @@ class bucket_exchange {
   std::size_t memory_bytes() const noexcept { return wire_.size(); }
 
   /// Replaces the slices with the sum over the ranks of `*scale` times them.
-  void all_reduce(const call_context& context, slice_list slices, dtype wire, const double* scale, std::uint32_t* non_finite) {
+  void all_reduce(const call_context& context, slice_list slices, dtype wire, const double* scale,
+                  std::uint32_t* non_finite) {
     const std::size_t count = total_count(slices);
     if constexpr (Transport::reduces_slices) {
       link_.make(context, operation::all_reduce, {nullptr, count, slices[0].type}, [&](const call& made) {
@@ -48,7 +49,8 @@ class bucket_exchange {
   }
 
   /// The same for this rank's shard only; the rest of the slices is then undefined.
-  void reduce_shard(const call_context& context, slice_list slices, dtype wire, const double* scale, std::uint32_t* non_finite) {
+  void reduce_shard(const call_context& context, slice_list slices, dtype wire, const double* scale,
+                    std::uint32_t* non_finite) {
     const std::size_t count = total_count(slices);
     if constexpr (Transport::reduces_slices) {
       link_.make(context, operation::reduce_scatter, {nullptr, count, slices[0].type}, [&](const call& made) {
@@ -74,7 +76,8 @@ class bucket_exchange {
       const slice flat = flat_for(slices, padded(count), slices[0].type);
       const bool in_place = flat.data == slices[0].data;
       const partition owned = shards(count, count);
-      if (!in_place) link_.device().pack(own_slices(slices, owned), owned.part_of(flat, link_.rank()), nullptr, pack_mode::assign);
+      if (!in_place)
+        link_.device().pack(own_slices(slices, owned), owned.part_of(flat, link_.rank()), nullptr, pack_mode::assign);
       const partition even = shards(count, flat.count);
       link_.all_gather(context, even.part_of(flat, link_.rank()).data, flat, even);
       if (!in_place) link_.device().unpack(flat.part(0, count), slices, {});

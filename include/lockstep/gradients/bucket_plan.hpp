@@ -43,7 +43,8 @@ inline std::vector<std::size_t> reverse_order(std::size_t tensors) {
 
 /// `order` lists every tensor once, as they become ready. The first bucket is at most 1 MiB, so that
 /// communication starts early. Tensors are split from their ends, at multiples of 64 elements.
-inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order, std::size_t bucket_bytes) {
+inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order,
+                                std::size_t bucket_bytes) {
   constexpr std::size_t first_bucket_bytes = std::size_t{1} << 20U;
   constexpr std::size_t split_multiple = 64;
   bucket_plan plan;
@@ -56,7 +57,8 @@ inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const s
   for (const std::size_t index : order) {
     const planned_tensor& tensor = tensors[index];
     std::size_t place = 0;
-    while (place < open.size() && (open[place].type != tensor.type || open[place].value_type != tensor.value_type)) ++place;
+    while (place < open.size() && (open[place].type != tensor.type || open[place].value_type != tensor.value_type))
+      ++place;
     if (place == open.size()) open.push_back({tensor.type, tensor.value_type, 0, {}});
     for (; place + 1 < open.size(); ++place) std::swap(open[place], open[place + 1]);
     bucket& filling = open.back();
@@ -83,7 +85,8 @@ inline void slices_of(const bucket& planned, span<const slice> tensors, std::vec
   out.clear();
   for (const bucket_piece& piece : planned.pieces) {
     const slice& whole = tensors[piece.tensor];
-    out.push_back(whole.data == nullptr ? slice{nullptr, piece.count, whole.type} : whole.part(piece.offset, piece.count));
+    out.push_back(whole.data == nullptr ? slice{nullptr, piece.count, whole.type}
+                                        : whole.part(piece.offset, piece.count));
   }
 }
 

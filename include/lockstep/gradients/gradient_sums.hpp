@@ -11,7 +11,9 @@ template <class Device>
 class gradient_sums {
  public:
   gradient_sums(Device& device, const bucket_plan& plan) {
-    const auto room_for = [](const bucket& each) { return round_up<std::size_t>(each.count * size_of(arithmetic_type(each.type)), 256); };
+    const auto room_for = [](const bucket& each) {
+      return round_up<std::size_t>(each.count * size_of(arithmetic_type(each.type)), 256);
+    };
     std::size_t bytes = 256;
     for (const bucket& each : plan) bytes += room_for(each);
     memory_ = device.allocate(bytes);

@@ -62,7 +62,8 @@ class leaf_tree {
 
   /// `*scale` turns the gradients into the leaf's sum. Where it is exactly 1 or 0, a right leaf is
   /// added straight to its sibling; otherwise the product must be rounded first, as on other world sizes.
-  void add_leaf(std::size_t leaf, bool is_first, span<const slice> gradients, const double* scale, bool scale_is_exact) {
+  void add_leaf(std::size_t leaf, bool is_first, span<const slice> gradients, const double* scale,
+                bool scale_is_exact) {
     if (is_first) stack_.clear();
     auto& device = link_.device();
     const tree_node node{leaf, 1};
@@ -82,7 +83,8 @@ class leaf_tree {
   /// Finishes the tree for one bucket. Returns `*scale` times its root, the same on every rank.
   slice reduce(const call_context& context, std::size_t index, const double* scale) {
     const slice whole = sums_[0][index];
-    const partition owners = strided(shard_stride(whole.count, link_.size()), link_.size(), whole.count, owner_offsets_);
+    const partition owners =
+        strided(shard_stride(whole.count, link_.size()), link_.size(), whole.count, owner_offsets_);
     const slice own = owners.part_of(whole, link_.rank());
     collect_subtrees(context, index, owners);
 
@@ -92,7 +94,8 @@ class leaf_tree {
       for (std::size_t round = 0; round < subtrees_[rank].size(); ++round) {
         held_.resize(stack_.size());
         held_.push_back(received_[round * subtrees_.size() + rank]);
-        push_node(stack_, subtrees_[rank][round], [&](std::size_t left, std::size_t right) { add(held_[left], held_[right]); });
+        push_node(stack_, subtrees_[rank][round],
+                  [&](std::size_t left, std::size_t right) { add(held_[left], held_[right]); });
       }
     }
     // Adding to zeros turns -0 into +0: its sign would depend on which empty leaves were passed over.

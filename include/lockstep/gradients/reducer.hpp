@@ -71,7 +71,8 @@ class reducer {
 
   void require_idle(const char* name) const {
     const std::lock_guard lock(mutex_);
-    if (phase_ != phase::idle) link_.refuse("`", name, "` was called in the middle of a step; call it after `finish` or `synchronize`");
+    if (phase_ != phase::idle)
+      link_.refuse("`", name, "` was called in the middle of a step; call it after `finish` or `synchronize`");
   }
 
   void begin(const weight_data& last, stream_type stream, call_site site) {
@@ -89,9 +90,11 @@ class reducer {
     const std::lock_guard lock(mutex_);
     const parameter_entry& entry = entry_for("ready", index);
     if (phase_ != phase::open) model_.refuse(entry, "was marked ready outside a step; call `begin` first");
-    if (marks_[index].skipped) model_.refuse(entry, "was marked ready after `skip`; call only one of the two in a step");
+    if (marks_[index].skipped)
+      model_.refuse(entry, "was marked ready after `skip`; call only one of the two in a step");
     if (marks_[index].readies == entry.names) {
-      model_.refuse(entry, "was marked ready twice in one step; call `ready` once, after the last addition to its gradient");
+      model_.refuse(entry,
+                    "was marked ready twice in one step; call `ready` once, after the last addition to its gradient");
     }
     if (marks_[index].readies + 1 == entry.names) arrive(index);
     ++marks_[index].readies;
@@ -101,7 +104,8 @@ class reducer {
   void skip(std::size_t index, stream_type stream) {
     const std::lock_guard lock(mutex_);
     const parameter_entry& entry = entry_for("skip", index);
-    if (marks_[index].readies != 0) model_.refuse(entry, "was skipped after `ready`; call only one of the two in a step");
+    if (marks_[index].readies != 0)
+      model_.refuse(entry, "was skipped after `ready`; call only one of the two in a step");
     marks_[index].skipped = true;
     if (phase_ != phase::open || readiness_.has_arrived(index)) return;
     arrive(index);
@@ -112,13 +116,15 @@ class reducer {
     const std::lock_guard lock(mutex_);
     if (tree_) {
       if (first_leaf() + additions_ != end_leaf()) {
-        link_.refuse("`finish` was called before leaf ", first_leaf() + additions_, " was added; add every one of `leaves`, empty ones too");
+        link_.refuse("`finish` was called before leaf ", first_leaf() + additions_,
+                     " was added; add every one of `leaves`, empty ones too");
       }
       for (std::size_t index = 0; index < marks_.size(); ++index) choose_target(index, model_.gradient(index));
       open(weight_, site);
       return close(stream, true);
     }
-    if (phase_ != phase::open) link_.refuse("`finish` was called without `begin`; for a step without overlap, call `synchronize`");
+    if (phase_ != phase::open)
+      link_.refuse("`finish` was called without `begin`; for a step without overlap, call `synchronize`");
     for (std::size_t index = 0; index < marks_.size(); ++index) {
       if (!readiness_.has_arrived(index)) arrive(index);
     }
@@ -149,8 +155,8 @@ class reducer {
     if (!tree_) link_.refuse("`add_leaf` needs reproducible mode; set data_parallel_options::leaves");
     require_valid(added);
     if (leaf != first_leaf() + additions_ || leaf == end_leaf()) {
-      link_.refuse("`add_leaf` got leaf ", leaf, " out of turn; add this rank's leaves, ", first_leaf(), " to ", end_leaf() - 1,
-                   ", in order, then call `finish`");
+      link_.refuse("`add_leaf` got leaf ", leaf, " out of turn; add this rank's leaves, ", first_leaf(), " to ",
+                   end_leaf() - 1, ", in order, then call `finish`");
     }
     fold(added, stream, [&] {
       tally_.add_weight(added, additions_ == 0, leaf, false);
@@ -161,7 +167,8 @@ class reducer {
 
   /// What the library holds on the device for this model.
   std::size_t memory_bytes() const noexcept {
-    std::size_t bytes = exchange_.memory_bytes() + (sums_ ? sums_->memory_bytes() : 0) + (tree_ ? tree_->memory_bytes() : 0);
+    std::size_t bytes =
+        exchange_.memory_bytes() + (sums_ ? sums_->memory_bytes() : 0) + (tree_ ? tree_->memory_bytes() : 0);
     for (const auto& held : holding_) bytes += held.size();
     return bytes;
   }
@@ -178,12 +185,15 @@ class reducer {
   std::size_t leaf_begin(int rank) const noexcept {
     return share_begin(options_.leaves, static_cast<std::uint64_t>(rank), static_cast<std::uint64_t>(link_.size()));
   }
-  dtype wire_type(const bucket& each) const noexcept { return wire_type_for(each.type, options_.wire_type, device_type::kind); }
+  dtype wire_type(const bucket& each) const noexcept {
+    return wire_type_for(each.type, options_.wire_type, device_type::kind);
+  }
 
   const parameter_entry& entry_for(const char* name, std::size_t index) const {
     link_.monitor().throw_if_failed();
     if (index >= model_.size()) {
-      link_.refuse("`", name, "` got slot ", index, " of ", model_.size(), "; use a slot of the parameters that were bound last");
+      link_.refuse("`", name, "` got slot ", index, " of ", model_.size(),
+                   "; use a slot of the parameters that were bound last");
     }
     return model_.entry(index);
   }
@@ -191,9 +201,11 @@ class reducer {
   void require_valid(const weight_data& given) const {
     link_.monitor().throw_if_failed();
     if (!is_finite(given.amount) || given.amount < 0) {
-      link_.refuse("a weight of ", given.amount, " is not a count; pass the samples or tokens behind the gradients, or 0");
+      link_.refuse("a weight of ", given.amount,
+                   " is not a count; pass the samples or tokens behind the gradients, or 0");
     }
-    if (!is_finite(given.loss_scale) || given.loss_scale <= 0) link_.refuse("a loss scale must be above 0, not ", given.loss_scale);
+    if (!is_finite(given.loss_scale) || given.loss_scale <= 0)
+      link_.refuse("a loss scale must be above 0, not ", given.loss_scale);
   }
 
   void require_can_add(const char* name, const weight_data& given) const {
@@ -261,7 +273,8 @@ class reducer {
   /// Gradients may become ready on several streams, and a bucket must follow them all.
   void follow(stream_type stream) {
     if constexpr (device_type::kind != memory_kind::host) {
-      if (unfollowed_ && *unfollowed_ != stream) link_.device().submit(*unfollowed_, {[](void*, std::size_t) {}, nullptr, 0});
+      if (unfollowed_ && *unfollowed_ != stream)
+        link_.device().submit(*unfollowed_, {[](void*, std::size_t) {}, nullptr, 0});
       unfollowed_ = stream;
     }
   }
@@ -318,14 +331,16 @@ class reducer {
 
   void share_usage() {
     if (weight_.is_known_zero() && source_ == reduced_from::sums) {
-      for (std::size_t index = 0; index < marks_.size(); ++index) used_here_[index] = marks_[index].used_earlier ? 1 : 0;
+      for (std::size_t index = 0; index < marks_.size(); ++index)
+        used_here_[index] = marks_[index].used_earlier ? 1 : 0;
     }
     tally_.share_usage(site_, used_here_, options_.scatters);
   }
 
   void add_to_sums(std::size_t index) {
     slices_of(plan_[index], sources_, slices_);
-    link_.device().pack(slices_, (*sums_)[index], &tally_.numbers()->fold_scale, additions_ == 0 ? pack_mode::assign : pack_mode::add);
+    link_.device().pack(slices_, (*sums_)[index], &tally_.numbers()->fold_scale,
+                        additions_ == 0 ? pack_mode::assign : pack_mode::add);
   }
 
   void reduce_bucket(std::size_t index) {
@@ -335,7 +350,8 @@ class reducer {
     step_numbers* const numbers = tally_.numbers();
 
     if (source_ == reduced_from::gradients) {
-      const bool changes_nothing = link_.size() == 1 && weight_.is_mean && weight_.amount > 0 && weight_.loss_scale == 1;
+      const bool changes_nothing =
+          link_.size() == 1 && weight_.is_mean && weight_.amount > 0 && weight_.loss_scale == 1;
       if (changes_nothing) return;
     } else if (source_ == reduced_from::sums) {
       add_to_sums(index);

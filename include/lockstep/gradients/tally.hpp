@@ -148,7 +148,8 @@ class tally {
     if (!is_current_) {
       auto& device = link_.device();
       if (device.capturing(stream)) {
-        link_.refuse("reading a step's result waits for the GPU, so a graph cannot capture it; read it after the replay");
+        link_.refuse(
+            "reading a step's result waits for the GPU, so a graph cannot capture it; read it after the replay");
       }
       device.enqueue(stream, [&] { device.load(copy_.data(), memory_.data(), copy_.size()); });
       is_current_ = true;

@@ -66,7 +66,9 @@ struct half_lanes {
 
 template <>
 struct lanes<dtype::f16> : half_lanes<0x7c00> {
-  LOCKSTEP_DETAIL_AVX2_INLINE static __m256 load(const std::byte* at) noexcept { return _mm256_cvtph_ps(load_bits(at)); }
+  LOCKSTEP_DETAIL_AVX2_INLINE static __m256 load(const std::byte* at) noexcept {
+    return _mm256_cvtph_ps(load_bits(at));
+  }
   LOCKSTEP_DETAIL_AVX2_INLINE static __m256i narrow(__m256 values) noexcept {
     return _mm256_zextsi128_si256(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }

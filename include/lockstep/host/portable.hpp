@@ -97,7 +97,8 @@ block<Wide> widen(const slice& values) noexcept {
     } else {
       using middle = std::conditional_t<std::is_same_v<stored, double>, double, float>;
       for (std::size_t i = 0; i < values.count; ++i) {
-        wide[i] = static_cast<Wide>(static_cast<middle>(load_unaligned<stored>(advance(values.data, i * sizeof(stored)))));
+        wide[i] =
+            static_cast<Wide>(static_cast<middle>(load_unaligned<stored>(advance(values.data, i * sizeof(stored)))));
       }
     }
   });
@@ -125,7 +126,9 @@ bool sum(const weighted_sum& work, dtype type, std::size_t from = 0) noexcept {
   bool non_finite = false;
   for (std::size_t first = from; first < work.count; first += block_length) {
     const std::size_t length = std::min(block_length, work.count - first);
-    const auto part = [&](const void* data) { return slice{const_cast<void*>(data), work.count, type}.part(first, length); };
+    const auto part = [&](const void* data) {
+      return slice{const_cast<void*>(data), work.count, type}.part(first, length);
+    };
     block<Wide> total;
     total.fill(Wide{-0.0F});
     for (const reduce_source& source : work.sources) {
@@ -184,7 +187,8 @@ void fold_sources(const weighted_sum& work, Combine combine) noexcept {
       const block<T> values = load_block<T>(work.sources[s].data, first, length);
       for (std::size_t i = 0; i < block_length; ++i) result[i] = combine(result[i], values[i]);
     }
-    for (void* target : work.targets) std::memcpy(advance(target, first * sizeof(T)), result.data(), length * sizeof(T));
+    for (void* target : work.targets)
+      std::memcpy(advance(target, first * sizeof(T)), result.data(), length * sizeof(T));
   }
 }
 
@@ -201,7 +205,8 @@ void extreme(const weighted_sum& work, dtype type, reduce_op op) noexcept {
     fold_sources<Bits>(work, [&](Bits a, Bits b) { return rank_of(b) > rank_of(a) ? b : a; });
   } else {
     const auto flip = static_cast<Bits>(reverse ^ (type == integer_dtype(sizeof(Bits), true) ? sign : Bits{0}));
-    fold_sources<Bits>(work, [flip](Bits a, Bits b) { return static_cast<Bits>(b ^ flip) > static_cast<Bits>(a ^ flip) ? b : a; });
+    fold_sources<Bits>(
+        work, [flip](Bits a, Bits b) { return static_cast<Bits>(b ^ flip) > static_cast<Bits>(a ^ flip) ? b : a; });
   }
 }
 

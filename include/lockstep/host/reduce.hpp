@@ -109,7 +109,8 @@ inline bool convert_elements(const conversion& work, bool check = false) noexcep
     const conversion strides = part(0, done);
     non_finite = avx2::visit(work.from.type, [&](auto from) {
       using source = decltype(from);
-      return avx2::visit(work.to.type, [&](auto to) { return avx2::convert<source::value, decltype(to)::value>(strides); });
+      return avx2::visit(work.to.type,
+                         [&](auto to) { return avx2::convert<source::value, decltype(to)::value>(strides); });
     });
   }
 #endif

@@ -35,7 +35,8 @@ inline void require_same_layout(const bound_model& model) {
     if (gradient.data() == nullptr || gradient.dimensions() != value.dimensions()) continue;
     for (std::size_t i = 0; i < value.dimensions(); ++i) {
       if (value.extent(i) > 1 && value.extent(i) == gradient.extent(i) && value.stride(i) != gradient.stride(i)) {
-        model.refuse(entry, concat("is ", describe(value), ", but its gradient is ", describe(gradient), "; give both one layout"));
+        model.refuse(entry, concat("is ", describe(value), ", but its gradient is ", describe(gradient),
+                                   "; give both one layout"));
       }
     }
   }
@@ -63,16 +64,19 @@ void require_agreement(const communicator<Transport>& world, const std::string& 
     std::string text = lines;
     text.resize(all[2 * rank + 1]);
     const tensor_view bytes = host_view(text.data(), text.size(), dtype::u8);
-    run_bridged(world, link.stream(), bytes, bytes, [&](slice data, slice) { link.broadcast(context, data, static_cast<int>(rank)); });
+    run_bridged(world, link.stream(), bytes, bytes,
+                [&](slice data, slice) { link.broadcast(context, data, static_cast<int>(rank)); });
     return text;
   };
   const std::string usual = lines_of(0);
   const std::string differing = lines_of(odd);
   std::size_t at = 0;
-  while (std::string_view(&usual[at]) == std::string_view(&differing[at])) at += std::string_view(&usual[at]).size() + 1;
-  link.monitor().raise(error(error_kind::mismatch, global_rank(static_cast<int>(odd)),
-                             concat("has ", &differing[at], ", where rank 0 has ", &usual[at],
-                                    "; every rank must add the same tensors in the same order, with the same options")));
+  while (std::string_view(&usual[at]) == std::string_view(&differing[at]))
+    at += std::string_view(&usual[at]).size() + 1;
+  link.monitor().raise(
+      error(error_kind::mismatch, global_rank(static_cast<int>(odd)),
+            concat("has ", &differing[at], ", where rank 0 has ", &usual[at],
+                   "; every rank must add the same tensors in the same order, with the same options")));
 }
 
 }  // namespace lockstep::detail

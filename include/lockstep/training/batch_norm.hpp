@@ -83,7 +83,8 @@ class shared_batch_norm {
       device.store(own, &samples, sizeof samples);
       device.pack(moments, {own + 1, 2 * channels_, dtype::f64}, nullptr, detail::pack_mode::assign);
       const detail::slice all{rows(), ranks() * row_length(), dtype::f64};
-      link().all_gather({detail::purpose::batch_norm, call.site}, own, all, detail::strided(row_length(), link().size(), all.count, offsets_));
+      link().all_gather({detail::purpose::batch_norm, call.site}, own, all,
+                        detail::strided(row_length(), link().size(), all.count, offsets_));
       device.run_each(channels_, detail::merge_moments_program{rows(), merged(), ranks(), channels_});
       device.unpack({merged() + 1, 2 * channels_, dtype::f64}, moments, {});
     });
@@ -111,7 +112,8 @@ class shared_batch_norm {
   double total_count(options call = {}) const {
     require_forward("total_count");
     double count = 0;
-    link().device().enqueue(call.stream.value_or(link().stream()), [&] { link().device().load(&count, merged(), sizeof count); });
+    link().device().enqueue(call.stream.value_or(link().stream()),
+                            [&] { link().device().load(&count, merged(), sizeof count); });
     return count;
   }
 
@@ -128,10 +130,10 @@ class shared_batch_norm {
   }
 
   detail::slice checked(const tensor_view& view) const {
-    if (view.size() != channels_ || !detail::is_floating(view.type()) || view.memory() != device_type::kind || view.read_only() ||
-        view.data() == nullptr) {
-      link().refuse("shared_batch_norm got ", detail::describe(view), " in ", detail::describe(view.memory()), "; pass ", channels_,
-                    " writable floating elements in ", detail::describe(device_type::kind));
+    if (view.size() != channels_ || !detail::is_floating(view.type()) || view.memory() != device_type::kind ||
+        view.read_only() || view.data() == nullptr) {
+      link().refuse("shared_batch_norm got ", detail::describe(view), " in ", detail::describe(view.memory()),
+                    "; pass ", channels_, " writable floating elements in ", detail::describe(device_type::kind));
     }
     return detail::slice_of(view);
   }

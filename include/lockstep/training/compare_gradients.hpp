@@ -31,7 +31,8 @@ gradient_comparison compare_with_one_rank(data_parallel<Transport>& replica, Who
   auto& device = link.device();
   const detail::bound_model& model = state.bound->model();
   state.bound->reducer().require_idle("compare_with_one_rank");
-  if (!state.has_result) link.refuse("`compare_with_one_rank` works on a step's result; call it after `synchronize` or `finish`");
+  if (!state.has_result)
+    link.refuse("`compare_with_one_rank` works on a step's result; call it after `synchronize` or `finish`");
 
   const auto copy_gradients = [&] {
     std::vector<std::vector<std::byte>> copies(model.size());
@@ -48,7 +49,8 @@ gradient_comparison compare_with_one_rank(data_parallel<Transport>& replica, Who
       const detail::slice gradient = model.gradient(index);
       if (gradient.data == nullptr) continue;
       auto pinned = device.allocate_host(gradient.bytes());
-      detail::convert_elements({{copies[index].empty() ? nullptr : const_cast<std::byte*>(copies[index].data()), gradient.count, gradient.type},
+      detail::convert_elements({{copies[index].empty() ? nullptr : const_cast<std::byte*>(copies[index].data()),
+                                 gradient.count, gradient.type},
                                 {pinned.data(), gradient.count, gradient.type}});
       device.enqueue(state.step_stream, [&] { device.copy(gradient.data, pinned.data(), gradient.bytes()); });
       device.wait();
@@ -88,7 +90,8 @@ gradient_comparison compare_with_one_rank(data_parallel<Transport>& replica, Who
     if (detail::is_finite(of.difference) && of.difference == 0) continue;
     const bool comparable = detail::is_finite(of.difference) && of.alone != 0;
     const double relative = comparable ? std::sqrt(of.difference / of.alone) : 1e300;
-    if (relative > worst.relative_error) worst = {relative, model.entry(index).name, comparable ? std::sqrt(of.distributed / of.alone) : 0};
+    if (relative > worst.relative_error)
+      worst = {relative, model.entry(index).name, comparable ? std::sqrt(of.distributed / of.alone) : 0};
   }
   return worst;
 }

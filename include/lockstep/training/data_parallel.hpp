@@ -33,7 +33,8 @@ template <class Transport>
 struct training_state final : step_reader {
   using stream_type = typename Transport::device_type::stream_type;
 
-  training_state(const communicator<Transport>& ranks, data_parallel_options chosen) : world(ranks), options(std::move(chosen)) {}
+  training_state(const communicator<Transport>& ranks, data_parallel_options chosen)
+      : world(ranks), options(std::move(chosen)) {}
 
   void require_latest(std::uint64_t step) const {
     if (step != latest_step) {
@@ -48,7 +49,8 @@ struct training_state final : step_reader {
 
   bool was_used(std::uint64_t step, std::size_t parameter) override {
     require_latest(step);
-    if (parameter >= bound->model().size()) channel_of(world).refuse("`unused` got slot ", parameter, " of ", bound->model().size());
+    if (parameter >= bound->model().size())
+      channel_of(world).refuse("`unused` got slot ", parameter, " of ", bound->model().size());
     return bound->reducer().tally().was_used(parameter, step_stream);
   }
 
@@ -87,7 +89,8 @@ class data_parallel {
 
  public:
   /// Checks that all ranks have the same parameters, and gives each rank 0's weights and buffers. Blocks.
-  data_parallel(const communicator<Transport>& world, parameters list, data_parallel_options chosen = {}, options call = {})
+  data_parallel(const communicator<Transport>& world, parameters list, data_parallel_options chosen = {},
+                options call = {})
       : state_(std::make_unique<detail::training_state<Transport>>(world, std::move(chosen))) {
     bind(std::move(list), state_->options, call);
   }
@@ -137,8 +140,8 @@ class data_parallel {
     if (count == 0) link().refuse("`leaves` needs reproducible mode; set data_parallel_options::leaves");
     state_->leaves.clear();
     for (std::size_t index = reducer().first_leaf(); index < reducer().end_leaf(); ++index) {
-      state_->leaves.push_back(
-          {index, detail::share_begin(global_batch_size, index, count), detail::share_begin(global_batch_size, index + 1, count)});
+      state_->leaves.push_back({index, detail::share_begin(global_batch_size, index, count),
+                                detail::share_begin(global_batch_size, index + 1, count)});
     }
     return state_->leaves;
   }
@@ -166,7 +169,9 @@ class data_parallel {
   /// `shard_optimizer`, a step leaves the rest of the gradients undefined. Local; changes in `rebind`.
   const std::vector<shard>& shards() const noexcept { return state_->bound->shards(); }
   /// The elements in all of `shards`.
-  std::size_t shard_size() const noexcept { return shards().empty() ? 0 : shards().back().state_offset + shards().back().size; }
+  std::size_t shard_size() const noexcept {
+    return shards().empty() ? 0 : shards().back().state_offset + shards().back().size;
+  }
 
   /// After updating `shards`, gives every rank all the weights. Does nothing without `shard_optimizer`.
   void gather_weights(options call = {}) {
@@ -208,9 +213,11 @@ class data_parallel {
   stream_type stream_of(options call) const noexcept { return call.stream.value_or(link().stream()); }
 
   void bind(parameters list, const data_parallel_options& chosen, options call) {
-    state_->bound = std::make_unique<detail::replica<Transport>>(state_->world, std::move(list), chosen, stream_of(call), call.site);
+    state_->bound = std::make_unique<detail::replica<Transport>>(state_->world, std::move(list), chosen,
+                                                                 stream_of(call), call.site);
     ++state_->bindings;
-    state_->watch.bind(state_->bound->model(), reducer(), chosen.shard_optimizer, chosen.leaves == 0 && chosen.wire_type.value_or(dtype::f32) == dtype::f32, stream_of(call));
+    state_->watch.bind(state_->bound->model(), reducer(), chosen.shard_optimizer,
+                       chosen.leaves == 0 && chosen.wire_type.value_or(dtype::f32) == dtype::f32, stream_of(call));
     link().check();
     forget_step();
   }
@@ -235,7 +242,8 @@ class data_parallel {
 
   void measure(const char* name, double limit, options call) {
     reducer().require_idle(name);
-    if (!state_->has_result) link().refuse("`", name, "` works on a step's result; call it after `synchronize` or `finish`");
+    if (!state_->has_result)
+      link().refuse("`", name, "` works on a step's result; call it after `synchronize` or `finish`");
     state_->bound->clip(limit, stream_of(call), call.site);
     state_->has_norm = true;
   }
@@ -252,7 +260,8 @@ training_state<Transport>& state_of(const data_parallel<Transport>& trainer) noe
 
 /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
 template <class Transport>
-step_result step_replayed(data_parallel<Transport>& trainer, typename Transport::device_type::stream_type stream, call_site site = {}) {
+step_result step_replayed(data_parallel<Transport>& trainer, typename Transport::device_type::stream_type stream,
+                          call_site site = {}) {
   training_state<Transport>& state = state_of(trainer);
   state.bound->reducer().tally().forget();
   state.step_stream = stream;

@@ -51,7 +51,8 @@ class loss_scaler {
   void restore(const loss_scaler_state& saved) {
     if (!detail::is_finite(saved.scale) || saved.scale < options_.floor || saved.scale > ceiling) {
       throw error(error_kind::usage,
-                  detail::concat("a loss scale of ", saved.scale, " is out of range; give one from the floor, ", options_.floor, ", to 2^64"));
+                  detail::concat("a loss scale of ", saved.scale, " is out of range; give one from the floor, ",
+                                 options_.floor, ", to 2^64"));
     }
     state_ = saved;
   }

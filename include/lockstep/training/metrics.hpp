@@ -29,7 +29,9 @@ class mean_metric {
   double sum() const noexcept { return totals_[0].value(); }
   double count() const noexcept { return totals_[1].value(); }
   /// NaN if nothing was added.
-  double mean() const noexcept { return count() == 0 ? detail::bit_cast<double>(std::uint64_t{0x7ff8000000000000U}) : sum() / count(); }
+  double mean() const noexcept {
+    return count() == 0 ? detail::bit_cast<double>(std::uint64_t{0x7ff8000000000000U}) : sum() / count();
+  }
 
   /// A copy that holds what all ranks added. Every rank must call it, and it blocks.
   template <class Transport>

@@ -47,16 +47,19 @@ inline std::size_t bucket_bytes_for(const data_parallel_options& options, memory
 
 inline void require_valid(const data_parallel_options& options, global_rank rank, int ranks) {
   if (options.wire_type && (!is_floating(*options.wire_type) || options.wire_type == dtype::f64)) {
-    throw error(error_kind::usage, rank, concat("wire_type is ", name_of(*options.wire_type), "; choose fp32, fp16 or bf16"));
+    throw error(error_kind::usage, rank,
+                concat("wire_type is ", name_of(*options.wire_type), "; choose fp32, fp16 or bf16"));
   }
   const std::size_t leaves = options.leaves;
   if (leaves == 0) return;
   if ((leaves & (leaves - 1)) != 0 || leaves > 4096) {
-    throw error(error_kind::usage, rank, concat("reproducible mode got ", leaves, " leaves; choose a power of two up to 4096"));
+    throw error(error_kind::usage, rank,
+                concat("reproducible mode got ", leaves, " leaves; choose a power of two up to 4096"));
   }
   if (leaves < static_cast<std::size_t>(ranks)) {
-    throw error(error_kind::usage, rank,
-                concat("reproducible mode has ", leaves, " leaves for ", ranks, " ranks; use more leaves, or fewer ranks"));
+    throw error(
+        error_kind::usage, rank,
+        concat("reproducible mode has ", leaves, " leaves for ", ranks, " ranks; use more leaves, or fewer ranks"));
   }
   if (options.wire_type && options.wire_type != dtype::f32) {
     throw error(error_kind::usage, rank, "reproducible mode moves its sums in full precision; leave wire_type out");
@@ -64,7 +67,8 @@ inline void require_valid(const data_parallel_options& options, global_rank rank
 }
 
 /// Every parameter once: those of `options.order`, then the rest in reverse.
-inline std::vector<std::size_t> ready_order(const data_parallel_options& options, std::size_t parameters, global_rank rank) {
+inline std::vector<std::size_t> ready_order(const data_parallel_options& options, std::size_t parameters,
+                                            global_rank rank) {
   std::vector<std::size_t> order;
   std::vector<bool> listed(parameters);
   const auto list = [&](std::size_t index) {
@@ -73,7 +77,8 @@ inline std::vector<std::size_t> ready_order(const data_parallel_options& options
   };
   for (const slot each : options.order) {
     if (each.index() >= parameters) {
-      throw error(error_kind::usage, rank, concat("`order` names slot ", each.index(), " of ", parameters, "; use slots from `add`"));
+      throw error(error_kind::usage, rank,
+                  concat("`order` names slot ", each.index(), " of ", parameters, "; use slots from `add`"));
     }
     list(each.index());
   }

@@ -48,21 +48,23 @@ class replica {
   using stream_type = typename device_type::stream_type;
 
   /// Collective. Checks that the ranks agree, and copies rank 0's weights and buffers.
-  replica(const communicator<Transport>& world, parameters list, const data_parallel_options& options, stream_type stream,
-          call_site site)
+  replica(const communicator<Transport>& world, parameters list, const data_parallel_options& options,
+          stream_type stream, call_site site)
       : link_(channel_of(world)),
         model_(std::move(list), world.rank(), device_type::kind),
         plan_(agreed_plan(world, options, site)),
         is_sharded_(options.shard_optimizer && link_.size() > 1),
         // Reproducible mode keeps whole gradients, so that the norm adds them in one order.
         scatters_(is_sharded_ && options.leaves == 0),
-        buffer_plan_(plan_buckets(model_.buffers(), reverse_order(model_.buffers().size()), bucket_bytes_for(options, device_type::kind))),
+        buffer_plan_(plan_buckets(model_.buffers(), reverse_order(model_.buffers().size()),
+                                  bucket_bytes_for(options, device_type::kind))),
         reducer_(link_, model_, plan_, {options.wire_type, scatters_, options.leaves}),
         check_(link_, model_, options.replica_check) {
     deal_shards();
     if (link_.size() == 1) return;
     model_.current_values(tensors_);
-    for_each_bucket(plan_, stream, [&](std::size_t) { reducer_.exchange().broadcast({purpose::set_up, site}, slices_); });
+    for_each_bucket(plan_, stream,
+                    [&](std::size_t) { reducer_.exchange().broadcast({purpose::set_up, site}, slices_); });
     synchronize_buffers(buffer_mode::copy, stream, site);
   }
 
@@ -102,7 +104,8 @@ class replica {
     step_numbers* const numbers = reducer_.tally().numbers();
     device.enqueue(stream, [&] {
       device.sum_of_squares(slices_, &numbers->squares);
-      if (scatters_) link_.all_reduce({purpose::gradient_norm, site}, {&numbers->squares, 1, dtype::f64}, reduce_op::sum);
+      if (scatters_)
+        link_.all_reduce({purpose::gradient_norm, site}, {&numbers->squares, 1, dtype::f64}, reduce_op::sum);
       device.run(clip_program{numbers, limit});
       device.scale(slices_, &numbers->factor);
     });
@@ -123,7 +126,8 @@ class replica {
   }
 
  private:
-  bucket_plan agreed_plan(const communicator<Transport>& world, const data_parallel_options& options, call_site site) const {
+  bucket_plan agreed_plan(const communicator<Transport>& world, const data_parallel_options& options,
+                          call_site site) const {
     require_valid(options, world.rank(), world.size());
     require_same_layout(model_);
     const std::vector<std::size_t> order = ready_order(options, model_.size(), world.rank());
@@ -172,7 +176,8 @@ class replica {
     const auto add = [&](std::size_t index, std::size_t offset, std::size_t size) {
       // A gradient that nobody used may hold anything. It keeps its place, so all ranks add in one order.
       const slice gradient = model_.gradient(index);
-      const bool counts = gradient.data != nullptr && (reducer_.was_used_here(index) || reducer_.tally().was_used(index, stream));
+      const bool counts =
+          gradient.data != nullptr && (reducer_.was_used_here(index) || reducer_.tally().was_used(index, stream));
       slices_.push_back(counts ? gradient.part(offset, size) : slice{nullptr, size, gradient.type});
     };
     if (scatters_) {

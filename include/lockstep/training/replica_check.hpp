@@ -69,10 +69,11 @@ class replica_check {
       if (drifted++ == 0) first = index;
     }
     if (drifted == 0) return;
-    const error drift(error_kind::mismatch, global_rank(link_.rank()),
-                      concat("parameter '", model_.entry(first).name, "'", drifted > 1 ? concat(" (and ", drifted - 1, " more)") : "",
-                             " differs from rank 0's by step ", step,
-                             "; apply the same update on every rank, and call `rebind` after changing weights by hand"));
+    const error drift(
+        error_kind::mismatch, global_rank(link_.rank()),
+        concat("parameter '", model_.entry(first).name, "'", drifted > 1 ? concat(" (and ", drifted - 1, " more)") : "",
+               " differs from rank 0's by step ", step,
+               "; apply the same update on every rank, and call `rebind` after changing weights by hand"));
     if (action_ == on_drift::fail) link_.monitor().raise(drift);
     link_.monitor().warn(drift.what());
   }

@@ -15,7 +15,8 @@ namespace lockstep {
 template <class Transport>
 std::uint64_t shared_seed(const communicator<Transport>& world, call_site site = call_site::here()) {
   const auto now = static_cast<std::uint64_t>(std::chrono::system_clock::now().time_since_epoch().count());
-  return world.broadcast_value(derive_seed(now, static_cast<std::uint64_t>(::getpid())), global_rank(0), {site.file, site.line});
+  return world.broadcast_value(derive_seed(now, static_cast<std::uint64_t>(::getpid())), global_rank(0),
+                               {site.file, site.line});
 }
 
 }  // namespace lockstep

@@ -31,7 +31,8 @@ class heap {
     while (gap != free_.end() && gap->second < bytes) ++gap;
     if (gap == free_.end()) gap = grow(bytes);
     const auto [place, available] = *gap;
-    const std::uint64_t file_offset = segment_->block(rank_).chunks[chunk_of(place)].file_offset + (place & offset_mask);
+    const std::uint64_t file_offset =
+        segment_->block(rank_).chunks[chunk_of(place)].file_offset + (place & offset_mask);
     if (!segment::commit(segment_->file(), file_offset, bytes)) refuse();
     if (available > bytes) free_.emplace(place + bytes, available - bytes);
     free_.erase(gap);
@@ -83,7 +84,9 @@ class heap {
  private:
   static constexpr std::uint64_t offset_mask = (std::uint64_t{1} << 48U) - 1;
 
-  static std::size_t padded(std::size_t bytes) noexcept { return round_up<std::size_t>(std::max<std::size_t>(bytes, 1), 128); }
+  static std::size_t padded(std::size_t bytes) noexcept {
+    return round_up<std::size_t>(std::max<std::size_t>(bytes, 1), 128);
+  }
   static location start_of(std::size_t chunk) noexcept { return std::uint64_t{chunk + 1} << 48U; }
   static std::size_t chunk_of(location place) noexcept { return (place >> 48U) - 1; }
 
@@ -102,8 +105,8 @@ class heap {
     if (index == max_heap_chunks) throw std::bad_alloc();
     // A chunk costs only addresses until it is allocated from, and growing by half bounds their number.
     const std::size_t bytes = round_up(std::max({least, 16 * huge_page, mapped_bytes_ / 2}), huge_page);
-    const heap_chunk chunk{round_up(segment_->control_bytes(), huge_page) + segment_->header().heap_bytes.fetch_add(bytes),
-                           bytes};
+    const heap_chunk chunk{
+        round_up(segment_->control_bytes(), huge_page) + segment_->header().heap_bytes.fetch_add(bytes), bytes};
     own_[index] = map(chunk);
     segment_->block(rank_).chunks[index] = chunk;
     mapped_bytes_ += bytes;

@@ -23,8 +23,8 @@ LOCKSTEP_DETAIL_COLD inline void raise_uneven_pair(rounds& peers, const call& ma
     for (int to = 0; to < peers.size(); ++to) {
       if (from == to || counts_of(from, to).sent == counts_of(to, from).expected) continue;
       peers.monitor().raise(error(error_kind::mismatch, global_rank(from),
-                                  concat("sends ", counts_of(from, to).sent, " elements to rank ", to, ", which expects ",
-                                         counts_of(to, from).expected, ", in ", describe(made),
+                                  concat("sends ", counts_of(from, to).sent, " elements to rank ", to,
+                                         ", which expects ", counts_of(to, from).expected, ", in ", describe(made),
                                          "; each pair of ranks must agree on its count")));
     }
   }
@@ -71,7 +71,8 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
 
 /// An empty message is one empty piece, so that both sides still meet.
 inline std::uint32_t message_pieces(const slice& data) noexcept {
-  return static_cast<std::uint32_t>(std::max<std::size_t>(1, divide_rounding_up(data.bytes(), segment::message_piece_bytes)));
+  return static_cast<std::uint32_t>(
+      std::max<std::size_t>(1, divide_rounding_up(data.bytes(), segment::message_piece_bytes)));
 }
 
 inline slice message_piece(const slice& data, std::uint32_t piece) noexcept {
@@ -101,8 +102,8 @@ inline void receive(rounds& peers, const call& made, slice in) {
   peers.wait().until(message.receiver, [me](std::uint32_t receiver) { return receiver == me + 1; });
   if (message.signature.count != in.count || message.signature.type != in.type) {
     peers.monitor().raise(error(error_kind::mismatch, global_rank(sender),
-                                concat("called ", describe(message.signature), ", but rank ", me, " called ", describe(made),
-                                       "; both sides must give the same size and dtype")));
+                                concat("called ", describe(message.signature), ", but rank ", me, " called ",
+                                       describe(made), "; both sides must give the same size and dtype")));
   }
   message.receiver.value.store(0, std::memory_order_relaxed);
   for (std::uint32_t piece = 0; piece < message_pieces(in); ++piece) {

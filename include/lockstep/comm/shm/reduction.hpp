@@ -22,9 +22,9 @@ struct reduction_request {
   std::optional<partition> owners;  ///< Even shares if absent.
   bool reduces = true;
   bool gathers = true;
-  double scale = 1;          ///< This rank's weight in a floating sum.
+  double scale = 1;            ///< This rank's weight in a floating sum.
   void* own_result = nullptr;  ///< Where the owned range goes, if not back to `data`.
-  bool check = false;        ///< Whether to look for non-finite results.
+  bool check = false;          ///< Whether to look for non-finite results.
 };
 
 class reduction {
@@ -141,7 +141,8 @@ class reduction {
   std::byte* address_at(std::size_t peer, std::size_t index, std::size_t offset) const {
     if (peer == me_) return request_->data[index].at(offset);
     const std::uint64_t note = mail(peer).note;
-    const location place = note == table_in_outbox ? load_unaligned<location>(inbox(peer) + index * sizeof place) : note;
+    const location place =
+        note == table_in_outbox ? load_unaligned<location>(inbox(peer) + index * sizeof place) : note;
     std::byte* start = heap_ != nullptr ? heap_->resolve(static_cast<int>(peer), place) : bit_cast<std::byte*>(place);
     return start + offset * width_;
   }
@@ -164,20 +165,23 @@ class reduction {
 
   bool reduce_directly() {
     bool non_finite = false;
-    for_each_piece(begin_of(me_), end_of(me_), [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-      for (std::size_t peer = 0; peer < size_; ++peer) sources_[peer].data = targets_[peer] = address_at(peer, index, offset);
-      if (!request_->gathers) targets_[0] = result_address(index, offset, place);
-      non_finite |= reduce_into(request_->gathers ? size_ : 1, count);
-    });
+    for_each_piece(begin_of(me_), end_of(me_),
+                   [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+                     for (std::size_t peer = 0; peer < size_; ++peer)
+                       sources_[peer].data = targets_[peer] = address_at(peer, index, offset);
+                     if (!request_->gathers) targets_[0] = result_address(index, offset, place);
+                     non_finite |= reduce_into(request_->gathers ? size_ : 1, count);
+                   });
     return non_finite;
   }
 
   void gather_directly() const {
     for (std::size_t step = 1; step < size_; ++step) {
       const std::size_t peer = (me_ + step) % size_;
-      for_each_piece(begin_of(peer), end_of(peer), [&](std::size_t index, std::size_t offset, std::size_t, std::size_t count) {
-        copy_bytes(request_->data[index].at(offset), address_at(peer, index, offset), count * width_);
-      });
+      for_each_piece(begin_of(peer), end_of(peer),
+                     [&](std::size_t index, std::size_t offset, std::size_t, std::size_t count) {
+                       copy_bytes(request_->data[index].at(offset), address_at(peer, index, offset), count * width_);
+                     });
     }
   }
 
@@ -212,9 +216,10 @@ class reduction {
   }
 
   void stage(range part, std::byte* to) const noexcept {
-    for_each_piece(part.first, part.second, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-      copy_in_cache(to + place * width_, request_->data[index].at(offset), count * width_);
-    });
+    for_each_piece(part.first, part.second,
+                   [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+                     copy_in_cache(to + place * width_, request_->data[index].at(offset), count * width_);
+                   });
   }
 
   void stage_piece(std::size_t piece) const noexcept {
@@ -229,7 +234,8 @@ class reduction {
     const std::size_t done = begin - std::min(begin, begin_of(me_));
     bool non_finite = false;
     for_each_piece(begin, end, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-      for (std::size_t peer = 0; peer < size_; ++peer) sources_[peer].data = targets_[peer] = slot(peer) + place * width_;
+      for (std::size_t peer = 0; peer < size_; ++peer)
+        sources_[peer].data = targets_[peer] = slot(peer) + place * width_;
       sources_[me_].data = request_->data[index].at(offset);
       targets_[sends_back ? me_ : 0] = result_address(index, offset, done + place);
       non_finite |= reduce_into(sends_back ? size_ : 1, count);

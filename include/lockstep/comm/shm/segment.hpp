@@ -99,7 +99,9 @@ class segment {
   }
 
   segment(const job& owner, unique_fd file)
-      : file_(std::move(file)), ranks_(static_cast<std::size_t>(owner.size())), map_(file_.get(), 0, control_bytes(ranks_)) {
+      : file_(std::move(file)),
+        ranks_(static_cast<std::size_t>(owner.size())),
+        map_(file_.get(), 0, control_bytes(ranks_)) {
     if (map_.data() == nullptr) fail(owner.rank(), "map");
   }
 
@@ -183,7 +185,8 @@ class segment {
       cell->takers.store(owner.size());
     }
     const auto address = reinterpret_cast<std::uintptr_t>(cell);
-    const std::string sent = state_of(owner).control.broadcast({reinterpret_cast<const char*>(&address), sizeof address});
+    const std::string sent =
+        state_of(owner).control.broadcast({reinterpret_cast<const char*>(&address), sizeof address});
     cell = load_unaligned<offer*>(sent.data());
     cell->takers.load();
     std::shared_ptr<segment> result = cell->shared;

@@ -66,13 +66,16 @@ class shm_transport {
   bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale) {
     return run(made, {inout, parts, true, false, scale, nullptr, true});
   }
-  void all_gather_slices(const call& made, slice_list inout, partition parts) { run(made, {inout, parts, false, true}); }
+  void all_gather_slices(const call& made, slice_list inout, partition parts) {
+    run(made, {inout, parts, false, true});
+  }
 
  private:
   struct link {
     link(job& owner, const std::shared_ptr<shm::segment>& shared)
-        : heap(state_of(owner).ranks_are_threads ? nullptr
-                                                 : std::make_shared<shm::heap>(shared, owner.rank().value(), owner.size())),
+        : heap(state_of(owner).ranks_are_threads
+                   ? nullptr
+                   : std::make_shared<shm::heap>(shared, owner.rank().value(), owner.size())),
           rounds(owner, shared),
           reduction(rounds, heap.get()) {
       state_of(owner).training.transport_bytes = shared->control_bytes() / static_cast<std::size_t>(owner.size());
