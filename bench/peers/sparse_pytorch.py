@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=2)
     flags = parser.parse_args()
 
-    # PyTorch puts large tensors on huge pages when asked, as lockstep's trainer does. The ranks read this as they start.
+    # When asked, PyTorch puts large tensors on huge pages, as lockstep's trainer does. The ranks read this at start.
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     spawn(single_process, (flags,))  # type: ignore[no-untyped-call]
