@@ -23,6 +23,10 @@ def target:
       "MLP epoch / PyTorch DDP": 1.3,
       "MLP epoch / PyTorch, threads": 1,
       "MLP epoch / its products alone": 0.8,
+      "ratings epoch / fastai": 30,
+      "ratings epoch / one rank": 1.3,
+      "sparse step / PyTorch at its best": 6,
+      "sparse step / one rank": 1.5,
       "step on one rank / no library": 0.99,
       "step with the replica check / without": 0.99,
       "compiling a trainer at -O2 / the limit": 1

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "harness.hpp"
 #include "lockstep/comm/host.hpp"
 #include "lockstep/data/batch_sampler.hpp"
 #include "lockstep/job/run.hpp"
@@ -19,11 +20,6 @@ constexpr std::size_t most_indices = 500'000;
 
 double microseconds_since(std::chrono::steady_clock::time_point start) {
   return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
-}
-
-double median(std::vector<double> values) {
-  std::sort(values.begin(), values.end());
-  return values[values.size() / 2];
 }
 
 void check_shuffled(std::vector<std::uint64_t>& indices, std::uint64_t samples) {
@@ -63,7 +59,7 @@ void measure(lockstep::job& job, std::uint64_t samples, bool json) {
   if (world.rank() != 0) return;
   std::printf(json ? "{\"samples\":%llu,\"first_index_us\":%.3f,\"ns_per_index\":%.2f,\"state_bytes\":%zu}\n"
                    : "%llu samples: the first index takes %.3f us and each later one %.2f ns, in %zu bytes\n",
-              static_cast<unsigned long long>(samples), median(first_us), median(later_ns), state_bytes);
+              static_cast<unsigned long long>(samples), bench::median(first_us), bench::median(later_ns), state_bytes);
 }
 
 }  // namespace

@@ -5,14 +5,14 @@ import json
 import time
 from typing import Any
 
+import fastai.callback.schedule  # noqa: F401  (it gives the learner its fit_one_cycle)
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.schedule import fit_one_cycle
 from fastai.collab import CollabDataLoaders, collab_learner
 
 
-class TrainingClock(Callback):  # type: ignore[misc]
+class TrainingClock(Callback):
     """Times each epoch's training without its validation, as lockstep's trainer does."""
 
     order = 100
@@ -40,7 +40,7 @@ def main() -> None:
     batches = CollabDataLoaders.from_df(pd.read_csv(flags.ratings), bs=64, seed=0, device="cpu", num_workers=0)
     learner = collab_learner(batches, n_factors=64, cbs=TrainingClock())
     with learner.no_bar(), learner.no_logging():
-        fit_one_cycle(learner, flags.epochs, 5e-3, wd=0.01)
+        learner.fit_one_cycle(flags.epochs, 5e-3, wd=0.01)
 
 
 if __name__ == "__main__":

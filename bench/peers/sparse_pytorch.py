@@ -1,4 +1,4 @@
-"""A sparse step of the ratings model in PyTorch, on one thread, on several, and under DDP. Prints a JSON line for each.
+"""A sparse step of the ratings model in PyTorch, on one thread, on several, and under DDP. Prints the best as JSON.
 
 The model is one sparse embedding with the bias as its last column, as in lockstep's trainer, and batches are in memory.
 """
@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -47,19 +48,28 @@ def median_step_ms(model: nn.Module, flags: argparse.Namespace, samples: int) ->
     return 1000 * statistics.median(seconds[WARM_UP_STEPS:])
 
 
-def report(ranks: int, threads: int, step_ms: float) -> None:
-    print(json.dumps({"peer": "pytorch", "world_size": ranks, "threads": threads, "step_ms": step_ms}), flush=True)
+def record(folder: Path, ranks: int, threads: int, step_ms: float) -> None:
+    line = {"peer": "pytorch", "world_size": ranks, "threads": threads, "step_ms": step_ms}
+    (folder / f"{ranks}-{threads}.json").write_text(json.dumps(line))
 
 
-def distributed_rank(rank: int, flags: argparse.Namespace, folder: str) -> None:
+def distributed_rank(rank: int, flags: argparse.Namespace, folder: Path) -> None:
     torch.set_num_threads(1)
     torch.manual_seed(rank)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=flags.cores)
     model = nn.parallel.DistributedDataParallel(DotBias(flags.users + flags.items))
     step_ms = median_step_ms(model, flags, flags.batch_size // flags.cores)
     if rank == 0:
-        report(flags.cores, 1, step_ms)
+        record(folder, flags.cores, 1, step_ms)
     dist.destroy_process_group()
+
+
+def single_process(_rank: int, flags: argparse.Namespace, folder: Path) -> None:
+    torch.manual_seed(0)
+    model = DotBias(flags.users + flags.items)
+    for threads in sorted({1, flags.cores}):
+        torch.set_num_threads(threads)
+        record(folder, 1, threads, median_step_ms(model, flags, flags.batch_size))
 
 
 def main() -> None:
@@ -71,20 +81,19 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=2)
     flags = parser.parse_args()
 
+<<<<<<< Updated upstream
     # When asked, PyTorch puts large tensors on huge pages, as lockstep's trainer does. The ranks read this at start.
+=======
+    # PyTorch puts large tensors on huge pages when asked, as lockstep's trainer does. It reads this as it starts.
+>>>>>>> Stashed changes
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    spawn(single_process, (flags,))  # type: ignore[no-untyped-call]
-    with tempfile.TemporaryDirectory() as folder:
-        spawn(distributed_rank, (flags, folder), nprocs=flags.cores)  # type: ignore[no-untyped-call]
-
-
-def single_process(_rank: int, flags: argparse.Namespace) -> None:
-    torch.manual_seed(0)
-    model = DotBias(flags.users + flags.items)
-    for threads in sorted({1, flags.cores}):
-        torch.set_num_threads(threads)
-        report(1, threads, median_step_ms(model, flags, flags.batch_size))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        spawn(single_process, (flags, folder))
+        spawn(distributed_rank, (flags, folder), nprocs=flags.cores)
+        lines = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
+    print(json.dumps(min(lines, key=lambda line: line["step_ms"]) | {"tried": lines}))
 
 
 if __name__ == "__main__":
