@@ -1,44 +1,15 @@
 #!/bin/bash
-# Makes two hosts out of network namespaces, joined by one link, and runs jobs across them. Nothing outside the
-# namespaces is touched.
+# Runs jobs across two hosts that are network namespaces.
 # Usage: two_hosts.sh MPI_SCENARIO [TRAINER ARGUMENTS...]
 # With a trainer, it also checks that two hosts save the very weights that one host does.
 set -euo pipefail
 
-if [ -z "${TWO_HOSTS_INSIDE:-}" ]; then
-  for flags in -nu -rnu; do
-    if unshare "$flags" ip link add name one type veth peer name two 2>/dev/null; then
-      TWO_HOSTS_INSIDE=1 exec unshare "$flags" "$0" "$@"
-    fi
-  done
-  echo "skipped: needs iproute2, and the privilege to make network namespaces"
-  exit 77
-fi
+# shellcheck source=tests/support/two_hosts.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../support/two_hosts.sh"
 
 scenario=$(realpath "$1")
 shift
-work=$(mktemp -d)
-unshare -nu sleep 3600 &
-other=$!
-trap 'kill "$other"; rm -rf "$work"' EXIT
-while [ "$(readlink "/proc/$other/ns/net")" = "$(readlink /proc/self/ns/net)" ]; do sleep 0.01; done
-
-on_other() { nsenter -t "$other" -n -u "$@"; }
-ip link add wire type veth peer name wire netns "$other"
-hostname first
-on_other hostname second
-set_up() { echo "ip link set lo up && ip addr add $1/24 dev wire && ip link set wire up"; }
-sh -c "$(set_up 192.0.2.1)"
-on_other sh -c "$(set_up 192.0.2.2)"
-
-# Stands in for ssh: mpirun gives it a host, then a command.
-printf '#!/bin/sh\nshift\nexec nsenter -t %s -n -u sh -c "$*"\n' "$other" >"$work/enter"
-chmod +x "$work/enter"
-export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
-across() {
-  timeout -k 5 120 mpirun.openmpi --mca plm_rsh_agent "$work/enter" --mca btl self,vader,tcp --mca mpi_yield_when_idle 1 \
-    --mca rtc ^hwloc --bind-to none --host 192.0.2.1:2,192.0.2.2:1 -n 3 "$@"
-}
+across() { mpirun_across --host 192.0.2.1:2,192.0.2.2:1 -n 3 "$@"; }
 
 expect() {
   local log=$1 text
