@@ -38,6 +38,7 @@ class training {
     trainer::run_epochs(world_.job(), settings_.shared, model_.training_samples(), state, hooks);
     world_.check();
     save_network(world_.job(), settings_, model_);
+    trainer::say(world_.job(), settings_.shared, replica_.report().summary());
   }
 
  private:
@@ -137,11 +138,16 @@ class training {
       if (!usable) return;
     }
     if (settings_.clip_norm > 0) replica_.clip_norm(settings_.clip_norm);
+    update_weights();
+    replica_.gather_weights();
+  }
+
+  void update_weights() {
+    const lockstep::timed_section timed(world_, lockstep::activity::optimizer);
     optimizer_.begin_step();
     for (const lockstep::shard& part : replica_.shards()) {
       optimizer_.update(model_.parameters()[part.parameter.index()], part.offset, part.size, part.state_offset);
     }
-    replica_.gather_weights();
   }
 
   trainer::figures evaluate() {

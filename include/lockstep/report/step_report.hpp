@@ -64,10 +64,10 @@ class timed_section {
   using stream_type = typename Transport::device_type::stream_type;
 
   timed_section(const communicator<Transport>& world, activity what, const detail::call_options<stream_type>& call = {})
-      : timer_(detail::state_of(world.job()).timer),
-        stream_(call.stream.value_or(world.stream())),
-        span_(timer_.open(&detail::channel_of(world).clock(),
-                          what == activity::data ? detail::span_kind::data : detail::span_kind::optimizer, &stream_)) {}
+      : timer_(detail::state_of(world.job()).timer), stream_(call.stream.value_or(world.stream())) {
+    span_ = timer_.open(&detail::channel_of(world).clock(),
+                        what == activity::data ? detail::span_kind::data : detail::span_kind::optimizer, &stream_);
+  }
   timed_section(const timed_section&) = delete;
   timed_section& operator=(const timed_section&) = delete;
   ~timed_section() { timer_.close(span_, &stream_); }
@@ -75,7 +75,7 @@ class timed_section {
  private:
   detail::step_timer& timer_;
   stream_type stream_;
-  detail::open_span span_;
+  detail::open_span span_{};
 };
 
 }  // namespace lockstep
