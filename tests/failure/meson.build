@@ -2,8 +2,16 @@ scenario = executable('scenario', 'scenario.cpp', dependencies: test_dep, overri
 
 test('failure small /dev/shm', find_program('small_shm.sh'), args: scenario, suite: ['failure', 'plain'])
 
+# With this, the scripts also compare the weights that the MLP saves.
+short_training = have_examples ? [mlp, '--device', 'cpu', '--max-steps', '5'] : []
+
 foreach launcher : ['torchrun', 'openmpi', 'mpich', 'slurm']
-  test('under ' + launcher, find_program('launchers.sh'), args: [launcher, scenario], suite: ['failure', 'plain'])
+  test(
+    'under ' + launcher,
+    find_program('launchers.sh'),
+    args: [launcher, scenario, short_training],
+    suite: ['failure', 'plain'],
+  )
 endforeach
 
 if not have_launcher

@@ -23,4 +23,4 @@ test(
   suite: ['mpi', 'plain'],
 )
 
-test('mpi two hosts', find_program('two_hosts.sh'), args: mpi_scenario, suite: ['mpi', 'plain'])
+test('mpi two hosts', find_program('two_hosts.sh'), args: [mpi_scenario, short_training], suite: ['mpi', 'plain'])
