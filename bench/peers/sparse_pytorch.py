@@ -81,11 +81,7 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=2)
     flags = parser.parse_args()
 
-<<<<<<< Updated upstream
     # When asked, PyTorch puts large tensors on huge pages, as lockstep's trainer does. The ranks read this at start.
-=======
-    # PyTorch puts large tensors on huge pages when asked, as lockstep's trainer does. It reads this as it starts.
->>>>>>> Stashed changes
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as name:
