@@ -103,7 +103,7 @@ TEST_CASE("a long job keeps a bounded, even sample, and times few of its steps")
   CHECK(device.timeline.size() <= step_record::timeline_capacity);
   CHECK(device.records < steps / 25);
   REQUIRE(samples.size() >= 100);
-  CHECK(samples[samples.size() / 2].step == doctest::Approx(steps / 2).epsilon(0.25));
+  CHECK(samples[samples.size() / 2].step == doctest::Approx(steps / 2.0).epsilon(0.25));
   double total = 0;
   for (const step_sample& each : samples) total += each.total;
   CHECK(total / static_cast<double>(samples.size()) == doctest::Approx(2).epsilon(0.1));

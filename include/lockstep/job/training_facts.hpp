@@ -40,7 +40,7 @@ struct training_facts {
   std::string transport;
   std::string sparse_parameter;
   std::uint64_t transport_bytes = 0;  ///< This rank's share of the transport's own buffers, where that is known.
-  std::string scheduler_file;  ///< Of the thread that set training up.
+  std::string scheduler_file;         ///< Of the thread that set training up.
   clock_readings at_start;
 };
 

@@ -5,7 +5,6 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -77,7 +76,7 @@ std::string_view bytes_of(const Plain* values, std::size_t count) noexcept {
 template <class Plain>
 std::vector<Plain> values_of(std::string_view bytes) {
   std::vector<Plain> values(bytes.size() / sizeof(Plain));
-  if (!values.empty()) std::memcpy(values.data(), bytes.data(), values.size() * sizeof(Plain));
+  if (!values.empty()) bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(Plain));
   return values;
 }
 
