@@ -13,6 +13,6 @@ else
   left_out += {'report': 'no nlohmann/json'}
 endif
 
-# The script `plant` runs its other modes, on an idle machine.
-planted = executable('planted', 'planted.cpp', dependencies: test_dep, override_options: unoptimized)
+# The script `plant` runs its other modes, on an idle machine, and needs it optimised.
+planted = executable('planted', 'planted.cpp', dependencies: test_dep)
 test('report of processes', find_program('processes.sh'), args: planted, suite: ['report', 'plain'])
