@@ -34,6 +34,6 @@ int main(int argc, char** argv) {
     if (flags.given("--accumulate")) {
       throw std::invalid_argument("--reproducible cuts each batch into 8 micro-batches itself; leave out --accumulate");
     }
-    chosen.shared.ranks_divide = lockstep::default_leaves;
+    chosen.shared.ranks_divide = mlp::reproducible_leaves;
   });
 }

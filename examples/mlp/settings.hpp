@@ -10,6 +10,9 @@
 
 namespace mlp {
 
+/// With --reproducible, 1 to this many ranks give the same bits.
+inline constexpr std::size_t reproducible_leaves = 8;
+
 struct settings {
   trainer::options shared;
   std::uint64_t micro_batches = 1;

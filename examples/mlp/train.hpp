@@ -70,7 +70,7 @@ class training {
     lockstep::data_parallel_options options;
     options.shard_optimizer = settings_.shard_optimizer;
     if (settings_.reproducible) {
-      options.leaves = lockstep::default_leaves;
+      options.leaves = reproducible_leaves;
     } else if (settings_.precision == autograd::precision::bf16) {
       options.wire_type = lockstep::dtype::bf16;  // not so fp16: without their loss scale, gradients would underflow
     }

@@ -92,7 +92,8 @@ class constant_model {
   gpu_array<float> weight_{1};
 
  public:
-  lockstep::cuda::data_parallel replica;  // Last, so that it is made after the tensors and destroyed before them.
+  // Last, so that it is made after the tensors and destroyed before them.
+  lockstep::data_parallel<lockstep::cuda::transport> replica;
 };
 
 }  // namespace test

@@ -194,7 +194,7 @@ TEST_CASE_TEMPLATE_DEFINE("reproducible mode gives the same bits at any world an
     Backend::run(ranks, [&](auto& world) {
       for (std::size_t seed = 0; seed < hashes.size(); ++seed) {
         scenario plan(900 + seed);
-        plan.options.leaves = lockstep::default_leaves;
+        plan.options.leaves = 8;
         plan.options.bucket_bytes = 1500 * static_cast<std::size_t>(ranks);
         plan.options.shard_optimizer = ranks % 3 == 1;
         scenario_model net(world, plan);

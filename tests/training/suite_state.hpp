@@ -40,7 +40,7 @@ TEST_CASE_TEMPLATE_DEFINE("buffers are copied or averaged", Backend, buffers) {
     net.list.add_buffer("batches", batches);
     data_parallel replica(world, net.list);
     CHECK(mean.get()[0] == 5);
-    for (const auto mode : {lockstep::buffer_mode::copy, lockstep::buffer_mode::average}) {
+    for (const auto mode : {lockstep::buffer_mode::copy, lockstep::buffer_mode::mean}) {
       mean.set({by_rank(world, 1.0, 3.0)});
       batches.set({by_rank(world, 10.0, 20.0)});
       replica.synchronize_buffers(mode);

@@ -27,14 +27,14 @@ struct loaded_checkpoint {
   int world_size = 0;  ///< Of the job that saved it.
 };
 
-/// Name the state once; then `load` at the start and `save` at will. It borrows the communicator and all that is added,
+/// Name the state once; then `load` at the start and `save` at will. It borrows all that is added,
 /// which must stay where it is. Tensors may be on the host or on the communicator's GPU. Adding does not communicate.
 /// A tensor may be saved whole and loaded in parts, or the reverse. Every rank must see the same folder, and only one
 /// job may use a folder at a time.
 class checkpoint {
  public:
   template <class Transport>
-  checkpoint(communicator<Transport>& world, std::string folder) : team_(world), folder_(std::move(folder)) {
+  checkpoint(const communicator<Transport>& world, std::string folder) : team_(world), folder_(std::move(folder)) {
     while (folder_.size() > 1 && folder_.back() == '/') folder_.pop_back();
   }
 

@@ -16,17 +16,17 @@ namespace lockstep::detail {
 class file_team {
  public:
   template <class Transport>
-  explicit file_team(communicator<Transport>& world)
-      : job_(&world.job()), settle_([&world] {
+  explicit file_team(const communicator<Transport>& world)
+      : job_(&world.job()), settle_([world] {
           world.barrier();
           world.check();
         }) {
     if constexpr (Transport::device_type::kind != memory_kind::host) {
       auto& device = channel_of(world).device();
-      gpu_.download = [&world, &device](void* host_to, const void* from, std::size_t bytes) {
+      gpu_.download = [world, &device](void* host_to, const void* from, std::size_t bytes) {
         device.enqueue(world.stream(), [&] { device.load(host_to, from, bytes); });
       };
-      gpu_.upload = [&world, &device](void* to, const void* host_from, std::size_t bytes) {
+      gpu_.upload = [world, &device](void* to, const void* host_from, std::size_t bytes) {
         device.enqueue(world.stream(), [&] { device.store(to, host_from, bytes); });
         device.wait();
       };

@@ -26,8 +26,8 @@ inline void load_safetensors(const std::string& path, const std::vector<named_vi
 
 /// Rank 0 writes its tensors, which may be on the GPU. Every rank must call it; all block, and all throw if it fails.
 template <class Transport>
-void save_safetensors(communicator<Transport>& world, const std::string& path, const std::vector<named_view>& tensors,
-                      const std::map<std::string, std::string>& metadata = {}) {
+void save_safetensors(const communicator<Transport>& world, const std::string& path,
+                      const std::vector<named_view>& tensors, const std::map<std::string, std::string>& metadata = {}) {
   const detail::file_team team(world);
   team.settle();
   team.all_do([&] {
@@ -38,7 +38,8 @@ void save_safetensors(communicator<Transport>& world, const std::string& path, c
 /// Every rank reads the file into its tensors, which may be on the GPU. Every rank must call it; all block, and all
 /// throw if any fails.
 template <class Transport>
-void load_safetensors(communicator<Transport>& world, const std::string& path, const std::vector<named_view>& tensors) {
+void load_safetensors(const communicator<Transport>& world, const std::string& path,
+                      const std::vector<named_view>& tensors) {
   const detail::file_team team(world);
   team.settle();
   team.all_do([&] { detail::read_safetensors(path, tensors, team.gpu()); });

@@ -11,7 +11,9 @@
 
 namespace lockstep::host {
 
-using communicator = lockstep::communicator<detail::shm_transport>;
+/// Only a template argument, as in `data_parallel<transport>`.
+using transport = detail::shm_transport;
+using communicator = lockstep::communicator<transport>;
 
 /// Every rank must call it, and it blocks until all have. Throws if the job spans hosts.
 inline communicator connect(job& job) { return communicator(job); }

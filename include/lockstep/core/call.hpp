@@ -13,6 +13,8 @@ namespace lockstep {
 /// The mean of integers is their sum divided by the world size, rounded towards zero. Integer sums wrap.
 enum class reduce_op : std::uint8_t { sum, mean, min, max };
 
+namespace detail {
+
 /// Where the user's code made a call. It is a last, defaulted argument that errors quote.
 struct call_site {
   const char* file = "";
@@ -22,8 +24,6 @@ struct call_site {
     return {file, line};
   }
 };
-
-namespace detail {
 
 enum class operation : std::uint8_t {
   barrier,

@@ -6,7 +6,9 @@
 
 namespace lockstep::cuda {
 
-using communicator = lockstep::communicator<detail::nccl_transport>;
+/// Only a template argument, as in `data_parallel<transport>`.
+using transport = detail::nccl_transport;
+using communicator = lockstep::communicator<transport>;
 
 /// Connects the job's ranks over NCCL, a GPU each, and makes this rank's GPU the thread's current one.
 /// Every rank must call it, and it blocks until all have. A world of one does not start NCCL.

@@ -11,8 +11,6 @@
 
 namespace lockstep::cuda {
 
-using data_parallel = lockstep::data_parallel<detail::nccl_transport>;
-
 /// Launches a graph of your own that captured collectives of `world`, in order on the stream. Every rank
 /// must launch its counterpart, with the same `id`. Does not block. Destroy the graph before `world`.
 inline void replay(const communicator& world, cudaGraphExec_t graph, std::uint64_t id = 0,
@@ -34,7 +32,7 @@ inline void replay(const communicator& world, cudaGraphExec_t graph, std::uint64
 
 /// The same for a graph that captured one step of `replica`, since its last `rebind`. Returns that step's result.
 template <class Transport>
-step_result replay(lockstep::data_parallel<Transport>& replica, cudaGraphExec_t graph, std::uint64_t id = 0,
+step_result replay(data_parallel<Transport>& replica, cudaGraphExec_t graph, std::uint64_t id = 0,
                    const detail::call_options<cudaStream_t>& call = {}) {
   const communicator& world = detail::state_of(replica).world;
   detail::state_of(replica).bound->reducer().require_idle("replay");
@@ -49,7 +47,7 @@ class captured_step {
   /// Calls `step()` once, with `stream` capturing, so none of its work runs yet. It makes one step of `replica`
   /// on that stream, which cannot be the default one, and reads no result. Every rank must capture the same.
   template <class Transport, class Step>
-  captured_step(lockstep::data_parallel<Transport>& replica, cudaStream_t stream, Step&& step)
+  captured_step(data_parallel<Transport>& replica, cudaStream_t stream, Step&& step)
       : replica_(&replica), stream_(stream), binding_(detail::state_of(replica).bindings) {
     auto& link = detail::channel_of(detail::state_of(replica).world);
     if (stream == nullptr)
@@ -68,7 +66,7 @@ class captured_step {
   }
 
   /// Runs the step, by default on the stream of its capture. Every rank must call it. Does not block.
-  template <class Replica = data_parallel>
+  template <class Replica = data_parallel<transport>>
   step_result replay(detail::call_options<cudaStream_t> call = {}) const {
     Replica& replica = *replica_;
     auto& state = detail::state_of(replica);
@@ -104,7 +102,7 @@ class captured_step {
     return detail::cuda_owner<cudaGraph_t>(graph);
   }
 
-  data_parallel* replica_;
+  data_parallel<transport>* replica_;
   cudaStream_t stream_;
   std::uint64_t binding_;
   std::uint64_t id_ = 0;

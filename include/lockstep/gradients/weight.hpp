@@ -9,6 +9,9 @@
 #include "lockstep/core/dtype.hpp"
 
 namespace lockstep {
+
+class weight;
+
 namespace detail {
 
 struct weight_data {
@@ -58,13 +61,14 @@ weight_data make_weight(Amount amount, bool is_mean) noexcept {
   return made;
 }
 
+weight weight_from(const weight_data& data) noexcept;
+const weight_data& data_of(const weight& of) noexcept;
+
 }  // namespace detail
 
 /// Make one with `mean_over`, `sum_over` or `end_of_data`.
 class weight {
  public:
-  explicit weight(const detail::weight_data& data) noexcept : data_(data) {}
-
   /// The gradients carry this loss scale, and the step divides by it in the same pass. Leave it out
   /// for fp16 gradients, which would underflow, and divide in the optimizer instead.
   weight with_loss_scale(double scale) const noexcept {
@@ -73,31 +77,37 @@ class weight {
     return result;
   }
 
-  friend const detail::weight_data& data_of(const weight& of) noexcept { return of.data_; }
-
  private:
+  friend weight detail::weight_from(const detail::weight_data&) noexcept;
+  friend const detail::weight_data& detail::data_of(const weight&) noexcept;
+
+  explicit weight(const detail::weight_data& data) noexcept : data_(data) {}
+
   detail::weight_data data_;
 };
+
+inline weight detail::weight_from(const weight_data& data) noexcept { return weight(data); }
+inline const detail::weight_data& detail::data_of(const weight& of) noexcept { return of.data_; }
 
 /// This rank's gradients are the mean over `amount` samples or tokens. `amount` is a number, or a
 /// pointer to one in the device's memory that stays valid until the step is finished and is read in
 /// stream order. At 0 the gradients are ignored, whatever they hold.
 template <class Amount>
 weight mean_over(Amount amount) noexcept {
-  return weight(detail::make_weight(amount, true));
+  return detail::weight_from(detail::make_weight(amount, true));
 }
 
 /// The same, for gradients that are a sum. The step's result is still the mean.
 template <class Amount>
 weight sum_over(Amount amount) noexcept {
-  return weight(detail::make_weight(amount, false));
+  return detail::weight_from(detail::make_weight(amount, false));
 }
 
 /// This rank's stream has run out. It keeps stepping, with weight 0, until the step says that all have.
 inline weight end_of_data() noexcept {
   detail::weight_data made;
   made.has_data = false;
-  return weight(made);
+  return detail::weight_from(made);
 }
 
 }  // namespace lockstep

@@ -6,7 +6,9 @@
 
 namespace lockstep::mpi {
 
-using communicator = lockstep::communicator<detail::mpi_transport>;
+/// Only a template argument, as in `data_parallel<transport>`.
+using transport = detail::mpi_transport;
+using communicator = lockstep::communicator<transport>;
 
 /// Every rank must call it, and it blocks until all have. If the program has not initialised MPI, this does, and
 /// the job finalizes MPI when it ends without a fault. A job of one rank does not touch MPI.

@@ -101,7 +101,7 @@ class shared_batch_norm {
     device_type& device = link().device();
     device.enqueue(call.stream.value_or(link().stream()), [&] {
       const detail::slice flat{rows(), 2 * channels_, dtype::f64};
-      device.run(detail::backward_scales_program{data_of(own), merged(), scales()});
+      device.run(detail::backward_scales_program{detail::data_of(own), merged(), scales()});
       device.pack(sums, flat, scales(), detail::pack_mode::assign);
       link().all_reduce({detail::purpose::batch_norm, call.site}, flat, reduce_op::sum);
       device.unpack(flat, sums, {scales() + 1});

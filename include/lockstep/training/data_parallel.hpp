@@ -98,17 +98,17 @@ class data_parallel {
   /// Replaces each gradient with the weighted mean over all ranks. Call it after backward.
   step_result synchronize(const weight& own, options call = {}) {
     start_step(call);
-    state_->watch.add(data_of(own));
+    state_->watch.add(detail::data_of(own));
     state_->watch.enter_reduction(stream_of(call));
-    reducer().synchronize(data_of(own), stream_of(call), call.site);
+    reducer().synchronize(detail::data_of(own), stream_of(call), call.site);
     return end_step(call);
   }
 
   /// Starts a step whose communication overlaps backward. Call it before backward, and `finish` after.
   void begin(const weight& own, options call = {}) {
     start_step(call);
-    state_->watch.begin(data_of(own));
-    reducer().begin(data_of(own), stream_of(call), call.site);
+    state_->watch.begin(detail::data_of(own));
+    reducer().begin(detail::data_of(own), stream_of(call), call.site);
   }
 
   /// This gradient is final, and must not be touched until `finish`. Local, optional and thread-safe.
@@ -130,8 +130,8 @@ class data_parallel {
   /// overwrite the gradients before the next. The last micro-batch goes to `synchronize` or `begin`
   /// instead. Local: ranks may have different numbers of micro-batches.
   void accumulate(const weight& own, options call = {}) {
-    reducer().accumulate(data_of(own), stream_of(call));
-    state_->watch.add(data_of(own));
+    reducer().accumulate(detail::data_of(own), stream_of(call));
+    state_->watch.add(detail::data_of(own));
   }
 
   /// This rank's leaves of a global batch, in reproducible mode. Local; valid until the next call.
@@ -148,8 +148,8 @@ class data_parallel {
 
   /// Takes the gradients of one leaf alone. Add each of `leaves` in order, then call `finish`. Local.
   void add_leaf(const leaf& added, const weight& own, options call = {}) {
-    reducer().add_leaf(added.index, data_of(own), stream_of(call));
-    state_->watch.add(data_of(own));
+    reducer().add_leaf(added.index, detail::data_of(own), stream_of(call));
+    state_->watch.add(detail::data_of(own));
   }
 
   /// After a step, scales the gradients by min(1, limit / (norm + 1e-6)), the norm being that of all
@@ -237,7 +237,7 @@ class data_parallel {
     state_->watch.end_step(stream_of(call));
     state_->step_stream = stream_of(call);
     state_->has_result = true;
-    return {*state_, state_->latest_step};
+    return detail::result_of(*state_, state_->latest_step);
   }
 
   void measure(const char* name, double limit, options call) {
@@ -269,7 +269,7 @@ step_result step_replayed(data_parallel<Transport>& trainer, typename Transport:
   state.watch.end_replayed_step(stream);
   state.has_result = true;
   state.has_norm = false;
-  return {state, ++state.latest_step};
+  return result_of(state, ++state.latest_step);
 }
 
 }  // namespace detail

@@ -35,7 +35,7 @@ class mean_metric {
 
   /// A copy that holds what all ranks added. Every rank must call it, and it blocks.
   template <class Transport>
-  mean_metric merged(const communicator<Transport>& world, call_site site = call_site::here()) const {
+  mean_metric merged(const communicator<Transport>& world, detail::call_site site = detail::call_site::here()) const {
     mean_metric all = *this;
     auto& link = detail::channel_of(world);
     if (link.size() == 1) return all;
@@ -49,7 +49,7 @@ class mean_metric {
 
   /// The mean over all ranks' samples. Every rank must call it, and it blocks.
   template <class Transport>
-  double result(const communicator<Transport>& world, call_site site = call_site::here()) const {
+  double result(const communicator<Transport>& world, detail::call_site site = detail::call_site::here()) const {
     return merged(world, site).mean();
   }
 
@@ -62,7 +62,7 @@ class mean_metric {
 /// of `indices`. Every rank must call it, and it blocks.
 template <class Transport, class Index, class T>
 std::vector<T> gather_in_order(const communicator<Transport>& world, const std::vector<Index>& indices,
-                               const std::vector<T>& values, call_site site = call_site::here()) {
+                               const std::vector<T>& values, detail::call_site site = detail::call_site::here()) {
   const detail::call_options<typename communicator<Transport>::stream_type> call(site.file, site.line);
   using extent = std::array<std::size_t, 2>;
   const std::vector<extent> extents = world.all_gather_value(extent{indices.size(), values.size()}, call);

@@ -16,7 +16,7 @@ namespace lockstep {
 /// What happens when a rank's weights have come to differ from rank 0's.
 enum class on_drift : std::uint8_t { warn, fail, ignore };
 
-enum class buffer_mode : std::uint8_t { copy, average };
+enum class buffer_mode : std::uint8_t { copy, mean };
 
 struct data_parallel_options {
   /// 0 lets the library choose.
@@ -33,9 +33,6 @@ struct data_parallel_options {
   /// Weights are compared every 64 steps.
   on_drift replica_check = on_drift::warn;
 };
-
-/// The usual number of leaves: 1 to 8 ranks then give the same bits.
-inline constexpr std::size_t default_leaves = 8;
 
 namespace detail {
 

@@ -8,6 +8,9 @@
 #include "lockstep/gradients/tally.hpp"
 
 namespace lockstep {
+
+class step_result;
+
 namespace detail {
 
 /// Each call throws unless `step` is the latest one.
@@ -24,14 +27,14 @@ class step_reader {
   ~step_reader() = default;
 };
 
+step_result result_of(step_reader& reader, std::uint64_t step) noexcept;
+
 }  // namespace detail
 
 /// A handle on the latest step of a `data_parallel`, valid until the next one begins. Reads are local.
 /// On a GPU the first one waits for the step, and none but `non_finite_flag` can be captured.
 class step_result {
  public:
-  step_result(detail::step_reader& reader, std::uint64_t step) noexcept : reader_(&reader), step_(step) {}
-
   /// The sum of every rank's weight.
   double total_weight() const { return reader_->numbers(step_).total_weight; }
   /// No rank had a sample. The gradients are zeros, and the optimizer should not run.
@@ -51,8 +54,14 @@ class step_result {
   const std::uint32_t* non_finite_flag() const { return reader_->overflow_flag(step_); }
 
  private:
+  friend step_result detail::result_of(detail::step_reader&, std::uint64_t) noexcept;
+
+  step_result(detail::step_reader& reader, std::uint64_t step) noexcept : reader_(&reader), step_(step) {}
+
   detail::step_reader* reader_;
   std::uint64_t step_;
 };
+
+inline step_result detail::result_of(step_reader& reader, std::uint64_t step) noexcept { return {reader, step}; }
 
 }  // namespace lockstep
