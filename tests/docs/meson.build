@@ -1,3 +1,18 @@
-docs_tests = executable('docs_tests', 'integrating.cpp', dependencies: suite_dep, override_options: unity)
-test('docs', docs_tests, suite: ['docs', 'plain'])
+if json_dep.found()
+  docs_tests = executable(
+    'docs_tests',
+    'checkpoints.cpp',
+    'cuda.cpp',
+    'data.cpp',
+    'embeddings.cpp',
+    'integrating.cpp',
+    'launching.cpp',
+    dependencies: [suite_dep, standin_dep, json_dep],
+    override_options: unity,
+  )
+  test('docs', docs_tests, suite: ['docs', 'plain'])
+else
+  left_out += {'docs': 'no nlohmann/json'}
+endif
 test('snippets are compiled', find_program('snippets.sh'), depends: doctest_main, suite: ['docs', 'plain'])
+test('links resolve', find_program('links.sh'), depends: doctest_main, suite: ['docs', 'plain'])

@@ -2,8 +2,10 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/base.h>
+#include <torch/nn/init.h>
 #include <torch/nn/modules/batchnorm.h>
 #include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
 
 #include <fstream>
 #include <iterator>
@@ -143,6 +145,27 @@ TEST_CASE("libtorch's loader yields batch_sampler's batches, an epoch for each w
     CHECK(loaded == expected);
   }
   CHECK(test::contains(test::message_of([] { lockstep::libtorch::sampler(second_of_two{}, 21, 5); }), "drop_last"));
+}
+
+TEST_CASE("the snippet of docs/adapters.md takes a step that one rank has no samples for") {
+  test::on_threads(2, [](lockstep::job& job) {
+    torch::nn::LinearImpl model(1, 1);
+    torch::nn::init::zeros_(model.bias);
+    torch::optim::SGD optimizer(model.parameters(), 1.0);
+    const auto mean_loss = [](torch::nn::LinearImpl& linear, const auto& /*batch*/) { return linear.bias.sum(); };
+    const lockstep::batch_sampler sampler(job, 3, 2);
+    const std::uint64_t epoch = 0;
+
+    auto world = lockstep::host::connect(job);
+    lockstep::libtorch::distributed_module distributed(world, model);  // copies rank 0's parameters and buffers
+    for (const auto& batch : sampler.epoch(epoch)) {
+      optimizer.zero_grad();
+      torch::Tensor loss = batch.empty() ? torch::Tensor() : mean_loss(model, batch);
+      distributed.backward(loss, lockstep::mean_over(batch.size()));  // in place of loss.backward()
+      optimizer.step();
+    }
+    CHECK(model.bias.item<float>() == -2);
+  });
 }
 
 TEST_CASE("a saved sampler resumes where it was") {

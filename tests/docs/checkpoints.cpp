@@ -1,0 +1,89 @@
+// The snippets of docs/checkpoints.md.
+#include <doctest/doctest.h>
+
+#include <filesystem>
+
+#include "lockstep/checkpoint/checkpoint.hpp"
+#include "lockstep/checkpoint/safetensors.hpp"
+#include "lockstep/lockstep.hpp"
+#include "support/ranks.hpp"
+#include "support/scratch_folder.hpp"
+
+namespace checkpoints_page {
+
+/// The snippets name relative paths.
+struct in_scratch_folder {
+  in_scratch_folder() { std::filesystem::current_path(folder.path()); }
+  ~in_scratch_folder() {
+    std::error_code ignored;
+    std::filesystem::current_path(before, ignored);
+  }
+  std::filesystem::path before = std::filesystem::current_path();
+  test::scratch_folder folder;
+};
+
+/// Counts in the first weight the samples of all runs, and returns the number of this run's steps.
+int train_until(std::uint64_t epochs, lockstep::job& job) {
+  const auto world = lockstep::host::connect(job);
+  std::vector<float> w(8);
+  std::vector<float> dw(8);
+  lockstep::parameters parameters;
+  parameters.add("w", w, dw);
+  lockstep::data_parallel_options options;
+  options.shard_optimizer = true;
+  lockstep::data_parallel replica(world, parameters, options);
+  const lockstep::batch_sampler sampler(world, 10, 4);
+
+  std::vector<float> mean(replica.shard_size());
+  lockstep::sampler_position position;
+  lockstep::loss_scaler scaler;
+  lockstep::loss_scaler_state scaler_state;
+  std::string generator;
+  int steps = 0;
+  const auto train = [&](const lockstep::batch_sampler::batch& batch) {
+    w[0] += static_cast<float>(batch.global_size());
+    ++steps;
+  };
+
+  lockstep::checkpoint state(world, "run-7");
+  state.add({"w", w});                         // the same on every rank; on the host or the GPU
+  state.add_value("position", position);       // a lockstep::sampler_position
+  state.add_value("scaler", scaler_state);     // any number or plain struct
+  state.add_rank_state("dropout", generator);  // a std::string that differs between ranks
+  for (const lockstep::shard& s : replica.shards()) {
+    state.add_part({"adam.mean.w", lockstep::host_view(&mean[s.state_offset], s.size)}, w.size(), s.offset);
+  }
+
+  if (state.load()) scaler.restore(scaler_state);  // empty if the folder holds no checkpoint
+  while (position.epoch < epochs) {
+    for (const auto& batch : sampler.epoch(position.epoch, position.samples_consumed)) {
+      train(batch);
+      position = batch.next_position();
+    }
+    scaler_state = scaler.state();
+    state.save();  // or after any step
+  }
+  CHECK(w[0] == static_cast<float>(10 * epochs));
+  return steps;
+}
+
+TEST_CASE("the snippet on checkpoints resumes at another world size") {
+  const in_scratch_folder here;
+  test::on_threads(2, [](lockstep::job& job) { CHECK(train_until(2, job) == 6); });
+  test::on_threads(3, [](lockstep::job& job) { CHECK(train_until(3, job) == 3); });
+}
+
+TEST_CASE("the snippet on weights writes a file that loads") {
+  const in_scratch_folder here;
+  test::on_threads(1, [](lockstep::job& job) {
+    const auto world = lockstep::host::connect(job);
+    std::vector<float> w{1, 2};
+    std::vector<float> b{3};
+    lockstep::save_safetensors("model.safetensors", {{"fc.weight", w}, {"fc.bias", b}});  // one rank, host memory
+    lockstep::load_safetensors(world, "model.safetensors", {{"fc.weight", w}});           // every rank, host or GPU
+    lockstep::load_safetensors("model.safetensors", {{"fc.bias", lockstep::host_view(w.data(), 1)}});
+    CHECK(w == std::vector<float>{3, 2});
+  });
+}
+
+}  // namespace checkpoints_page
