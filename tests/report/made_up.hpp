@@ -58,7 +58,7 @@ inline rank_records even_job(int ranks, float exposed, made_up_step each = {}, i
 }
 
 inline lockstep::step_report report_on(const rank_records& records) {
-  return lockstep::step_report(reporting::break_down(records));
+  return reporting::report_on(reporting::break_down(records));
 }
 
 /// Such as "straggler@3 communication-bound".

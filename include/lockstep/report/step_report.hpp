@@ -11,14 +11,15 @@
 
 namespace lockstep {
 
+class step_report;
+
+namespace detail::reporting {
+step_report report_on(const breakdown& job);
+}  // namespace detail::reporting
+
 /// The same on every rank. It covers the job's steps so far, and owns its contents.
 class step_report {
  public:
-  LOCKSTEP_DETAIL_COLD explicit step_report(const detail::reporting::breakdown& job)
-      : findings_(detail::reporting::verdict::on(job)),
-        summary_(detail::reporting::summary_of(job, findings_)),
-        step_seconds_(job.mean.total) {}
-
   /// The verdict, most important first. It is never empty.
   const std::vector<finding>& findings() const noexcept { return findings_; }
   /// About ten lines for a person to read, without a last newline. The wording may change.
@@ -27,6 +28,13 @@ class step_report {
   double step_seconds() const noexcept { return step_seconds_; }
 
  private:
+  friend step_report detail::reporting::report_on(const detail::reporting::breakdown&);
+
+  LOCKSTEP_DETAIL_COLD explicit step_report(const detail::reporting::breakdown& job)
+      : findings_(detail::reporting::verdict::on(job)),
+        summary_(detail::reporting::summary_of(job, findings_)),
+        step_seconds_(job.mean.total) {}
+
   std::vector<finding> findings_;
   std::string summary_;
   double step_seconds_;
@@ -34,10 +42,12 @@ class step_report {
 
 namespace detail::reporting {
 
+inline step_report report_on(const breakdown& job) { return step_report(job); }
+
 LOCKSTEP_DETAIL_COLD inline step_report gather_report(job_state& state) {
   rank_record own = take_record(state);
   own.timeline.clear();
-  return step_report(break_down(decode(state.control.all_gather(encode(own)))));
+  return report_on(break_down(decode(state.control.all_gather(encode(own)))));
 }
 
 }  // namespace detail::reporting
