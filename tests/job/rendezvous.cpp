@@ -126,6 +126,7 @@ TEST_CASE("of two processes with one RANK, the second is turned away") {
   CHECK(test::contains(test::message_of([&] { twins[loser].get(); }), "already has RANK 1"));
   const meeting last = start(2).get();
   CHECK(last.seat.nonce == twins[1 - loser].get().seat.nonce);
+  CHECK(first.get().links.size() == 2);
 }
 
 TEST_CASE("a job on one host hangs up on another user" * doctest::skip(::geteuid() != 0)) {

@@ -212,8 +212,8 @@ inline int strip_local_rank(int& argc, char** argv) noexcept {
     if (flag == "--local-rank" || flag == "--local_rank") {
       if (flag != word) {
         value = parse_integer(word.substr(flag.size() + 1));
-      } else if (i + 1 < argc && (value = parse_integer(argv[i + 1]))) {
-        ++i;
+      } else if (i + 1 < argc && parse_integer(argv[i + 1])) {
+        value = parse_integer(argv[++i]);
       }
     }
     if (value) {

@@ -46,8 +46,8 @@ inline voice voice_of_process() {
   return out;
 }
 
-inline rank_origin origin_of_process(job_options options, int local_rank_flag) {
-  rank_origin origin{environment_reader().launch(), std::move(options), voice_of_process(), {}};
+inline rank_origin origin_of_process(const job_options& options, int local_rank_flag) {
+  rank_origin origin{environment_reader().launch(), options, voice_of_process(), {}};
   launch_environment& launch = origin.launch;
   // A rank that was started by hand may well outlive its shell.
   if (launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand) {
@@ -194,11 +194,11 @@ class job {
  public:
   /// Joins the job of whichever launcher started this process, or is a job of one. Blocks until every rank has
   /// joined, and throws at the deadline.
-  explicit job(job_options options = {}) : job(detail::origin_of_process(std::move(options), -1)) {}
+  explicit job(const job_options& options = {}) : job(detail::origin_of_process(options, -1)) {}
 
   /// The same, and removes torch.distributed.launch's --local-rank from the arguments.
-  job(int& argc, char** argv, job_options options = {})
-      : job(detail::origin_of_process(std::move(options), detail::strip_local_rank(argc, argv))) {}
+  job(int& argc, char** argv, const job_options& options = {})
+      : job(detail::origin_of_process(options, detail::strip_local_rank(argc, argv))) {}
 
   explicit job(detail::rank_origin origin) : state_(std::move(origin)) {}
 

@@ -259,7 +259,7 @@ inline int spare_port() {
 }
 
 /// Runs the plan to its end, restarts included, and returns the status to exit with.
-inline int supervise(launch_plan plan) {
+inline int supervise(launch_plan&& plan) {
   if (plan.local_size < 1 || plan.hosts < 1 || plan.local_size > most_ranks / plan.hosts) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
   }
