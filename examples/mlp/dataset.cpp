@@ -17,6 +17,8 @@ namespace {
 
 /// Takes the spellings in use: train-images-idx3-ubyte, train-images.idx3-ubyte, emnist-mnist-test-images-idx3-ubyte.
 std::string find_file(const std::string& folder, const std::string& split, const std::string& content) {
+  const std::string usual = split + "-" + content;
+  const std::string other = split == "t10k" ? "test-" + content : usual;
   std::error_code failure;
   std::set<std::string> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder, failure)) {
@@ -24,13 +26,13 @@ std::string find_file(const std::string& folder, const std::string& split, const
         entry.path().extension() == ".gz" ? entry.path().stem() : entry.path().filename();
     const std::string name = path.string();
     const auto has = [&](const std::string& part) { return name.find(part) != std::string::npos; };
-    const bool of_split = has(split + "-" + content) || (split == "t10k" && has("test-" + content));
+    const bool of_split = has(usual) || has(other);
     const bool is_idx = name.size() > 5 && name.front() != '.' && name.compare(name.size() - 5, 5, "ubyte") == 0;
     if (std::error_code ignored; of_split && is_idx && !entry.is_directory(ignored)) found.insert(name);
   }
   if (failure) refuse_data("cannot read the folder " + folder + ": " + failure.message());
   if (found.empty()) {
-    refuse_data(folder + " has no " + split + "-" + content + (content == "images" ? "-idx3" : "-idx1") +
+    refuse_data(folder + " has no " + usual + (content == "images" ? "-idx3" : "-idx1") +
                 "-ubyte, gzipped or not; --data takes a folder with the four files of Fashion-MNIST or its like");
   }
   if (found.size() > 1) refuse_data(folder + " has both " + *found.begin() + " and " + *found.rbegin() + "; keep one");
