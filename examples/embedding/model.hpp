@@ -13,6 +13,7 @@
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/data/batch_sampler.hpp"
 #include "lockstep/gradients/sparse_reducer.hpp"
+#include "lockstep/report/step_watch.hpp"
 #include "lockstep/training/sharded_table.hpp"
 
 namespace embedding {
@@ -99,6 +100,8 @@ class model {
                                              : reducer_.reduce(indices_.view(2 * batch_.size()), gradients, weight);
     const touched_rows touched{static_cast<const std::uint64_t*>(merged.indices.data()),
                                static_cast<const float*>(merged.values.data()), merged.count};
+    lockstep::end_step(world_, batch_.size());
+    const lockstep::timed_section updating(world_, lockstep::activity::optimizer);
     math_.update(state(), touched, rule);
   }
 

@@ -75,6 +75,7 @@ void train(lockstep::communicator<Transport> world, const settings& chosen) {
   };
   world.barrier();  // so that a rank's slower start is not counted as training
   trainer::run_epochs(world.job(), shared, data.train.size(), state, hooks);
+  trainer::say(world.job(), shared, lockstep::report(world).summary());
 
   if (!shared.save.empty()) save(world.job(), net, chosen, data);
   recommend(world.job(), net, chosen, data);
