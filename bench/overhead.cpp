@@ -85,7 +85,7 @@ void replica_check(const lockstep::host::communicator& world, bool json) {
   lockstep::data_parallel replica(world, model.parameters);
   std::array<std::vector<double>, 2> times;
   for (std::size_t step = 0; step < 20 * period; ++step) {
-    times[step % period == 0 ? 1 : 0].push_back(seconds_of([&] {
+    times[step % period == 1 ? 1 : 0].push_back(seconds_of([&] {
       model.backward();
       replica.synchronize(lockstep::mean_over(256));
       model.update();

@@ -114,6 +114,83 @@ TEST_CASE("sharding deals each element to one rank, evenly") {
   });
 }
 
+TEST_CASE("each leaf is divided by its own loss scale") {
+  shared_memory::run(2, [](auto& world) {
+    model net(world, {4});
+    lockstep::data_parallel_options options;
+    options.leaves = 8;
+    data_parallel replica(world, net.list, options);
+    net.gradients[0].set(numbers(4, 1024));
+    for (const lockstep::leaf& leaf : replica.leaves(8)) {
+      replica.add_leaf(leaf, leaf.index == 7 ? mean_over(0) : sum_over(1).with_loss_scale(1024));
+    }
+    replica.finish();
+    CHECK(distance(net.gradients[0].get(), numbers(4, 1)) < 1e-6);
+  });
+}
+
+TEST_CASE("tied names whose gradients turn out to differ are refused") {
+  shared_memory::run(1, [](auto& world) {
+    std::vector<float> value(2);
+    std::array<std::vector<float>, 2> gradients;
+    lockstep::parameters list;
+    list.add("a", value, gradients[0]);
+    list.add("b", value, gradients[1]);
+    data_parallel replica(world, list);
+    gradients.fill(value);
+    check_refusal("two gradients", [&] { replica.synchronize(mean_over(1)); });
+  });
+}
+
+TEST_CASE("two models, or two communicators, taken in different orders are a mismatch") {
+  check_refusal("of model 2", [] {
+    shared_memory::run(2, [](auto& world) {
+      model actor(world);
+      model critic(world);
+      data_parallel first(world, actor.list);
+      data_parallel second(world, critic.list);
+      (world.rank() == 0 ? first : second).synchronize(mean_over(1));
+    });
+  });
+  check_refusal("on communicator 2", [] {
+    shared_memory::run(2, [](auto& world) {
+      const auto other = lockstep::host::connect(world.job());
+      (world.rank() == 0 ? world : other).barrier();
+    });
+  });
+}
+
+TEST_CASE("an exception in mid-step does not wait for a slow rank, and keeps its text") {
+  check_refusal("bad sample", [] {
+    on_threads(2, [](lockstep::job& job) {
+      lockstep::detail::job_state& state = lockstep::detail::state_of(job);
+      state.spare_cores = 1;
+      const auto world = lockstep::host::connect(job);
+      model net(world);
+      data_parallel replica(world, net.list);
+      // Rank 0 never joins the step.
+      while (job.rank() == 0 && !state.monitor.failed()) std::this_thread::yield();
+      replica.begin(mean_over(1));
+      while (!state.calls.waiting_in()) std::this_thread::yield();
+      throw std::runtime_error("bad sample");
+    });
+  });
+}
+
+TEST_CASE("a refused step keeps the last result, and one rank's verdict on it stands") {
+  shared_memory::run(1, [](auto& world) {
+    model net(world);
+    data_parallel replica(world, net.list);
+    net.gradients[0].set({infinity()});
+    const lockstep::step_result step = replica.synchronize(mean_over(1));
+    CHECK(!step.finite());
+    net.gradients[0].set({0});
+    const float negative = -1;
+    check_refusal("not a count", [&] { replica.synchronize(mean_over(&negative)); });
+    CHECK(!step.finite());
+  });
+}
+
 TEST_CASE("the loss scale grows after clean steps and stops at its floor") {
   lockstep::loss_scaler scaler({4, 2, 3});
   for (const bool finite : {true, true, false, false, true, true}) scaler.update(finite);

@@ -130,7 +130,7 @@ TEST_CASE_TEMPLATE_DEFINE("rebind takes in an unfrozen or resized parameter", Ba
 
     net.values[0] = tensor(world, {1, 2});
     net.gradients[0] = tensor(world, {0, by_rank(world, 2.0, 4.0)});
-    check_refusal("'a' has a gradient of 2 x fp32", [&] { replica.synchronize(mean_over(1)); });
+    check_refusal("'a' has a value of 2 x fp32", [&] { replica.synchronize(mean_over(1)); });
 
     net.list.add("unfrozen", unfrozen.values[0], unfrozen.gradients[0]);
     replica.rebind(net.list);

@@ -82,6 +82,7 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
 
     auto dy = own((3 + 6) / 2.0, 12);
     auto dy_centred = own((3 * -3 + 6 * -1) / 2.0, 12 * 4);
+    if (count != 0) check_refusal("a weight of 0", [&] { layer.backward(sum_over(0), dy, dy_centred); });
     layer.backward(mean_over(count), dy, dy_centred);
     // The step will weigh this rank by count / 3, which must give back one rank's means.
     const double weight = static_cast<double>(count) / 3;
@@ -106,7 +107,7 @@ TEST_CASE_TEMPLATE_DEFINE("models that differ are named with both sizes", Backen
 }
 
 TEST_CASE_TEMPLATE_DEFINE("weights that change behind the library are named within 100 steps", Backend, drift) {
-  check_refusal("rank 1: parameter 'b' differs from rank 0's by step 128", [] {
+  check_refusal("rank 1: parameter 'b' differs from rank 0's by step 129", [] {
     Backend::run(2, [](auto& world) {
       model net(world, {5, 3});
       lockstep::data_parallel_options options;

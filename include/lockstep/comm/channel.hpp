@@ -43,6 +43,9 @@ class channel {
   stream_type stream() const noexcept { return stream_; }
   void set_stream(stream_type stream) noexcept { stream_ = stream; }
 
+  /// 0 for the first model bound to this connection, then 1, and so on.
+  std::uint64_t number_binding() noexcept { return bindings_++; }
+
   /// Throws a usage error in this rank's name. The job goes on if the caller catches it.
   template <class... Pieces>
   [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse(const Pieces&... pieces) const {
@@ -111,7 +114,8 @@ class channel {
             reduce_op op = reduce_op::sum, int root = -1, std::uint64_t balance = 0, std::size_t bytes = 0) {
     monitor().throw_if_failed();
     if (size_ == 1) return false;
-    call made{{0, data.count, context.tag, root, kind, context.reason, op, data.type}, context.site, balance};
+    const std::uint64_t tag = (context.tag & own_tag_mask) | number_ << connection_shift;
+    call made{{0, data.count, tag, root, kind, context.reason, op, data.type}, context.site, balance};
     state_.calls.enter(made);
     const leave_on_exit guard{state_.calls};
     const bool may_hide = context.reason == purpose::bucket || context.reason == purpose::step_begin;
@@ -151,6 +155,8 @@ class channel {
   job_state& state_;
   int rank_;
   int size_;
+  std::uint64_t number_ = state_.connections++;
+  std::uint64_t bindings_ = 0;
   stream_type stream_{};
   Transport transport_;
   device_clock<device_type> clock_{transport_.device(), state_.timer};

@@ -59,6 +59,10 @@ enum class purpose : std::uint8_t {
   report,
 };
 
+/// A tag's top byte numbers the job's communicators, so that equal calls on two of them differ.
+inline constexpr unsigned connection_shift = 56;
+inline constexpr std::uint64_t own_tag_mask = (std::uint64_t{1} << connection_shift) - 1;
+
 /// Plain data, without padding, that travels between ranks as it is.
 struct call_signature {
   std::uint64_t sequence = 0;  ///< From 1, over a job's collectives. 0 for send and receive.
@@ -157,8 +161,13 @@ inline std::string describe(const call_signature& s) {
     text += ")";
   }
   if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
-  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", s.tag);
-  return s.tag == 0 ? text : concat(text, " [layout ", s.tag % 1000000, "]");
+  const std::uint64_t tag = s.tag & own_tag_mask;
+  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) {
+    text += concat(" ", tag);
+  } else if (tag != 0) {
+    text += s.reason == purpose::step_begin ? concat(" of model ", tag + 1) : concat(" [layout ", tag % 1000000, "]");
+  }
+  return s.tag == tag ? text : concat(text, " on communicator ", (s.tag >> connection_shift) + 1);
 }
 
 /// The same, with "at train.cpp:42".

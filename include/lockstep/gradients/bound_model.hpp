@@ -31,7 +31,11 @@ class bound_model {
     current_buffers(values);
     current_values(values);
     require_disjoint(values, "value");
-    for (std::size_t index = 0; index < size(); ++index) values[index] = gradient(index);
+    for (std::size_t index = 0; index < size(); ++index) {
+      const slice value = std::exchange(values[index], gradient(index));
+      if (value.data != nullptr && value.data == values[index].data)
+        refuse(entry(index), "is its own gradient; pass two tensors");
+    }
     require_disjoint(values, "gradient");
   }
 
@@ -44,6 +48,10 @@ class bound_model {
   /// Where a gradient is now. Its data is null if it does not exist.
   slice gradient(std::size_t index) const {
     const tensor_view view = view_from(entry(index), entry(index).gradient);
+    for (const tensor_source& other : entry(index).tied) {
+      if (view_from(entry(index), other).data() == view.data()) continue;
+      refuse(entry(index), "was added under two names, as one tensor with two gradients; add both uses into one");
+    }
     const planned_tensor& planned = trained_[index];
     if (view.data() == nullptr || view.size() == 0) return {nullptr, planned.count, planned.type};
     return checked(entry(index), "gradient", view, planned.count, planned.type);

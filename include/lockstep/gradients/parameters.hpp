@@ -63,8 +63,10 @@ tensor_source source_of(Tensor&& tensor) {
 struct parameter_entry {
   std::string name;
   tensor_source value;
-  tensor_source gradient;  // empty for a buffer
-  std::size_t names = 1;   // more than one if tied
+  tensor_source gradient;             // empty for a buffer
+  std::vector<tensor_source> tied{};  // the gradient as each further name gave it
+
+  std::size_t names() const noexcept { return 1 + tied.size(); }
 };
 
 struct parameter_entries {
@@ -109,12 +111,7 @@ class parameters {
       detail::parameter_entry& first = entries_.trained[known->second];
       const tensor_view first_value = first.value.view();
       if (first_value.data() == value.data() && first_value.size() == value.size()) {
-        if (first.gradient.view().data() != entry.gradient.view().data()) {
-          throw error(error_kind::usage,
-                      detail::concat("parameters '", first.name, "' and '", entry.name,
-                                     "' are one tensor with two gradients; add both uses into one gradient"));
-        }
-        ++first.names;
+        first.tied.push_back(std::move(entry.gradient));
         return slot(known->second);
       }
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -54,7 +55,13 @@ class reducer {
   ~reducer() {
     // Queued tasks point at this object.
     if constexpr (device_type::kind == memory_kind::host) {
-      if (phase_ == phase::open) link_.device().cancel();
+      if (phase_ != phase::open) return;
+      // The running one may wait for a slow peer, and an exception must not wait with it.
+      if (link_.device().drop_waiting() && std::uncaught_exceptions() > 0) {
+        link_.monitor().halt(
+            error(error_kind::rank_lost, "left a step between `begin` and `finish` with an exception"));
+      }
+      link_.device().cancel();
     }
   }
 
@@ -65,6 +72,9 @@ class reducer {
 
   /// In a world of one, nothing may have read the gradients, so the overflow flag is not yet set.
   bool looked_for_overflow() const noexcept { return link_.size() > 1 || tree_; }
+
+  /// The steps whose collectives were made, which is the same on every rank whatever was thrown afterwards.
+  std::uint64_t finished_steps() const noexcept { return finished_steps_; }
 
   /// In the last step.
   bool was_used_here(std::size_t index) const noexcept { return used_here_[index] != 0; }
@@ -92,11 +102,11 @@ class reducer {
     if (phase_ != phase::open) model_.refuse(entry, "was marked ready outside a step; call `begin` first");
     if (marks_[index].skipped)
       model_.refuse(entry, "was marked ready after `skip`; call only one of the two in a step");
-    if (marks_[index].readies == entry.names) {
+    if (marks_[index].readies == entry.names()) {
       model_.refuse(entry,
                     "was marked ready twice in one step; call `ready` once, after the last addition to its gradient");
     }
-    if (marks_[index].readies + 1 == entry.names) arrive(index);
+    if (marks_[index].readies + 1 == entry.names()) arrive(index);
     ++marks_[index].readies;
     start_ready_buckets(stream);
   }
@@ -120,7 +130,7 @@ class reducer {
                      " was added; add every one of `leaves`, empty ones too");
       }
       for (std::size_t index = 0; index < marks_.size(); ++index) choose_target(index, model_.gradient(index));
-      open(weight_, site);
+      open({}, site);
       return close(stream, true);
     }
     if (phase_ != phase::open)
@@ -145,7 +155,7 @@ class reducer {
     require_can_add("accumulate", added);
     if (!sums_) sums_.emplace(link_.device(), plan_);
     fold(added, stream, [&] {
-      tally_.add_weight(added, additions_ == 0, 0, true);
+      tally_.add_weight(added, additions_ == 0, 0);
       for (std::size_t index = 0; index < plan_.size(); ++index) add_to_sums(index);
     });
   }
@@ -159,10 +169,10 @@ class reducer {
                    end_leaf() - 1, ", in order, then call `finish`");
     }
     fold(added, stream, [&] {
-      tally_.add_weight(added, additions_ == 0, leaf, false);
-      tree_->add_leaf(leaf, additions_ == 0, sources_, &tally_.numbers()->fold_scale, !added.is_mean);
+      tally_.add_weight(added, additions_ == 0, leaf);
+      tree_->add_leaf(leaf, additions_ == 0, sources_, &tally_.numbers()->fold_scale,
+                      !added.is_mean && added.loss_scale == 1);
     });
-    weight_ = added;
   }
 
   /// What the library holds on the device for this model.
@@ -200,9 +210,9 @@ class reducer {
 
   void require_valid(const weight_data& given) const {
     link_.monitor().throw_if_failed();
-    if (!is_finite(given.amount) || given.amount < 0) {
-      link_.refuse("a weight of ", given.amount,
-                   " is not a count; pass the samples or tokens behind the gradients, or 0");
+    const double amount = device_type::kind == memory_kind::host ? given.read() : given.amount;
+    if (!is_finite(amount) || amount < 0) {
+      link_.refuse("a weight of ", amount, " is not a count; pass the samples or tokens behind the gradients, or 0");
     }
     if (!is_finite(given.loss_scale) || given.loss_scale <= 0)
       link_.refuse("a loss scale must be above 0, not ", given.loss_scale);
@@ -305,6 +315,7 @@ class reducer {
       throw;
     }
     reset();
+    ++finished_steps_;
     deliver_held(stream);
   }
 
@@ -325,8 +336,8 @@ class reducer {
   // The device's side: tasks.
 
   void share_weights(std::size_t /*unused*/) {
-    if (!tree_) tally_.add_weight(weight_, additions_ == 0, 0, true);
-    tally_.share_weights(site_, source_, weight_.loss_scale);
+    if (!tree_) tally_.add_weight(weight_, additions_ == 0, 0);
+    tally_.share_weights(site_, source_);
   }
 
   void share_usage() {
@@ -392,6 +403,7 @@ class reducer {
   readiness readiness_;
   std::vector<mark> marks_;
   std::optional<stream_type> unfollowed_;
+  std::uint64_t finished_steps_ = 0;
 
   // Tasks read these. Each is written before the task that reads it is queued.
   std::size_t additions_ = 0;

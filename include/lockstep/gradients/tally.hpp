@@ -40,7 +40,6 @@ struct add_weight_program {
   weight_data added;
   std::size_t leaf;
   bool is_first;
-  bool folds_loss_scale;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
     if (is_first) {
@@ -48,7 +47,9 @@ struct add_weight_program {
       for (std::size_t i = 0; i <= at.leaves; ++i) at.shares[i] = 0;
     }
     at.numbers->own_weight += added.read();
-    at.numbers->fold_scale = folds_loss_scale ? added.to_sum() / added.loss_scale : added.to_sum();
+    at.numbers->fold_scale = added.to_sum() / added.loss_scale;
+    // The host cannot refuse a weight that only a GPU reads, so a negative one makes the step overflow.
+    if (added.read() < 0) at.shares[1 + leaf] = bit_cast<double>(std::uint64_t{0x7ff8} << 48U);
     at.shares[1 + leaf] += added.read();
     if (added.has_data) at.shares[0] = 1;
   }
@@ -60,7 +61,6 @@ enum class reduced_from : std::uint8_t { gradients, sums, leaf_tree };
 struct derive_scale_program {
   tally_memory at;
   reduced_from source;
-  double loss_scale;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
     step_numbers& n = *at.numbers;
@@ -76,7 +76,7 @@ struct derive_scale_program {
     } else if (source == reduced_from::sums) {
       n.scale = n.own_weight / n.total_weight;
     } else {
-      n.scale = 1 / (n.total_weight * loss_scale);
+      n.scale = 1 / n.total_weight;
     }
   }
 };
@@ -104,6 +104,7 @@ class tally {
  public:
   tally(channel<Transport>& link, std::size_t parameters, std::size_t leaves)
       : link_(link),
+        binding_(link.number_binding()),
         used_offset_(sizeof(step_numbers) + (1 + leaves) * sizeof(double)),
         copy_(used_offset_ + parameters + 1),
         memory_(link.device().allocate(copy_.size())) {
@@ -117,13 +118,13 @@ class tally {
   step_numbers* numbers() const noexcept { return at_.numbers; }
   const std::uint8_t* used_flag(std::size_t parameter) const noexcept { return at_.used + parameter; }
 
-  void add_weight(const weight_data& added, bool is_first, std::size_t leaf, bool folds_loss_scale) {
-    link_.device().run(add_weight_program{at_, added, leaf, is_first, folds_loss_scale});
+  void add_weight(const weight_data& added, bool is_first, std::size_t leaf) {
+    link_.device().run(add_weight_program{at_, added, leaf, is_first});
   }
 
-  void share_weights(call_site site, reduced_from source, double loss_scale) {
-    link_.all_reduce({purpose::step_begin, site}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
-    link_.device().run(derive_scale_program{at_, source, loss_scale});
+  void share_weights(call_site site, reduced_from source) {
+    link_.all_reduce({purpose::step_begin, site, binding_}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
+    link_.device().run(derive_scale_program{at_, source});
   }
 
   /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so then the flag travels too.
@@ -164,6 +165,7 @@ class tally {
 
  private:
   channel<Transport>& link_;
+  std::uint64_t binding_;  // so that ranks which step two models in different orders are a mismatch
   std::size_t used_offset_;
   std::vector<std::uint8_t> copy_;
   typename Transport::device_type::memory memory_;

@@ -50,7 +50,7 @@ class host_device {
   void submit(stream_type /*after*/, task work) { queue_.submit(work); }
   void join(stream_type /*later*/) { queue_.join(); }
   void wait() { queue_.join(); }
-  /// Drops the tasks that have not started, and waits for the one that has.
+  bool drop_waiting() noexcept { return queue_.drop_waiting(); }
   void cancel() noexcept { queue_.cancel(); }
   bool capturing(stream_type /*stream*/) const noexcept { return false; }
 

@@ -51,6 +51,13 @@ class host_stream {
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
+  /// Drops the tasks that have not started. Returns whether one is still running.
+  bool drop_waiting() noexcept {
+    const std::lock_guard lock(mutex_);
+    next_ = tasks_.size();
+    return running_;
+  }
+
   /// Drops the tasks that have not started, and waits for the one that has.
   void cancel() noexcept {
     std::unique_lock lock(mutex_);

@@ -124,6 +124,7 @@ struct job_state {
   detail::monitor monitor;
   detail::control control;
   rank_seat seat;
+  std::uint64_t connections = 0;  ///< How many communicators have been made.
   int threads = 1;
   bool single_host = true;
   bool ranks_are_threads;

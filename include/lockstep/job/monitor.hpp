@@ -64,6 +64,7 @@ class monitor {
   /// Why the job failed, once `failed()`. It waits a moment for the coordinator to say which cause came first.
   LOCKSTEP_DETAIL_COLD fault cause() const {
     std::unique_lock lock(mutex_);
+    if (halted_by_ && !complaint_ && !verdict_) return *halted_by_;
     if (std::this_thread::get_id() != watcher_) {
       changed_.wait_for(lock, std::chrono::seconds(2 * verdict_wait_seconds), [this] { return verdict_.has_value(); });
     }
@@ -77,6 +78,15 @@ class monitor {
   [[noreturn]] void raise(const error& failure) {
     report(failure);
     throw cause().as_error();
+  }
+
+  /// Ends this rank's waits while an exception is on its way to `job.fail`, whose text is the better cause.
+  /// If none is reported within a second, `stand_in` is.
+  void halt(const error& stand_in) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (failed()) return;
+    halted_by_ = fault_of(stand_in, rank_);
+    failed_.store(true, std::memory_order_release);
   }
 
   void complain(const fault& found) noexcept {
@@ -208,7 +218,9 @@ class monitor {
       if (verdict_ || released_) return;
     }
     if (beat && !link_.backlogged()) link_.send(message_kind::status, encode_status(calls_, reported_));
+    if (!halted_by_) running_at_ = now;
     if (!complaint_) healthy_at_ = now;
+    if (!complaint_ && now - running_at_ > 1) post(message_kind::complaint, encode_fault(*(complaint_ = halted_by_)));
     if (!link_.open()) return lose_coordinator(error_kind::rank_lost, death_causes);
     if (now - healthy_at_ > verdict_wait_seconds) return settle(*complaint_, true);
     if (now - heard_ < patience_for(timeout_)) return;
@@ -263,10 +275,12 @@ class monitor {
   mutable std::condition_variable changed_;
   control_link link_;
   std::uint64_t reported_ = 0;
+  std::optional<fault> halted_by_;
   std::optional<fault> complaint_;
   std::optional<fault> verdict_;
   std::optional<control_message> outcome_;
   double heard_ = 0;
+  double running_at_ = 0;
   double healthy_at_ = 0;
   bool warned_ = false;
   bool started_ = false;

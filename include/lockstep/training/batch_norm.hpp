@@ -89,14 +89,20 @@ class shared_batch_norm {
       device.unpack({merged() + 1, 2 * channels_, dtype::f64}, moments, {});
     });
     has_forward_ = true;
+    has_values_ = count != 0;
   }
 
   /// Takes this rank's sums of dy and of dy * (x - mean), and replaces them with the means over the
   /// global batch that the input gradient needs. `own` is the weight that this rank gives the step,
-  /// since a loss that is a mean scales dy differently on each rank. A rank that has values but no
-  /// weight, such as masked tokens alone, needs the loss to be a sum.
+  /// since a loss that is a mean scales dy differently on each rank. A rank with values needs a weight
+  /// above 0, as they have a gradient through the statistics even if all their losses are masked.
   void backward(const weight& own, tensor sum_dy, tensor sum_dy_centred, options call = {}) {
     require_forward("backward");
+    if (has_values_ && detail::data_of(own).is_known_zero()) {
+      link().refuse(
+          "a weight of 0 would drop the gradient that this rank's values get through shared batch-norm; make the loss "
+          "a sum, and give this call and the step sum_over(1e-30)");
+    }
     const std::array<detail::slice, 2> sums{checked(sum_dy), checked(sum_dy_centred)};
     device_type& device = link().device();
     device.enqueue(call.stream.value_or(link().stream()), [&] {
@@ -143,6 +149,7 @@ class shared_batch_norm {
   typename device_type::memory memory_;
   std::vector<std::size_t> offsets_;
   bool has_forward_ = false;
+  bool has_values_ = false;
 };
 
 }  // namespace lockstep

@@ -76,7 +76,9 @@ training_state<Transport>& state_of(const data_parallel<Transport>& trainer) noe
 
 }  // namespace detail
 
-/// It borrows the tensors and never owns the loop or the optimizer. Every rank must make each call
+/// It borrows the tensors, which must outlive it, and never owns the loop or the optimizer.
+///
+/// Every rank must make each call
 /// below unless its comment says that it is local. On the host the calls block, but for `begin`,
 /// `ready` and `skip`; on a GPU they are ordered on the stream, and only reading a result waits.
 template <class Transport>
@@ -109,6 +111,7 @@ class data_parallel {
     start_step(call);
     state_->watch.begin(detail::data_of(own));
     reducer().begin(detail::data_of(own), stream_of(call), call.site);
+    forget_step();
   }
 
   /// This gradient is final, and must not be touched until `finish`. Local, optional and thread-safe.
@@ -227,13 +230,10 @@ class data_parallel {
     state_->has_result = state_->has_norm = false;
   }
 
-  /// The replica check counts finished steps, so that a call which is refused leaves the ranks in step.
-  void start_step(options call) {
-    if (state_->has_result) state_->bound->check().step(stream_of(call), call.site);
-    forget_step();
-  }
+  void start_step(options call) { state_->bound->check_weights(stream_of(call), call.site); }
 
   step_result end_step(options call) {
+    forget_step();
     state_->watch.end_step(stream_of(call));
     state_->step_stream = stream_of(call);
     state_->has_result = true;
@@ -263,9 +263,8 @@ template <class Transport>
 step_result step_replayed(data_parallel<Transport>& trainer, typename Transport::device_type::stream_type stream,
                           call_site site = {}) {
   training_state<Transport>& state = state_of(trainer);
-  state.bound->reducer().tally().forget();
   state.step_stream = stream;
-  state.bound->check().step(stream, site);
+  state.bound->step_replayed(stream, site);
   state.watch.end_replayed_step(stream);
   state.has_result = true;
   state.has_norm = false;

@@ -30,7 +30,7 @@ struct data_parallel_options {
   bool shard_optimizer = false;
   /// Above 0, reproducible mode with this many leaves: a power of two, at least the world size.
   std::size_t leaves = 0;
-  /// Weights are compared every 64 steps.
+  /// Weights are compared after the first step, and then after every 64.
   on_drift replica_check = on_drift::warn;
 };
 

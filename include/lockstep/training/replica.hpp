@@ -71,9 +71,20 @@ class replica {
   const bound_model& model() const noexcept { return model_; }
   const bucket_plan& plan() const noexcept { return plan_; }
   detail::reducer<Transport>& reducer() noexcept { return reducer_; }
-  replica_check<Transport>& check() noexcept { return check_; }
   const std::vector<shard>& shards() const noexcept { return shards_; }
   bool is_sharded() const noexcept { return is_sharded_; }
+
+  /// Before a step. It goes by finished steps, so a call that is refused leaves the ranks in step.
+  void check_weights(stream_type stream, call_site site) {
+    const std::uint64_t finished = reducer_.finished_steps();
+    if (std::exchange(checked_after_, finished) != finished) check_.step(stream, site);
+  }
+
+  void step_replayed(stream_type stream, call_site site) {
+    reducer_.tally().forget();
+    looked_after_ = 0;
+    check_.step(stream, site);
+  }
 
   void gather_weights(stream_type stream, call_site site) {
     if (!is_sharded_) return;
@@ -114,7 +125,8 @@ class replica {
 
   const std::uint32_t* overflow_flag(stream_type stream) {
     step_numbers* const numbers = reducer_.tally().numbers();
-    if (!reducer_.looked_for_overflow()) {
+    const std::uint64_t finished = reducer_.finished_steps();
+    if (!reducer_.looked_for_overflow() && std::exchange(looked_after_, finished) != finished) {
       find_results(stream);
       link_.device().enqueue(stream, [&] {
         link_.device().sum_of_squares(slices_, &numbers->squares);
@@ -195,6 +207,8 @@ class replica {
   bucket_plan buffer_plan_;
   detail::reducer<Transport> reducer_;
   replica_check<Transport> check_;
+  std::uint64_t checked_after_ = 0;  // the step whose weights were last counted by the check
+  std::uint64_t looked_after_ = 0;   // the step whose gradients a single rank last searched for an overflow
   std::vector<shard> shards_;
   std::vector<slice> tensors_;
   std::vector<slice> slices_;

@@ -33,7 +33,7 @@ class replica_check {
   void step(typename device_type::stream_type stream, call_site site) {
     device_type& device = link_.device();
     if (action_ == on_drift::ignore || device.capturing(stream)) return;
-    if (++steps_ % period == 0) {
+    if (++steps_ % period == 1) {
       // A host that is a whole period ahead of its GPU still takes part, but keeps the older answer.
       compare_if_copied();
       model_.current_values(values_);
