@@ -176,6 +176,7 @@ TEST_CASE("pack and unpack match a plain loop for any mix of dtypes, sizes, alig
         return roll.below(8) == 0 ? roll.below(16) : roll.below(9) * size_of(type);
       };
       std::vector<probe> tensors;
+      tensors.reserve(floating_types.size());
       for (const dtype type : floating_types)
         tensors.emplace_back(type, sizes[roll.below(sizes.size())], offset_for(type), roll.state);
       const dtype wire = floating_types[seed % 4];
@@ -283,6 +284,7 @@ TEST_CASE("one infinity or NaN is noticed wherever it lies, and so is an overflo
 TEST_CASE("scale works in place, and a condition of zero stops unpack") {
   on_one_gpu([](bench& gpu) {
     std::vector<probe> tensors;
+    tensors.reserve(floating_types.size());
     for (const dtype type : floating_types) tensors.emplace_back(type, 4500, size_of(type), 1);
     gpu.run([&] { gpu.device.scale(views_of(tensors), gpu.scale(0.7)); });
     for (probe& each : tensors) {
@@ -324,6 +326,7 @@ TEST_CASE("the norm is right, and has the same bits at any alignment and with ze
 TEST_CASE("a checksum depends on every byte and on their order, but not on alignment") {
   on_one_gpu([](bench& gpu) {
     std::vector<probe> tensors;
+    tensors.reserve(6);
     for (std::size_t i = 0; i < 6; ++i) tensors.emplace_back(dtype::f16, 9001, 3 * i, 7);
     *tensors[2].bytes(0) ^= 1U;
     *tensors[3].bytes(9000) ^= 1U;
