@@ -4,6 +4,7 @@ if json_dep.found()
     'checkpoints.cpp',
     'cuda.cpp',
     'data.cpp',
+    'diagnosing.cpp',
     'embeddings.cpp',
     'integrating.cpp',
     'launching.cpp',
