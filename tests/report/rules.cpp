@@ -157,6 +157,7 @@ TEST_CASE("the forecast follows its model") {
 
   records[0].facts.shards_optimizer = true;
   CHECK(reporting::forecasts(reporting::break_down(records))[3].step_seconds * 1000 == Approx(2.5 + 0.5 + 0.3 + 7));
+  CHECK(reporting::forecasts(reporting::break_down(records))[3].scaled_efficiency == Approx(10.5 / 17.8));
 }
 
 TEST_SUITE_END();
