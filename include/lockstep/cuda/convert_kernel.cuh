@@ -9,6 +9,9 @@
 #include "lockstep/cuda/segments.cuh"
 #include "lockstep/cuda/words.cuh"
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN
+
 namespace lockstep::detail {
 
 /// Every pointer is to the GPU's memory, and may be null.
@@ -162,3 +165,5 @@ LOCKSTEP_DETAIL_HIDDEN __global__ void __launch_bounds__(block_threads)
 }
 
 }  // namespace lockstep::detail
+
+#pragma GCC diagnostic pop

@@ -10,6 +10,7 @@
 
 // For kernels and the functions that name them. If two shared objects exported one kernel, the loader
 // could pair one's host stub with the other's registration, and the launch would be lost.
+// nvcc 12 copies the attribute to a static wrapper, of which g++ warns; files with kernels turn that warning off.
 #define LOCKSTEP_DETAIL_HIDDEN __attribute__((visibility("hidden")))
 
 #ifdef __CUDA_ARCH__

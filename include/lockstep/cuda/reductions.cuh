@@ -10,6 +10,9 @@
 #include "lockstep/cuda/convert.cuh"
 #include "lockstep/cuda/device.cuh"
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN
+
 namespace lockstep::detail {
 
 inline constexpr unsigned reduction_vectors_per_thread = 4;
@@ -146,3 +149,5 @@ struct cuda_reductions {
 };
 
 }  // namespace lockstep::detail
+
+#pragma GCC diagnostic pop

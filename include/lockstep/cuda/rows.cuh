@@ -15,6 +15,9 @@
 #include "lockstep/gradients/sparse_reducer.hpp"
 #include "lockstep/training/sharded_table.hpp"
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN
+
 namespace lockstep::detail {
 
 template <class Work>
@@ -170,3 +173,5 @@ class row_engine<cuda_device> {
 };
 
 }  // namespace lockstep::detail
+
+#pragma GCC diagnostic pop

@@ -8,6 +8,9 @@
 
 #include "lockstep/cuda/launch.cuh"
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN
+
 namespace lockstep::detail {
 
 template <class Functor>
@@ -55,3 +58,5 @@ LOCKSTEP_DETAIL_HIDDEN inline void store_by_value(void* to, const void* from, st
 }
 
 }  // namespace lockstep::detail
+
+#pragma GCC diagnostic pop

@@ -7,6 +7,9 @@
 #include "lockstep/core/slice.hpp"
 #include "lockstep/cuda/words.cuh"
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN
+
 namespace lockstep::detail {
 
 /// A 64-bit element becomes its two halves, each in an int64, so that the sum over ranks cannot overflow.
@@ -54,3 +57,5 @@ LOCKSTEP_DETAIL_HIDDEN inline void narrow_integers(const void* from, std::int64_
 }
 
 }  // namespace lockstep::detail
+
+#pragma GCC diagnostic pop
