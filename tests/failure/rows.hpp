@@ -22,6 +22,8 @@ inline void check_named(test::process& job, std::initializer_list<std::string> p
   CHECK(status != 0);
   CHECK(test::lacks(errors, parts) == "");
   CHECK(test::occurrences(job.output(), "WRONG") == 0);
+  // The job fails anyway, so a sanitizer's report would not show in its status.
+  CHECK(test::occurrences(errors, "Sanitizer") == 0);
   CHECK(job.rank_pids().size() == 3);
   CHECK(test::eventually([&] { return job.ranks_are_gone(); }));
   if (!survivors_may_throw()) return;
