@@ -41,12 +41,12 @@ struct tensor_traits<std::array<T, Size>, std::enable_if_t<detail::has_dtype<T>>
   static tensor_view view(std::array<T, Size>& tensor) noexcept { return host_view(tensor.data(), Size); }
 };
 
+// NOLINTBEGIN(*-avoid-c-arrays)
 template <class T, std::size_t Size>
-struct tensor_traits<T[Size], std::enable_if_t<detail::has_dtype<T>>> {  // NOLINT(*-avoid-c-arrays)
-  static tensor_view view(T (&tensor)[Size]) noexcept {
-    return host_view(&tensor[0], Size);
-  }  // NOLINT(*-avoid-c-arrays)
+struct tensor_traits<T[Size], std::enable_if_t<detail::has_dtype<T>>> {
+  static tensor_view view(T (&tensor)[Size]) noexcept { return host_view(&tensor[0], Size); }
 };
+// NOLINTEND(*-avoid-c-arrays)
 
 namespace detail {
 

@@ -51,8 +51,8 @@ class tensor_view {
   /// The distance in elements between neighbours along a dimension.
   std::size_t stride(std::size_t dimension) const noexcept {
     std::size_t elements = 1;
-    for (std::size_t place = shaped_ ? dimensions_ : 0; place-- > 0 && order_[place] != dimension;) {
-      elements *= extents_[order_[place]];
+    for (std::size_t place = shaped_ ? dimensions_ : 0; place > 0 && order_[place - 1] != dimension; --place) {
+      elements *= extents_[order_[place - 1]];
     }
     return elements;
   }

@@ -61,7 +61,7 @@ LOCKSTEP_DETAIL_COLD inline std::string join_pieces(std::initializer_list<text_p
 /// Joins strings, characters and numbers.
 template <class... Pieces>
 std::string concat(const Pieces&... pieces) {
-  return join_pieces({text_piece(pieces)...});
+  return join_pieces({text_piece(pieces)...});  // NOLINT(*-avoid-c-arrays): string literals
 }
 
 /// "1 rank", "2 ranks".
