@@ -95,7 +95,10 @@ class fields {
  private:
   bool unquote(std::string_view record, std::size_t& at) {
     for (++at; at < record.size(); ++at) {
-      if (record[at] == '"' && (++at == record.size() || record[at] != '"')) return true;
+      if (record[at] == '"') {
+        ++at;
+        if (at == record.size() || record[at] != '"') return true;
+      }
       unquoted_ += record[at];
     }
     return false;

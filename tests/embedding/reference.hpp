@@ -93,7 +93,7 @@ struct recipe {
   /// Trains steps `begin` up to `end`. With a folder, it resumes from there and saves there. After the last step it
   /// compares the table and the loss with the reference.
   template <class Math, class Transport>
-  void train(lockstep::communicator<Transport> world, std::uint64_t begin = 0, std::uint64_t end = steps,
+  void train(const lockstep::communicator<Transport>& world, std::uint64_t begin = 0, std::uint64_t end = steps,
              const std::string& folder = "") const {
     embedding::model<Transport, Math> net(world, chosen, data);
     lockstep::checkpoint state(world, folder);

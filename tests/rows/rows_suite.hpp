@@ -93,6 +93,7 @@ struct random_step {
   std::vector<T> gradients(int rank) const {
     std::vector<T> result;
     const std::size_t size = indices(rank).size() * width;
+    result.reserve(size);
     for (std::size_t i = 0; i < size; ++i) result.emplace_back(entry(seed + static_cast<std::uint64_t>(rank), i));
     return result;
   }
@@ -153,7 +154,9 @@ void check_random_steps(World& world, std::uint64_t rows, std::size_t width, std
     const lockstep::tensor_view out = store.put(std::vector<T>(gradients.size()));
     table.lookup(shard, indices, out);
     const std::vector<T> wanted = step.table_rows<T>(step.indices(me));
-    if (!wanted.empty()) CHECK(std::memcmp(store.template get<T>(out).data(), wanted.data(), out.size_bytes()) == 0);
+    const bool exact =
+        wanted.empty() || std::memcmp(store.template get<T>(out).data(), wanted.data(), out.size_bytes()) == 0;
+    CHECK(exact);
     row_map own;
     const auto ranks = static_cast<std::uint64_t>(world.size());
     for (const auto& [row, values] : expected) {

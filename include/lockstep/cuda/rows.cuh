@@ -104,7 +104,7 @@ struct gather_word {
   Word* out;
 
   __device__ void operator()(std::size_t word) const {
-    out[word] = static_cast<const Word*>(static_cast<const void*>(source(word / row_words)))[word % row_words];
+    out[word] = reinterpret_cast<const Word*>(source(word / row_words))[word % row_words];
   }
 };
 

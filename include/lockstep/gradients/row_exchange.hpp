@@ -103,7 +103,7 @@ class growing_memory {
 
   row_groups fit_groups(Device& device, std::size_t n) {
     auto* wide = fit<std::uint64_t>(device, 1 + n + (3 * n + 2) / 2);
-    auto* narrow = static_cast<std::uint32_t*>(static_cast<void*>(wide + 1 + n));
+    auto* narrow = reinterpret_cast<std::uint32_t*>(wide + 1 + n);
     return {wide, wide + 1, narrow, narrow + n + 1, narrow + 2 * n + 1};
   }
 
