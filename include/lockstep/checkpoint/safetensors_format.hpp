@@ -212,8 +212,9 @@ class safetensors_reader {
 inline file_digest write_safetensors(const std::string& path, std::vector<named_view> tensors,
                                      const file_metadata& metadata, const gpu_copies& gpu) {
   // With the widest dtypes first and the header padded, every tensor is aligned for readers that map the file.
-  std::stable_sort(tensors.begin(), tensors.end(), [](const named_view& a, const named_view& b) {
-    return size_of(a.view.type()) > size_of(b.view.type());
+  std::sort(tensors.begin(), tensors.end(), [](const named_view& a, const named_view& b) {
+    const std::size_t width = size_of(a.view.type());
+    return width != size_of(b.view.type()) ? width > size_of(b.view.type()) : a.name < b.name;
   });
   nlohmann::json header = nlohmann::json::object();
   if (!metadata.empty()) header[metadata_key] = metadata;

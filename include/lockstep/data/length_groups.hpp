@@ -84,9 +84,11 @@ class length_cursor {
  private:
   void load_group(std::uint64_t first) {
     std::vector<std::uint64_t> sorted(std::min(plan_.group_samples, plan_.samples - first));
-    for (std::size_t i = 0; i < sorted.size(); ++i) sorted[i] = order_(first + i);
-    std::stable_sort(sorted.begin(), sorted.end(),
-                     [&](std::uint64_t a, std::uint64_t b) { return plan_.work(a) > plan_.work(b); });
+    // The most work first, and equals in their shuffled order.
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> keys(sorted.size());
+    for (std::size_t i = 0; i < keys.size(); ++i) keys[i] = {~std::uint64_t{plan_.work(order_(first + i))}, i};
+    std::sort(keys.begin(), keys.end());
+    for (std::size_t i = 0; i < keys.size(); ++i) sorted[i] = order_(first + keys[i].second);
     const std::vector<std::size_t> cuts = cut(sorted);
 
     // An epoch opens with its first group's longest batch, so that too little memory shows at once.
