@@ -100,7 +100,7 @@ class model {
                                              : reducer_.reduce(indices_.view(2 * batch_.size()), gradients, weight);
     const touched_rows touched{static_cast<const std::uint64_t*>(merged.indices.data()),
                                static_cast<const float*>(merged.values.data()), merged.count};
-    lockstep::end_step(world_, batch_.size());
+    lockstep::mark_step(world_, batch_.size());
     const lockstep::timed_section updating(world_, lockstep::activity::optimizer);
     math_.update(state(), touched, rule);
   }

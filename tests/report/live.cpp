@@ -94,12 +94,12 @@ TEST_CASE("a loop without a replica marks its own steps") {
     std::vector<float> in(50);
     for (int step = 0; step < 10; ++step) {
       world.all_to_all(out, in);
-      lockstep::end_step(world, 5);
+      lockstep::mark_step(world, 5);
     }
     CHECK(test::contains(lockstep::report(world).summary(), "200 B a step in 1 call;"));
     two_tensors model(job);
     model.train(3);
-    lockstep::end_step(world, 5);
+    lockstep::mark_step(world, 5);
     CHECK(record_of(job).facts.steps == 13);
   });
 }

@@ -52,7 +52,7 @@ LOCKSTEP_DETAIL_COLD inline step_report gather_report(job_state& state) {
 
 }  // namespace detail::reporting
 
-/// Reports on the steps of a `data_parallel`, or without one, on those that `end_step` marks.
+/// Reports on the steps of a `data_parallel`, or without one, on those that `mark_step` marks.
 /// Every rank must call it, between steps. Blocks, and waits for a GPU.
 template <class Transport>
 step_report report(const communicator<Transport>& world) {

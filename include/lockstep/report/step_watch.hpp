@@ -99,8 +99,8 @@ namespace lockstep {
 /// step's gradients have been reduced, from `samples` samples on this rank. Local; it never blocks. Every rank should
 /// call it as often. It does nothing in a job that has had a `data_parallel`, whose steps count instead.
 template <class Transport>
-void end_step(const communicator<Transport>& world, std::size_t samples,
-              const detail::call_options<typename Transport::device_type::stream_type>& call = {}) {
+void mark_step(const communicator<Transport>& world, std::size_t samples,
+               const detail::call_options<typename Transport::device_type::stream_type>& call = {}) {
   auto& link = detail::channel_of(world);
   detail::job_state& state = detail::state_of(world.job());
   const auto stream = call.stream.value_or(world.stream());
