@@ -28,18 +28,19 @@ int main(int argc, char** argv) {
     my_tensor dw;
     lockstep::parameters parameters;
     parameters.add("w", w, dw);
-    lockstep::data_parallel replica(world, parameters);  // checks shapes, copies rank 0's weights
+    lockstep::data_parallel replica(world, parameters);  // after the last add; checks sizes, copies rank 0's weights
     const lockstep::batch_sampler sampler(world, /*samples=*/1000, /*global_batch=*/64);
 
     for (std::uint64_t epoch = 0; epoch < 5; ++epoch) {
       for (const auto& batch : sampler.epoch(epoch)) {
         dw.values.assign(8, 0);
         for (const std::uint64_t sample : batch) add_gradient(w, dw, sample);
-        replica.synchronize(lockstep::sum_over(batch.size()));  // dw is now the mean over the global batch
+        // Every rank calls this, even with no samples. It turns dw into the mean over the global batch.
+        replica.synchronize(lockstep::sum_over(batch.size()));
         for (std::size_t k = 0; k < 8; ++k) w.values[k] -= 0.2F * dw.values[k];
       }
     }
-    if (job.rank() != 0) return;
+    if (job.rank().value() != 0) return;
     for (const float weight : w.values) std::printf("%.3f\n", weight);
   });
 }

@@ -34,7 +34,8 @@ class bound_model {
     for (std::size_t index = 0; index < size(); ++index) {
       const slice value = std::exchange(values[index], gradient(index));
       if (value.data != nullptr && value.data == values[index].data)
-        refuse(entry(index), "is its own gradient; pass two tensors");
+        refuse(entry(index),
+               "is its own gradient; pass two tensors, and check that the traits' `view` takes a reference");
     }
     require_disjoint(values, "gradient");
   }
