@@ -112,16 +112,42 @@ TEST_CASE("cores and GPUs are counted against ranks and threads") {
   CHECK(with(4, 1, 2, 0, 1) == "oversubscribed");
 }
 
-TEST_CASE("a rare pause is set aside, and a frequent stall is not") {
+TEST_CASE("a rare pause is left out of the means, and a frequent stall is not") {
   const auto stalling = [](int period) {
     return made_up_job(
         2, 1, [=](int rank, int step) { return made_up_step{rank == 0 && step % period == 3 ? 500.F : 10.F}; });
   };
   const lockstep::step_report report = report_on(stalling(40));
-  CHECK(verdict_of(report) == "healthy");
+  CHECK(verdict_of(report) == "straggler@0");
   CHECK(report.step_seconds() * 1000 == Approx(11));
   CHECK(contains(report.summary(), "1 pause, 54% of the time"));
   CHECK(verdict_of(stalling(5)) == "straggler@0");
+}
+
+TEST_CASE("pauses that take a quarter of the time are a finding, with the rank if one causes them") {
+  const auto pausing = [](int ranks, float length, const std::function<bool(int, int)>& stalls) {
+    return made_up_job(
+        ranks, 1,
+        [&](int rank, int step) { return made_up_step{step % 25 == 3 && stalls(rank, step) ? length : 10.F}; }, 100);
+  };
+  const lockstep::step_report report = report_on(pausing(2, 1000, [](int rank, int) { return rank == 1; }));
+  CHECK(verdict_of(report) == "straggler@1");
+  CHECK(contains(report.findings()[0].text, "4 timed steps of 100, and that takes 79% of the time"));
+  CHECK(verdict_of(pausing(2, 1000, [](int, int) { return true; })) == "pauses");
+  CHECK(verdict_of(pausing(1, 1000, [](int, int) { return true; })) == "pauses");
+  CHECK(verdict_of(pausing(2, 1000, [](int rank, int step) { return rank == step % 2; })) == "pauses");
+  CHECK(verdict_of(pausing(2, 300, [](int rank, int step) { return rank == 1 && step == 3; })) == "healthy");
+}
+
+TEST_CASE("losses that are large only together draw the finding of the largest") {
+  CHECK(verdict_of(even_job(2, 24, {62, 14})) == "communication-bound");
+  CHECK(verdict_of(even_job(2, 15, {71, 14})) == "healthy");
+  const auto with = [](float data, float delay) {
+    return verdict_of(
+        made_up_job(16, 10, [=](int rank, int) { return made_up_step{rank == 1 ? 65 + delay : 65, data}; }));
+  };
+  CHECK(with(14, 11) == "loader-starved");
+  CHECK(with(11, 14) == "straggler@1");
 }
 
 TEST_CASE("ranks are compared only in the steps that all of them timed") {

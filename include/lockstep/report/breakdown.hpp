@@ -48,6 +48,7 @@ struct breakdown {
   std::size_t timed_steps = 0;
   std::size_t pauses = 0;   ///< Rare, long steps, as with an evaluation or a checkpoint in them. They are left out.
   double paused_share = 0;  ///< Of the timed steps' time.
+  int pausing_rank = -1;    ///< The rank that alone held up the others for most of that time, if one did.
   double calls = 0;         ///< In a step.
   double latency = 0;       ///< Of a small call.
   double hidden_on_slowest = 0;  ///< The other ranks' hidden calls include their waiting for it.
@@ -88,12 +89,25 @@ LOCKSTEP_DETAIL_COLD inline void keep_common_steps(std::vector<rank_record>& rec
   for (std::size_t rank = 1; rank < records.size(); ++rank) intersect(records[rank].samples, records[0].samples);
 }
 
-LOCKSTEP_DETAIL_COLD inline bool works_beyond(const breakdown& job, std::size_t index, double seconds) noexcept {
-  for (const rank_record& record : job.records) {
-    const step_sample& own = record.samples[index];
-    if (own.total - own.blocked - own.data > seconds) return true;
+inline double work_in(const step_sample& own) noexcept { return own.total - own.blocked - own.data; }
+
+LOCKSTEP_DETAIL_COLD inline std::size_t ranks_beyond(const breakdown& job, std::size_t index, double seconds) noexcept {
+  std::size_t count = 0;
+  for (const rank_record& record : job.records) count += work_in(record.samples[index]) > seconds ? 1U : 0U;
+  return count;
+}
+
+/// The rank that was the only one at work for over `pause` in steps that last `seconds` in all, or -1.
+LOCKSTEP_DETAIL_COLD inline int rank_pausing_alone(const breakdown& job, double pause, double seconds) noexcept {
+  for (std::size_t rank = 0; rank < job.records.size(); ++rank) {
+    const std::vector<step_sample>& own = job.records[rank].samples;
+    double alone = 0;
+    for (std::size_t index = 0; index < own.size(); ++index) {
+      if (work_in(own[index]) > pause && ranks_beyond(job, index, pause) == 1) alone += own[index].total;
+    }
+    if (alone >= seconds) return static_cast<int>(rank);
   }
-  return false;
+  return -1;
 }
 
 /// The rank that was blocked for least came last and waited for nobody, so its time is that of communication itself.
@@ -144,20 +158,22 @@ LOCKSTEP_DETAIL_COLD inline breakdown break_down(std::vector<rank_record> record
   job.latency = median(latencies);
 
   const double pause = 10 * median(totals);
-  for (std::size_t index = 0; index < steps.size(); ++index) job.pauses += works_beyond(job, index, pause) ? 1U : 0U;
+  for (std::size_t index = 0; index < steps.size(); ++index)
+    job.pauses += ranks_beyond(job, index, pause) != 0 ? 1U : 0U;
   // What happens this often is part of training.
   if (job.pauses > 1 + steps.size() / 20 || job.pauses == steps.size()) job.pauses = 0;
   job.timed_steps = steps.size() - job.pauses;
 
   double paused = 0;
   for (std::size_t index = 0; index < steps.size(); ++index) {
-    if (job.pauses != 0 && works_beyond(job, index, pause)) {
+    if (job.pauses != 0 && ranks_beyond(job, index, pause) != 0) {
       paused += totals[index];
     } else {
       add_step(job, index, 1 / static_cast<double>(job.timed_steps));
     }
   }
   job.paused_share = ratio(paused, paused + job.mean.total * static_cast<double>(job.timed_steps));
+  if (job.pauses != 0 && job.size() > 1) job.pausing_rank = rank_pausing_alone(job, pause, 0.8 * paused);
   for (step_means& rank : job.ranks) rank.last_share = ratio(rank.last_share, job.mean.seconds[waiting]);
   return job;
 }

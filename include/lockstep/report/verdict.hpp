@@ -13,7 +13,7 @@ namespace lockstep {
 /// One conclusion of a step report.
 struct finding {
   /// "idle-devices", "oversubscribed", "loader-starved", "straggler", "unequal-work", "sparse-gradients",
-  /// "communication-bound" or "replicated-optimizer"; or, alone, "healthy" or "unmeasured".
+  /// "communication-bound", "replicated-optimizer" or "pauses"; or, alone, "healthy" or "unmeasured".
   std::string kind;
   int rank = -1;       ///< The rank that it is about, or -1 for the whole job.
   double share = 0;    ///< The figure behind it: the part of a step, or of the devices, that is lost. From 0 to 1.
@@ -40,6 +40,9 @@ class verdict {
   static constexpr double communication_limit = 0.25;
   static constexpr double sparse_communication_limit = 0.1;
   static constexpr double optimizer_limit = 0.3;
+  static constexpr double paused_limit = 0.25;
+  /// With less of a step for the program's own work, a job is not healthy, however its losses are spread.
+  static constexpr double least_efficiency = 0.7;
   /// The share of communication that the advice aims at.
   static constexpr double communication_goal = 0.1;
 
@@ -54,15 +57,17 @@ class verdict {
       return otherwise("unmeasured", {"only ", counted(job_.timed_steps, "step"), " could be timed"},
                        {"Run at least ", fewest_steps + 1, " steps."});
     }
-    starved();
+    starved(data_limit);
+    pauses(crowded);
     if (is_mostly_replayed(job_)) {
       return otherwise("unmeasured", {"the steps were graph replays, inside which communication is not timed"},
                        {"Run some dozens of steps without the graph to see it."});
     }
     if (job_.size() > 1) {
-      if (!crowded) imbalance();
-      if (!sparse_gradients() && !crowded) communication();
+      if (!crowded) imbalance(waiting_limit);
+      if (!sparse_gradients() && !crowded) communication(communication_limit);
       replicated_optimizer();
+      if (found_.empty() && ratio(mean_.work(), mean_.total) < least_efficiency) largest_loss();
     }
     otherwise("healthy",
               {percent(ratio(mean_.work(), mean_.total)), " of a step is the program's own work, and no loss is large"},
@@ -128,11 +133,11 @@ class verdict {
     return true;
   }
 
-  LOCKSTEP_DETAIL_COLD void starved() {
+  LOCKSTEP_DETAIL_COLD void starved(double limit) {
     const std::size_t rank = rank_with_most([&](std::size_t each) { return job_.ranks[each].seconds[data]; });
     const bool all = mean_.seconds[data] >= 0.75 * job_.ranks[rank].seconds[data];
     const step_means& times = all ? mean_ : job_.ranks[rank];
-    if (times.share(data) < data_limit) return;
+    if (times.share(data) < limit) return;
     add("loader-starved", all ? -1 : static_cast<int>(rank), times.share(data),
         {all ? "the job" : concat("rank ", rank), " waits for data for ", percent(times.share(data)), " of a step (",
          duration(times.seconds[data]), ")"},
@@ -140,12 +145,34 @@ class verdict {
          "disk."});
   }
 
-  LOCKSTEP_DETAIL_COLD void imbalance() {
+  LOCKSTEP_DETAIL_COLD void pauses(bool crowded) {
+    if (job_.paused_share < paused_limit) return;
+    const std::string cost = concat(counted(job_.pauses, "timed step"), " of ", job_.pauses + job_.timed_steps,
+                                    ", and that takes ", percent(job_.paused_share), " of the time");
+    const int rank = job_.pausing_rank;
+    if (rank < 0 || crowded) {
+      return add("pauses", -1, job_.paused_share, {"the job pauses in ", cost},
+                 {"Evaluate, log and save less often, or make them cheaper."});
+    }
+    add("straggler", rank, job_.paused_share,
+        {"rank ", rank, " (", job_.records[static_cast<std::size_t>(rank)].host, ") holds up the others in ", cost},
+        {"Look for work that only it does now and then, such as evaluating or saving; share it out or do it less "
+         "often."});
+  }
+
+  LOCKSTEP_DETAIL_COLD void largest_loss() {
+    const auto& lost = mean_.seconds;
+    if (lost[exposed] >= std::max(lost[data], lost[waiting])) return communication(0);
+    if (lost[data] >= lost[waiting]) return starved(0);
+    imbalance(0);
+  }
+
+  LOCKSTEP_DETAIL_COLD void imbalance(double limit) {
     // From means over all ranks to means over those that wait.
     const double others = job_.size() / (job_.size() - 1.0);
     const double lost = others * mean_.share(waiting);
     const bool is_data = job_.data_on_slowest - mean_.seconds[data] > mean_.seconds[waiting] / 2;
-    if (lost < waiting_limit || (is_data && found_.size() > causes_)) return;
+    if (lost < limit || (is_data && found_.size() > causes_)) return;
 
     const std::size_t rank = rank_with_most([&](std::size_t each) { return job_.ranks[each].last_share; });
     const step_means& slow = job_.ranks[rank];
@@ -184,8 +211,8 @@ class verdict {
     return true;
   }
 
-  LOCKSTEP_DETAIL_COLD void communication() {
-    if (mean_.share(exposed) < communication_limit) return;
+  LOCKSTEP_DETAIL_COLD void communication(double limit) {
+    if (mean_.share(exposed) < limit) return;
     const double cost = mean_.seconds[exposed];
     const double computing = mean_.seconds[compute];
     const double missing = cost / communication_goal - mean_.total;
