@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
@@ -33,14 +34,25 @@ struct dialect {
   std::vector<std::string> notes;  ///< What was assumed, for the user to see.
 };
 
-/// Only letters and digits, in lower case, without a unit in brackets or an ending such as "id".
-inline std::string plain_name(std::string_view field) {
+inline bool is_one_of(std::string_view text, std::initializer_list<std::string_view> words) noexcept {
+  return std::find(words.begin(), words.end(), text) != words.end();
+}
+
+/// Only letters and digits, in lower case, without a unit in brackets.
+inline std::string letters_of(std::string_view field) {
   std::string name;
   for (const char letter : field.substr(0, field.find_first_of("([:"))) {
     const char lower = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
     if (is_digit(lower) || (lower >= 'a' && lower <= 'z')) name += lower;
   }
+  return name;
+}
+
+/// Without a plural s or an ending such as "id". A rating keeps the latter, as "rating_id" is no rating.
+inline std::string plain_name(std::string_view field, column wanted) {
+  std::string name = letters_of(field);
   for (const std::string_view ending : {"ids", "id", "idx", "index", "key", "s"}) {
+    if (wanted == rating_column && ending != "s") continue;
     if (name.size() > ending.size() && name.compare(name.size() - ending.size(), ending.size(), ending) == 0) {
       return name.substr(0, name.size() - ending.size());
     }
@@ -60,17 +72,29 @@ inline std::vector<std::size_t> fields_named(const fields& header, column wanted
   std::vector<std::size_t> found;
   for (const std::string_view name : known[wanted]) {
     for (std::size_t i = 0; i < header.size(); ++i) {
-      if (plain_name(header[i]) == name) found.push_back(i);
+      if (plain_name(header[i], wanted) == name) found.push_back(i);
     }
     if (!found.empty()) break;
   }
   return found;
 }
 
+/// What a spreadsheet leaves of a formula that failed. Only the start of `text` counts.
+inline bool is_spreadsheet_error(std::string_view text) noexcept {
+  return starts_with(text, "#") && is_one_of(text.substr(0, text.find_first_of(",;|: \t")),
+                                             {"#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"});
+}
+
+inline bool is_missing_value(std::string_view field) {
+  return is_one_of(field, {"", "-", "?"}) || is_one_of(letters_of(field), {"na", "nan", "null", "none"});
+}
+
 inline bool is_comment(std::string_view line) noexcept {
   line = trimmed(line);
-  return starts_with(line, "#") || starts_with(line, "%") || starts_with(line, "//");
+  return (starts_with(line, "#") && !is_spreadsheet_error(line)) || starts_with(line, "%") || starts_with(line, "//");
 }
+
+inline constexpr std::array<std::string_view, 6> separators{"::", "\t", ";", "|", ",", " "};
 
 class dialect_finder {
  public:
@@ -78,15 +102,25 @@ class dialect_finder {
 
   dialect find() {
     choose_separator();
-    std::optional<std::size_t> header;
-    for (std::size_t i = 0; i < lines_.size() && !(looks_like_row(i) && fits_rows()); ++i) {
-      if (known_columns(i) == 3) header = i;
-    }
-    // Without a header that names all three columns, only what cannot be a row may be passed over.
     std::size_t first_row = 0;
-    for (const bool named = header.has_value(); !named && first_row < lines_.size() && !looks_like_row(first_row);
-         ++first_row) {
-      if (known_columns(first_row) > 0 && fits_rows() && numbers() == 0) header = first_row;
+    while (first_row < lines_.size() && !looks_like_row(first_row)) ++first_row;
+    std::size_t whole_row = first_row;
+    while (whole_row < lines_.size() && !(looks_like_row(whole_row) && fits_rows())) ++whole_row;
+    used_in_rows_ = whole_row < lines_.size() ? fields_.used() : result_.field_count;
+
+    std::optional<std::size_t> header;
+    claim best = claim::none;
+    for (std::size_t i = 0; i < whole_row; ++i) {
+      const claim own = claim_of(i);
+      // Without a header that names all three columns, only what cannot be a row may be passed over.
+      const bool names_all = own == claim::full || own == claim::commented;
+      if (own == claim::none || own < best || (i >= first_row && !names_all)) continue;
+      best = own;
+      header = i;
+    }
+    if (best == claim::unknown_names) {
+      file_.fail("line ", lines_[*header].number, " names ", used_in_rows_, " columns, and none is known; ",
+                 "call three of them \"user\", \"item\" and \"rating\", or start a title with #");
     }
     if (header) {
       read_header(*header);
@@ -97,6 +131,39 @@ class dialect_finder {
   }
 
  private:
+  /// How well a line would do as the header, from worst to best. A loose one is a comment, or has only blanks in it.
+  enum class claim : std::uint8_t { none, unknown_names, loose_partial, commented, partial, full };
+
+  claim claim_of(std::size_t line) {
+    const std::size_t known = known_columns(line);
+    const bool comment = is_comment(lines_[line].text);
+    const bool spaces = result_.separator == " ";
+    const bool loose = comment || spaces;
+    const bool fits = fits_rows() || (fields_.used() >= 3 && fields_.used() == used_in_rows_);
+    if (loose && (!fits || has_prose())) return claim::none;
+    if (known == 3) return comment ? claim::commented : claim::full;
+    if (!fits || numbers() != 0) return claim::none;
+    if (known == 0) return !comment && fields_.used() > 3 ? claim::unknown_names : claim::none;
+    if (comment && spaces && !in_usual_order()) return claim::none;
+    return loose ? claim::loose_partial : claim::partial;
+  }
+
+  bool has_prose() const {
+    for (std::size_t i = 0; i < fields_.size(); ++i) {
+      if (is_one_of(letters_of(fields_[i]), {"of", "by", "for", "that", "each", "the", "a", "and", "from", "per"}))
+        return true;
+    }
+    return false;
+  }
+
+  bool in_usual_order() const {
+    for (const column each : {user_column, item_column, rating_column}) {
+      const std::vector<std::size_t> found = fields_named(fields_, each);
+      if (!found.empty() && found[0] != each) return false;
+    }
+    return true;
+  }
+
   const fields& split(std::size_t line) {
     fields_.split(lines_[line].text, result_.separator);
     return fields_;
@@ -106,13 +173,14 @@ class dialect_finder {
   void choose_separator() {
     std::size_t best_score = 0;
     std::string_view best;
-    for (const std::string_view separator : {"::", "\t", ";", "|", ",", " "}) {
+    for (const std::string_view separator : separators) {
       result_.separator = separator;
       std::map<std::size_t, std::size_t> scores;
       for (std::size_t i = 0; i < lines_.size(); ++i) {
+        if (is_comment(lines_[i].text)) continue;
         if (known_columns(i) == 3) {
-          scores[fields_.size()] += 4;
-        } else if (fields_.used() >= 3 && !is_comment(lines_[i].text)) {
+          if (separator != " " || !has_prose()) scores[fields_.size()] += 4;
+        } else if (fields_.used() >= 3) {
           scores[fields_.size()] += numbers() > 0 ? 2 : 1;
         }
       }
@@ -129,9 +197,18 @@ class dialect_finder {
                  "separated by commas, semicolons, tabs, bars, spaces or ::");
     }
     result_.separator = best;
-    std::size_t numbered = 0;
-    for (std::size_t i = 0; i < lines_.size(); ++i) numbered += number_in(split(i)[0]) ? 2 : 0;
-    result_.first_field_is_number = numbered >= lines_.size();
+    result_.first_field_is_number = is_mostly_numbers(0);
+  }
+
+  bool is_mostly_numbers(std::size_t field) const {
+    fields row;
+    std::ptrdiff_t lead = 0;
+    for (const numbered_line& line : lines_) {
+      if (is_comment(line.text)) continue;
+      row.split(line.text, result_.separator);
+      lead += number_in(row[field]) ? 1 : -1;
+    }
+    return lead >= 0;
   }
 
   std::size_t numbers() const {
@@ -155,12 +232,47 @@ class dialect_finder {
   /// A whole row or a damaged one: either way it must be read, never passed over as a title.
   bool looks_like_row(std::size_t line) {
     if (is_comment(lines_[line].text) || known_columns(line) == 3) return false;
+    if (is_row_with_other_separator(line)) return true;
     const std::string_view first = split(line)[0];
-    if (number_in(first)) return true;
+    if (is_spreadsheet_error(first)) return true;
+    if (number_in(first)) return !is_counting_title();
+    const bool right_width = fields_.size() == result_.field_count;
+    if (right_width && is_missing_value(first) && numbers() > 0) return true;
     if (result_.first_field_is_number) return fits_rows() && numbers() >= 2;
+    if (right_width && fields_.used() >= 2 && !first.empty() && is_missing_value(fields_[2])) return true;
     const bool like_an_id =
         std::any_of(first.begin(), first.end(), is_digit) && first.find(' ') == std::string_view::npos;
-    return (fits_rows() && numbers() > 0) || (fields_.used() >= 2 && like_an_id);
+    if ((fits_rows() && numbers() > 0) || (fields_.used() >= 2 && like_an_id)) return true;
+    return fits_rows() && known_columns(line) == 0 && shares_an_id(line);
+  }
+
+  /// Such as "100 ratings", above rows of numbers.
+  bool is_counting_title() const {
+    return result_.separator == " " && numbers() == 1 && !is_missing_value(fields_[1]) && is_mostly_numbers(1);
+  }
+
+  /// If so, the fields are left as the file's own separator cuts them.
+  bool is_row_with_other_separator(std::size_t line) {
+    for (const std::string_view other : separators) {
+      if (other == result_.separator) continue;
+      fields_.split(lines_[line].text, other);
+      const bool needs_number = result_.first_field_is_number || other == " ";
+      if (fits_rows() && number_in(fields_[2]) && (!needs_number || number_in(fields_[0]))) {
+        split(line);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// Whether a later row has this line's user or item.
+  bool shares_an_id(std::size_t line) const {
+    fields row;
+    for (std::size_t i = line + 1; i < lines_.size(); ++i) {
+      row.split(lines_[i].text, result_.separator);
+      if (number_in(row[2]) && (row[0] == fields_[0] || row[1] == fields_[1])) return true;
+    }
+    return false;
   }
 
   void read_header(std::size_t line) {
@@ -178,16 +290,17 @@ class dialect_finder {
       }
     }
     // Unknown names are safe to place only if one column is left, or the known ones stand in the usual order.
-    bool usual_order = true;
-    for (std::size_t i = 0; i < 3; ++i) usual_order = usual_order && result_.columns[i] == i;
+    // Between blanks, the former may as well be a title.
+    const bool usual_order = in_usual_order();
     for (const column each : missing) {
-      if (missing.size() == 1 && taken.size() == 3) {
+      if (missing.size() == 1 && taken.size() == 3 && result_.separator != " ") {
         result_.columns[each] = static_cast<std::size_t>(std::find(taken.begin(), taken.end(), false) - taken.begin());
       } else if (!usual_order) {
-        file_.fail("line ", number, " names no ", column_names[each], " column; call one \"", column_names[each], "\"");
+        file_.fail("line ", number, " names no ", column_names[each], " column; call one \"", column_names[each],
+                   "\", or start a title with #");
       }
-      const std::string name = plain_name(fields_[result_.columns[each]]);
-      if (name == "timestamp" || name == "time" || name == "date" || name == "tag" || name == "genre") {
+      const std::string name = plain_name(fields_[result_.columns[each]], item_column);
+      if (is_one_of(name, {"timestamp", "time", "date", "tag", "genre", "rating"})) {
         file_.fail("line ", number, " names no ", column_names[each], " column; is this the file of ratings?");
       }
       result_.notes.push_back(lockstep::detail::concat("took the column \"", as_utf8(fields_[result_.columns[each]]),
@@ -217,6 +330,7 @@ class dialect_finder {
   const std::vector<numbered_line>& lines_;
   const text_lines& file_;
   fields fields_;
+  std::size_t used_in_rows_ = 0;
   dialect result_;
 };
 

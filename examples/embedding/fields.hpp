@@ -60,6 +60,7 @@ class fields {
   bool split(std::string_view record, std::string_view separator) {
     fields_.clear();
     unquoted_.clear();
+    stray_quote_ = false;
     unquoted_.reserve(record.size());  // so that it never moves under the views
     const bool spaces = separator == " ";
     const auto separates = [&](std::size_t at) {
@@ -74,6 +75,7 @@ class fields {
       const std::size_t after_quotes = at;
       while (at < record.size() && !separates(at)) ++at;
       const bool quoted = after_quotes != begin && trimmed(record.substr(after_quotes, at - after_quotes)).empty();
+      if (!quoted && unquoted_.find('\n', unquoted_begin) != std::string::npos) stray_quote_ = true;
       fields_.push_back(
           trimmed(quoted ? std::string_view(unquoted_).substr(unquoted_begin) : record.substr(begin, at - begin)));
     }
@@ -81,6 +83,8 @@ class fields {
     return true;
   }
 
+  /// Whether a quote ran over a line end, to one that has text after it and so was not meant to close it.
+  bool has_stray_quote() const noexcept { return stray_quote_; }
   std::size_t size() const noexcept { return fields_.size(); }
   /// The number of fields up to the last that holds something.
   std::size_t used() const noexcept {
@@ -106,6 +110,7 @@ class fields {
 
   std::vector<std::string_view> fields_;
   std::string unquoted_;
+  bool stray_quote_ = false;
 };
 
 }  // namespace embedding

@@ -15,6 +15,8 @@ namespace embedding {
 inline constexpr double max_rating = 1e6;
 inline constexpr std::size_t max_id_bytes = 1024;
 inline constexpr std::uint64_t max_lines_between_rows = 1'000'000;
+inline constexpr std::size_t max_opening_lines = 10'000;
+inline constexpr std::size_t max_opening_bytes = std::size_t{32} << 20U;
 
 class ratings_reader {
  public:
@@ -25,17 +27,12 @@ class ratings_reader {
   }
 
   ratings read() && {
-    std::string_view line;
-    while (opening_.size() < 300 && file_.next(line)) {
-      if (!trimmed(line).empty()) opening_.push_back({file_.number(), std::string(line)});
-      check_progress(file_.number());
-    }
-    if (opening_.empty()) file_.fail("is empty");
+    read_opening();
     dialect_ = dialect_finder(opening_, file_).find();
     replayed_ = dialect_.first_row;
     result_.notes = dialect_.notes;
 
-    while (next_line(line)) {
+    for (std::string_view line; next_line(line);) {
       check_progress(number_);
       read_record(line);
     }
@@ -47,6 +44,25 @@ class ratings_reader {
   }
 
  private:
+  /// Keeps the lines that the dialect is told from: 300, and the comments among them.
+  void read_opening() {
+    std::size_t plain = 0;
+    std::size_t bytes = 0;
+    const auto has_room = [&] { return opening_.size() < max_opening_lines && bytes < max_opening_bytes; };
+    for (std::string_view line; plain < 300 && has_room() && file_.next(line);) {
+      check_progress(file_.number());
+      if (trimmed(line).empty()) continue;
+      opening_.push_back({file_.number(), std::string(line)});
+      plain += is_comment(line) ? 0 : 1;
+      bytes += line.size();
+    }
+    if (opening_.empty()) file_.fail("is empty");
+    if (plain == 0 && !has_room()) {
+      file_.fail("opens with comments up to the limit of ", max_opening_lines, " lines or ", max_opening_bytes >> 20U,
+                 " MiB; remove some");
+    }
+  }
+
   bool next_line(std::string_view& line) {
     if (replayed_ < opening_.size()) {
       number_ = opening_[replayed_].number;
@@ -72,12 +88,17 @@ class ratings_reader {
     }
     if (!closed) {
       // A quoted field, such as a review, may hold line ends.
-      for (record_ = line; !closed;
-           closed = line.find('"') != std::string_view::npos && fields_.split(record_, dialect_.separator)) {
+      for (record_ = line; !closed;) {
         if (record_.size() > max_line_bytes || !next_line(line)) {
           file_.fail("line ", first_line, " opens a quote that is not closed within ", max_line_bytes, " bytes");
         }
         record_.append("\n").append(line);
+        if (line.find('"') == std::string_view::npos) continue;
+        closed = fields_.split(record_, dialect_.separator);
+        if (fields_.has_stray_quote()) {
+          file_.fail("line ", first_line, " opens a quote that runs on to the middle of a field in line ", number_,
+                     "; close it or remove it");
+        }
       }
     } else if (fields_.used() == 0 || line == dialect_.header) {
       return;
@@ -118,6 +139,10 @@ class ratings_reader {
   std::string_view id(column which, std::uint64_t line) {
     const std::string_view text = fields_[dialect_.columns[which]];
     if (text.empty()) file_.fail("line ", line, " has no ", column_names[which], "; correct or remove the line");
+    if (is_spreadsheet_error(text)) {
+      file_.fail("line ", line, " has a spreadsheet's error value for its ", column_names[which],
+                 "; correct or remove the line");
+    }
     if (text.size() > max_id_bytes) {
       file_.fail("line ", line, " has an id longer than the limit of ", max_id_bytes, " bytes");
     }

@@ -3,12 +3,16 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
+#include <utility>
 
 #include "common/epochs.hpp"
 #include "embedding/generate.hpp"
 #include "embedding/model.hpp"
 #include "embedding/recommender.hpp"
+#include "embedding/run_identity.hpp"
 #include "embedding/weight_file.hpp"
+#include "lockstep/core/bits.hpp"
 
 namespace embedding {
 
@@ -51,13 +55,18 @@ void train(lockstep::communicator<Transport> world, const settings& chosen) {
   start(net, chosen, data);
   lockstep::checkpoint state(world, shared.checkpoint);
   net.add_to(state);
+  run_identity identity(chosen, data);
+  identity.add_to(state);
 
   const bool adam = shared.optimizer == "adam";
   const double total_steps =
       static_cast<double>(shared.epochs) *
       static_cast<double>(lockstep::batch_sampler(world, data.train.size(), shared.batch_size).steps_per_epoch());
+  bool stepped = false;
   trainer::training_hooks hooks;
+  hooks.resumed = [&] { identity.check(); };
   hooks.step = [&](const lockstep::batch_sampler::batch& batch, std::uint64_t steps_done) {
+    stepped = true;
     net.train(data.train, batch,
               adam ? update_rule::one_cycle(shared.learning_rate, steps_done, total_steps, !chosen.sparse)
                    : update_rule::sgd(shared.learning_rate));
@@ -65,8 +74,14 @@ void train(lockstep::communicator<Transport> world, const settings& chosen) {
   hooks.wait = [&] { net.wait(); };
   hooks.evaluate = [&] {
     const double train_loss = net.take_loss();
+    const double valid_loss = net.loss_on(data.valid);
+    // A loss over no ratings is NaN too.
+    using lockstep::detail::is_finite;
+    if ((std::exchange(stepped, false) && !is_finite(train_loss)) || (!data.valid.empty() && !is_finite(valid_loss))) {
+      throw std::runtime_error("training diverged; lower --lr");
+    }
     return trainer::figures{{"train_loss", train_loss},
-                            {"valid_loss", net.loss_on(data.valid)},
+                            {"valid_loss", valid_loss},
                             {"valid_samples", std::uint64_t{data.valid.size()}},
                             {"users", std::uint64_t{data.all.users}},
                             {"items", std::uint64_t{data.all.items}},

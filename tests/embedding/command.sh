@@ -43,3 +43,17 @@ echo 'five;b;y' >>"$folder/few.csv"
 refuses 'line 5 has the rating "five"' --data "$folder/few.csv"
 refuses 'USERS,ITEMS,RATINGS' --generate 10,0,5
 refuses 'u_weight.weight' --generate 99,80,100 --factors 16 --init "$folder/weights"
+refuses 'training diverged; lower --lr' --generate 20,30,500 --optimizer sgd --lr 1000
+
+set -- --checkpoint "$folder/small" --no-shuffle
+train "$@" --generate 20,30,500 --nproc-per-node 1 --max-steps 3
+refuses 'a user count of 20, and this run has 30' "$@" --generate 30,20,500
+refuses '--seed 0, and this run has 1' "$@" --generate 20,30,500 --seed 1
+refuses '--batch-size 64, and this run has 256' "$@" --generate 20,30,500 --batch-size 256
+
+set -- --checkpoint "$folder/ordered" --data "$folder/rows" --optimizer sgd
+printf '1,1,5\n1,2,3\n2,1,1\n' >"$folder/rows"
+train "$@" --nproc-per-node 1 --max-steps 1
+train "$@" --nproc-per-node 1 --max-steps 2 --batch-size 2
+printf '2,1,1\n1,2,3\n1,1,5\n' >"$folder/rows"
+refuses 'other training ratings' "$@"

@@ -23,6 +23,12 @@ std::string widened(const std::string& text, std::size_t unit_bytes, bool big_en
   return wide;
 }
 
+std::string comment_lines(std::size_t count) {
+  std::string text;
+  for (std::size_t i = 0; i < count; ++i) text += "# licence\n";
+  return text;
+}
+
 TEST_CASE("ratings read alike, however they are written") {
   const std::string clean =
       "userId,movieId,rating,timestamp\n7,30,4.5,881250949\n7,10,3,881250950\n2,30,0.5,881250951\n";
@@ -46,6 +52,17 @@ TEST_CASE("ratings read alike, however they are written") {
       "Ratings export 2024\n7 30 4.5\n7 10 3\n2 30 0.5\n",
       "2024\nuser,item,rating\n7,30,4.5\n7,10,3\n2,30,0.5\n",
       "sep=;\nNutzer;Film;Note\n7;30;4,5\n7;10;3\n2;30;0,5\n",
+      "User ratings of movies\n7 30 4.5 881\n7 10 3 882\n2 30 0.5 883\n",
+      "# movie ratings by user\n7 30 4.5 881\n7 10 3 882\n2 30 0.5 883\n",
+      "# Ratings that each user gave a movie\n7 30 4.5\n7 10 3\n2 30 0.5\n",
+      "# movie ratings file\n7 30 4.5\n7 10 3\n2 30 0.5\n",
+      "user,item,rating\n# item,user,rating\n7,30,4.5\n7,10,3\n2,30,0.5\n",
+      "user,thing,rating\n# item,user,rating\n7,30,4.5\n7,10,3\n2,30,0.5\n",
+      "# item,user,rating\n30,7,4.5,\n10,7,3,\n30,2,0.5,\n",
+      "rating_id,user_id,movie_id,score\n1,7,30,4.5\n2,7,10,3\n3,2,30,0.5\n",
+      "rating_id,user_id,movie_id,ratings\n1,7,30,4.5\n2,7,10,3\n3,2,30,0.5\n",
+      "100 ratings\n7 30 4.5\n7 10 3\n2 30 0.5\n",
+      comment_lines(400) + "7,30,4.5\n#1,1,1\n7,10,3\n2,30,0.5\n",
       "a,b,c\n7,30,4.5\n7,10,3\n2,30,0.5\n",
       "user,item,rating\n7,30,4.5,\n7,10,3,\n2,30,0.5,\n",
       "user,item,rating\n7,30,4.5\nuser,item,rating\n7,10,3\n2,30,0.5\n",
@@ -86,10 +103,34 @@ TEST_CASE("a row that cannot be read is an error with its line") {
   CHECK_THROWS_WITH(parse("user,item,rating,Rating\n1,2,3,4\n"), Contains("two rating columns"));
 }
 
+TEST_CASE("a stray quote does not swallow the rows after it") {
+  CHECK_THROWS_WITH(parse("user\titem\trating\treview\n1\t2\t3\t\"Best\n4\t5\t1\tfine\n6\t7\t2\ta \"classic\" one\n"),
+                    Contains("line 2 opens a quote that runs on to the middle of a field in line 4"));
+}
+
+TEST_CASE("a damaged first row is not passed over as a title") {
+  for (const std::string first : {"7;8;3", "7 8 3", ",31,", "#N/A,5,3", "NULL,5,"}) {
+    CAPTURE(first);
+    CHECK_THROWS_WITH(parse(first + "\n1,2,3\n4,5,1\n6,5,2\n"), Contains("line 1 has"));
+  }
+  for (const std::string first : {"alice,Heat,N/A", "alice,Heat,", "bob,Heat,five", "alice;Heat;3", "#N/A,Up,3"}) {
+    CAPTURE(first);
+    CHECK_THROWS_WITH(parse(first + "\nbob,Up,3\neve,Up,1\neve,Jaws,2\n"), Contains("line 1 has"));
+  }
+}
+
+TEST_CASE("columns are not guessed") {
+  CHECK_THROWS_WITH(parse("reviewId,author,thing,note\n9,1,2,3\n"),
+                    Contains("line 1 names 4 columns, and none is known"));
+  CHECK_THROWS_WITH(parse("user,item,rating_id\n1,2,3\n"), Contains("line 1 names no rating column"));
+  CHECK_THROWS_WITH(parse("Movie ratings export\n1 2 3\n4 5 1\n"), Contains("start a title with #"));
+}
+
 TEST_CASE("what is not a file of ratings is refused") {
   CHECK_THROWS_WITH(parse(""), Contains("is empty"));
   CHECK_THROWS_WITH(parse("user,item,rating\n"), Contains("holds no ratings"));
   CHECK_THROWS_WITH(parse("1,2\n3,4\n"), Contains("are not rows of"));
+  CHECK_THROWS_WITH(parse(comment_lines(10000) + "1,2,3\n"), Contains("limit of 10000 lines"));
   CHECK_THROWS_WITH(parse("PK\3\4...."), Contains("zip archive"));
   CHECK_THROWS_WITH(parse(std::string("1,2,3\n\0\0\0", 9)), Contains("line 2 holds a zero byte"));
   CHECK_THROWS_WITH(parse("1,2,3\n" + std::string(70000, '7')), Contains("line 2 is longer than the limit of 65536"));
