@@ -131,8 +131,9 @@ TEST_CASE("the stand-ins catch host memory passed as the GPU's") {
 
   standin_backend::run(1, [](gpu_world& world) {
     float on_host = 1;
+    float gradient = 1;
     lockstep::parameters parameters;
-    parameters.add("w", lockstep::device_view(&on_host, 1), lockstep::device_view(&on_host, 1));
+    parameters.add("w", lockstep::device_view(&on_host, 1), lockstep::device_view(&gradient, 1));
     lockstep::data_parallel replica(world, parameters);
     CHECK(test::contains(test::message_of([&] { replica.synchronize(lockstep::sum_over(2)); }),
                          "cudaErrorIllegalAddress"));

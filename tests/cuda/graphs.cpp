@@ -1,6 +1,7 @@
 // Whole steps on the caller's stream, launched one call at a time and as graphs.
 #include <cmath>
 #include <limits>
+#include <stdexcept>
 
 #include "cuda/model.hpp"
 
@@ -84,6 +85,58 @@ TEST_CASE("what cannot be captured or replayed is refused, and training goes on"
       model.feed(1, 1);
       model.step();
       CHECK(model.has_moved_by(1));
+    });
+  }
+}
+
+TEST_CASE("an overflow is reported though the graph clears the gradients") {
+  for (const int ranks : {1, 2}) {
+    cuda_backend::run(ranks, [](gpu_world& world) {
+      constant_model model(world);
+      const captured_step step(model.replica, model.stream(), [&] {
+        model.replica.skip(lockstep::slot(1), model.stream());
+        model.replica.synchronize(lockstep::mean_over(1), model.stream());
+        for (const auto& gradient : model.gradients) test::fill(gradient, 0.0F, model.stream());
+      });
+      test::fill(model.gradients[0], std::numeric_limits<float>::infinity(), model.stream());
+      CHECK_FALSE(step.replay().finite());
+      CHECK(step.replay().finite());
+    });
+  }
+}
+
+TEST_CASE("a capture that throws in the middle of a step leaves the replica usable") {
+  for (const int ranks : {1, 2}) {
+    cuda_backend::run(ranks, [](gpu_world& world) {
+      constant_model model(world);
+      const auto broken = [&] {
+        model.replica.begin(lockstep::mean_over(1), model.stream());
+        model.replica.ready(lockstep::slot(2), model.stream());
+        throw std::runtime_error("the program's own");
+      };
+      CHECK_THROWS_WITH(captured_step(model.replica, model.stream(), broken), "the program's own");
+      CHECK(world.stream() == nullptr);
+      model.feed(1, 1);
+      model.step();
+      CHECK(model.has_moved_by(1));
+      world.check();
+    });
+  }
+}
+
+TEST_CASE("a call that names no stream is captured with the step") {
+  for (const int ranks : {1, 2}) {
+    cuda_backend::run(ranks, [](gpu_world& world) {
+      constant_model model(world);
+      const captured_step step(model.replica, model.stream(), [&] {
+        model.step();
+        model.replica.clip_norm(1);
+      });
+      CHECK(world.stream() == nullptr);
+      model.feed(1, 1);
+      step.replay();
+      const double norm = std::sqrt(constant_model::width * (1.0 + 4 + 9));
+      CHECK(model.gradients[0].read(model.stream())[0] == doctest::Approx(1 / norm));
     });
   }
 }

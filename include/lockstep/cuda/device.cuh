@@ -41,7 +41,9 @@ class cuda_device {
   static constexpr memory_kind kind = memory_kind::cuda;
 
   cuda_device(lockstep::job& job, int gpu)
-      : monitor_(state_of(job).monitor), rank_(job.rank()), heap_(std::make_shared<cuda_heap>(gpu)) {}
+      : monitor_(state_of(job).monitor),
+        rank_(job.rank()),
+        heap_(std::make_shared<cuda_heap>(gpu, state_of(job).ranks_are_threads && job.size() > 1)) {}
 
   int gpu() const noexcept { return heap_->gpu(); }
   cudaStream_t queue() const noexcept { return heap_->stream(); }
@@ -83,6 +85,14 @@ class cuda_device {
   bool capturing(stream_type stream) const {
     make_current(gpu());
     return is_capturing(stream);
+  }
+
+  /// Whether the handle names a different stream on each thread.
+  static bool is_per_thread(stream_type stream) noexcept {
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+    if (stream == nullptr) return true;
+#endif
+    return stream == cudaStreamPerThread;
   }
 
   memory allocate(std::size_t bytes) const { return {heap_, bytes, false}; }

@@ -46,6 +46,7 @@ class captured_step {
  public:
   /// Calls `step()` once, with `stream` capturing, so none of its work runs yet. It makes one step of `replica`
   /// on that stream, which cannot be the default one, and reads no result. Every rank must capture the same.
+  /// Meanwhile, calls that name no stream use `stream`. If `step` throws, the step under way is forgotten.
   template <class Transport, class Step>
   captured_step(data_parallel<Transport>& replica, cudaStream_t stream, Step&& step)
       : replica_(&replica), stream_(stream), binding_(detail::state_of(replica).bindings) {
@@ -53,7 +54,7 @@ class captured_step {
     if (stream == nullptr)
       link.refuse("CUDA cannot capture the default stream; create a stream, and run the step on it");
     const std::uint64_t earlier_step = detail::state_of(replica).latest_step;
-    const auto graph = capture(link.device(), step);
+    const auto graph = capture(replica, step);
     if (detail::state_of(replica).latest_step == earlier_step) {
       link.refuse("captured_step saw no step; call `synchronize`, or `begin` and `finish`, inside it");
     }
@@ -81,13 +82,17 @@ class captured_step {
 
  private:
   /// The library's stream is part of the capture from first to last, so that nothing runs on it meanwhile.
-  template <class Step>
-  detail::cuda_owner<cudaGraph_t> capture(detail::cuda_device& device, Step& step) {
+  template <class Transport, class Step>
+  detail::cuda_owner<cudaGraph_t> capture(data_parallel<Transport>& replica, Step& step) {
+    auto& link = detail::channel_of(detail::state_of(replica).world);
+    detail::cuda_device& device = link.device();
     memory_ = device.keep_memory();
     detail::make_current(device.gpu());
     // Thread-local mode, because ranks may be threads, and must not spoil each other's captures.
     detail::check_cuda(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "begin a capture");
     cudaGraph_t graph = nullptr;
+    cudaStream_t usual_stream = link.stream();
+    link.set_stream(stream_);
     try {
       device.enqueue(stream_, [] {});
       step();
@@ -95,8 +100,11 @@ class captured_step {
     } catch (...) {
       if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
       cudaGetLastError();
+      link.set_stream(usual_stream);
+      detail::state_of(replica).bound->reducer().abandon();
       throw;
     }
+    link.set_stream(usual_stream);
     detail::check_cuda(cudaStreamEndCapture(stream_, &graph),
                        "capture the step, which may neither wait for the GPU nor allocate");
     return detail::cuda_owner<cudaGraph_t>(graph);

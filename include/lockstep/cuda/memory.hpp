@@ -18,7 +18,9 @@ namespace lockstep::detail {
 /// collective has lost its peer, so a block is freed only when the stream is idle.
 class cuda_heap {
  public:
-  explicit cuda_heap(int gpu) : gpu_(gpu) {
+  /// `cudaFree` also waits for GPUs that this process has mapped, where another rank's collective may be waiting
+  /// for this one. So if ranks share the process, the heap `keeps_blocks` for reuse, and frees them only as it ends.
+  cuda_heap(int gpu, bool keeps_blocks) : gpu_(gpu), keeps_blocks_(keeps_blocks) {
     make_current(gpu);
     stream_ = make_urgent_stream();
   }
@@ -29,6 +31,7 @@ class cuda_heap {
   ~cuda_heap() {
     const relaxed_capture_mode relaxed;
     poll_until([&] { return !is_pending(cudaStreamQuery(stream())); }, std::chrono::seconds(1));
+    keeps_blocks_ = false;
     free_released();
   }
 
@@ -40,6 +43,12 @@ class cuda_heap {
     const relaxed_capture_mode relaxed;
     const std::lock_guard lock(mutex_);
     free_released();
+    for (block& each : blocks_) {
+      const bool fits = each.pinned == pinned && each.bytes >= bytes && each.bytes / 2 <= bytes;
+      if (!each.spare || !fits) continue;
+      each.released = each.spare = false;
+      return each.data;
+    }
     blocks_.reserve(blocks_.size() + 1);
     void* data = nullptr;
     const cudaError_t status = pinned ? cudaMallocHost(&data, bytes) : cudaMalloc(&data, bytes);
@@ -47,7 +56,7 @@ class cuda_heap {
       throw_cuda_error(status,
                        concat("allocate ", bytes, pinned ? " pinned bytes for" : " bytes on", " GPU ", gpu_).c_str());
     }
-    blocks_.push_back({data, pinned, false});
+    blocks_.push_back({data, bytes, pinned, false, false});
     return data;
   }
 
@@ -72,15 +81,21 @@ class cuda_heap {
  private:
   struct block {
     void* data;
+    std::size_t bytes;
     bool pinned;
     bool released;
+    bool spare;  // Released, and since then the stream has been idle and no graph has lived.
   };
 
   void free_released() noexcept {
-    const auto is_released = [](const block& each) { return each.released; };
+    const auto is_released = [this](const block& each) { return each.released && !(keeps_blocks_ && each.spare); };
     if (holds_ != 0 || std::none_of(blocks_.begin(), blocks_.end(), is_released)) return;
     const relaxed_capture_mode relaxed;
     if (is_capturing(stream()) || is_pending(cudaStreamQuery(stream()))) return;
+    if (keeps_blocks_) {
+      for (block& each : blocks_) each.spare = each.released;
+      return;
+    }
     cudaSetDevice(gpu_);  // On a new thread, freeing would otherwise create a context on GPU 0.
     std::size_t kept = 0;
     for (const block& each : blocks_) {
@@ -96,6 +111,7 @@ class cuda_heap {
   }
 
   int gpu_;
+  bool keeps_blocks_;
   cuda_owner<cudaStream_t> stream_;
   std::mutex mutex_;
   std::vector<block> blocks_;

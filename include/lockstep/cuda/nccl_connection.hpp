@@ -15,6 +15,7 @@
 
 #include "lockstep/cuda/options.hpp"
 #include "lockstep/cuda/poll.hpp"
+#include "lockstep/cuda/runtime.hpp"
 
 namespace lockstep::detail {
 
@@ -30,6 +31,7 @@ class nccl_connection {
         may_abort_(owned_ || options.may_abort),
         on_abort_(options.on_abort),
         handle_(options.nccl) {
+    check_cuda(cudaGetDevice(&gpu_), "find the current GPU");
     const ncclUniqueId id = meet(job);
     failure_ = monitor_.on_failure([this] { start_abort(); });
     try {
@@ -161,7 +163,11 @@ class nccl_connection {
 
   /// An abort waits for captured graphs to be destroyed, so neither the monitor nor the program can run it.
   void start_abort() {
-    if (may_abort_ && !abort_started_.exchange(true)) aborter_ = std::thread([this] { abort(); });
+    if (!may_abort_ || abort_started_.exchange(true)) return;
+    aborter_ = std::thread([this] {
+      cudaSetDevice(gpu_);  // A new thread starts on GPU 0, which is another rank's.
+      abort();
+    });
   }
 
   void abort() noexcept {
@@ -176,6 +182,7 @@ class nccl_connection {
 
   detail::monitor& monitor_;
   global_rank rank_;
+  int gpu_ = 0;
   bool owned_;
   bool may_abort_;
   std::function<void()> on_abort_;

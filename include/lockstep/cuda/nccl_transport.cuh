@@ -86,12 +86,17 @@ class nccl_transport {
     issue(made, [&](const nccl_calls& nccl) { return nccl.exchange(out, sent, in, received); });
   }
 
+  // In a group even when alone: otherwise some NCCL releases report success before the work is on the stream.
   void send(const call& made, slice out) {
-    issue(made, [&](const nccl_calls& nccl) { return nccl.send(out, made.signature.root); });
+    issue(made, [&](const nccl_calls& nccl) {
+      return nccl_calls::grouped(1, [&](int) { return nccl.send(out, made.signature.root); });
+    });
   }
 
   void receive(const call& made, slice in) {
-    issue(made, [&](const nccl_calls& nccl) { return nccl.receive(in, made.signature.root); });
+    issue(made, [&](const nccl_calls& nccl) {
+      return nccl_calls::grouped(1, [&](int) { return nccl.receive(in, made.signature.root); });
+    });
   }
 
   /// Puts the call logged last under the deadline, for work that reached the queue some other way.

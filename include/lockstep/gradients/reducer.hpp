@@ -175,6 +175,12 @@ class reducer {
     });
   }
 
+  /// Forgets the step under way. Only for one whose tasks will never run, as in a capture that failed.
+  void abandon() {
+    const std::lock_guard lock(mutex_);
+    reset();
+  }
+
   /// What the library holds on the device for this model.
   std::size_t memory_bytes() const noexcept {
     std::size_t bytes =
@@ -283,9 +289,14 @@ class reducer {
   /// Gradients may become ready on several streams, and a bucket must follow them all.
   void follow(stream_type stream) {
     if constexpr (device_type::kind != memory_kind::host) {
-      if (unfollowed_ && *unfollowed_ != stream)
-        link_.device().submit(*unfollowed_, {[](void*, std::size_t) {}, nullptr, 0});
+      const task nothing{[](void*, std::size_t) {}, nullptr, 0};
+      if (unfollowed_ && *unfollowed_ != stream) link_.device().submit(*unfollowed_, nothing);
       unfollowed_ = stream;
+      if (device_type::is_per_thread(stream)) {
+        // The next call may come from another thread, where this handle names another stream.
+        unfollowed_.reset();
+        link_.device().submit(stream, nothing);
+      }
     }
   }
 
@@ -296,14 +307,15 @@ class reducer {
     }
   }
 
+  void reset() {
+    std::fill(marks_.begin(), marks_.end(), mark{});
+    readiness_.reset();
+    unfollowed_.reset();
+    additions_ = 0;
+    phase_ = phase::idle;
+  }
+
   void close(stream_type stream, bool shares_weights) {
-    const auto reset = [this] {
-      std::fill(marks_.begin(), marks_.end(), mark{});
-      readiness_.reset();
-      unfollowed_.reset();
-      additions_ = 0;
-      phase_ = phase::idle;
-    };
     try {
       link_.device().enqueue(stream, [&] {
         if (shares_weights) share_weights(0);

@@ -234,6 +234,8 @@ class data_parallel {
 
   step_result end_step(options call) {
     forget_step();
+    // After a replay it would be too late to look: the graph may go on to clear the gradients.
+    if (link().device().capturing(stream_of(call))) state_->bound->overflow_flag(stream_of(call));
     state_->watch.end_step(stream_of(call));
     state_->step_stream = stream_of(call);
     state_->has_result = true;

@@ -82,7 +82,7 @@ class replica {
 
   void step_replayed(stream_type stream, call_site site) {
     reducer_.tally().forget();
-    looked_after_ = 0;
+    looked_after_ = reducer_.finished_steps();  // The graph has looked, and may since have cleared the gradients.
     check_.step(stream, site);
   }
 
@@ -188,8 +188,9 @@ class replica {
     const auto add = [&](std::size_t index, std::size_t offset, std::size_t size) {
       // A gradient that nobody used may hold anything. It keeps its place, so all ranks add in one order.
       const slice gradient = model_.gradient(index);
-      const bool counts =
-          gradient.data != nullptr && (reducer_.was_used_here(index) || reducer_.tally().was_used(index, stream));
+      // A single rank need not ask its device, which a capture would refuse.
+      const bool counts = gradient.data != nullptr && (reducer_.was_used_here(index) ||
+                                                       (link_.size() > 1 && reducer_.tally().was_used(index, stream)));
       slices_.push_back(counts ? gradient.part(offset, size) : slice{nullptr, size, gradient.type});
     };
     if (scatters_) {

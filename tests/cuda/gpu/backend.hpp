@@ -2,6 +2,8 @@
 // those processes, which may share one card. A run that fits neither is counted as left out.
 #pragma once
 
+#include <doctest/doctest.h>
+
 #include <functional>
 #include <optional>
 
@@ -23,6 +25,7 @@ struct gpu_backend {
     cudaGetDeviceCount(&gpus);
     if (processes != nullptr ? ranks != processes->size() : ranks > gpus) {
       ++runs_left_out;
+      MESSAGE("left out, not passed: a run on ", ranks, " ranks");
       return;
     }
     ++runs_made;

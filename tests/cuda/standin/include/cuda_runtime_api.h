@@ -48,6 +48,8 @@ inline constexpr unsigned cudaEventRecordExternal = 1;
 inline constexpr unsigned cudaGraphInstantiateFlagUseNodePriority = 8;
 
 using cudaStream_t = struct CUstream_st*;
+// Only to compare with: no call here takes it.
+#define cudaStreamPerThread (reinterpret_cast<cudaStream_t>(0x2))
 using cudaEvent_t = struct CUevent_st*;
 using cudaGraph_t = struct CUgraph_st*;
 using cudaGraphExec_t = struct CUgraphExec_st*;
