@@ -38,6 +38,20 @@ int count_ranks(const std::string& wanted) {
   return static_cast<int>(count);
 }
 
+/// CLI11 reads 010 as octal, and the numbers in host names have leading zeros.
+std::string decimal(const std::string& text) {
+  const auto value = lockstep::detail::parse_integer(text);
+  return value ? concat(*value) : text;
+}
+
+/// torchrun's MIN:MAX, where the two are equal.
+std::string fixed_hosts(const std::string& text) {
+  const auto bounds = lockstep::detail::split_text(text, ':');
+  if (bounds.size() != 2) return decimal(text);
+  if (bounds[0] != bounds[1]) refuse(concat("--nnodes ", text, ": a job cannot grow or shrink, so give one number"));
+  return decimal(std::string(bounds[0]));
+}
+
 class command_line {
  public:
   command_line() {
@@ -45,9 +59,12 @@ class command_line {
     app_.footer("PROGRAM and its arguments follow the flags. docs/launching.md has more.");
     option("--nproc-per-node", ranks_, "Ranks on this host: a number, gpu, cpu, or auto (GPUs if any, else cores)");
     app_.add_option("--nnodes", plan_.hosts, "Hosts in the job")
+        ->transform(fixed_hosts)
         ->check(CLI::Range(1, most_ranks))
         ->capture_default_str();
-    option("--node-rank", plan_.host_index, "This host's number, from 0")->check(CLI::Range(0, most_ranks - 1));
+    option("--node-rank", plan_.host_index, "This host's number, from 0")
+        ->transform(decimal)
+        ->check(CLI::Range(0, most_ranks - 1));
     option("--master-addr", plan_.master_address, "The name or address of host 0");
     app_.add_option(both_spellings("--master-port"), plan_.master_port, "Its port (29500 for several hosts)")
         ->check(CLI::Range(1, 65535));

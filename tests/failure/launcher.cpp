@@ -38,6 +38,8 @@ TEST_CASE("lockstep-run refuses bad flags with one line") {
       {{"--node-rank", "1", "true"}, "below --nnodes"},
       {{"--master-port", "70000", "true"}, "--master-port"},
       {{"--standalone", "--nnodes", "2", "true"}, "--standalone"},
+      {{"--nnodes", "1:4", "true"}, "cannot grow or shrink"},
+      {{"--nnodes", "9:9", "--node-rank", "010", "true"}, "--node-rank is 10"},
       {{"--bogus", "true"}, "--bogus"},
       {{"--nnodes", "1"}, "no program"},
       {{"--nproc-per-node", "2", "./not-here"}, "cannot run './not-here'"}};
@@ -84,6 +86,49 @@ TEST_CASE("a program that knows nothing of lockstep is ended when one copy fails
   CHECK(job.finish() == 7);
   const std::string errors = job.errors();
   CHECK(errors.substr(errors.rfind('\n') + 1) == "lockstep: the first cause was: rank 1 exited with status 7");
+}
+
+TEST_CASE("a signal that follows a failure does not hide its cause") {
+  process job(lockstep_run(2, shell("[ $RANK = 1 ] && echo joined 1 $$ && exit 7; sleep 600 & wait")));
+  REQUIRE(job.prints("joined"));
+  const std::string entry = concat("/proc/", job.rank_pids(1).at(0));
+  REQUIRE(eventually([&] { return ::access(entry.c_str(), F_OK) != 0; }));
+  job.signal(SIGTERM);
+  CHECK(job.finish() > 0);
+  CHECK(lacks(job.errors(), {"rank 1 exited with status 7"}) == "");
+}
+
+TEST_CASE("the launcher heeds signals while nobody reads its output") {
+  const lockstep::detail::fd_pair pipe = lockstep::detail::make_pipe();
+  const std::string unread = concat("/proc/", ::getpid(), "/fd/", pipe.second.get());
+  process job(shell(concat("exec \"$@\" >", unread, " 2>&1")) + words{"sh"} + lockstep_run(2, {"yes"}));
+  REQUIRE(eventually([&] {
+    pollfd room{pipe.second.get(), POLLOUT, 0};
+    return ::poll(&room, 1, 0) == 0;
+  }));
+  job.signal(SIGTERM);
+  CHECK(job.finish() == 128 + SIGTERM);
+}
+
+TEST_CASE("a rank that exits before it joins is named without waiting for the deadline") {
+  process job(lockstep_run(3, shell("[ $RANK = 1 ] || exec \"$0\" sound") + words{program("SCENARIO")}));
+  CHECK(job.finish() == 1);
+  CHECK(lacks(job.errors(), {"rank 1 exited with status 0 before it joined"}) == "");
+}
+
+TEST_CASE("a job runs with its standard descriptors closed") {
+  for (const words& command : {lockstep_run(2, scenario("sound")), scenario("sound") + words{"2"}}) {
+    CHECK(process(shell("exec \"$@\" <&- >&- 2>&-") + words{"sh"} + command).finish() == 0);
+  }
+}
+
+TEST_CASE("a status that one host's rank returns fails the job on the other host too") {
+  const free_port port;
+  process first(two_hosts(0, port.number, scenario("status")));
+  process second(two_hosts(1, port.number, scenario("status")));
+  CHECK(first.finish() == 3);
+  CHECK(second.finish() == 1);
+  CHECK(lacks(second.errors(), {"rank 1: returned status 3"}) == "");
 }
 
 TEST_CASE("a rank behind a wrapper script fails when the launcher is killed") {
@@ -136,7 +181,7 @@ TEST_CASE("the user's OMP_NUM_THREADS stands, with one warning if it oversubscri
   CHECK(occurrences(job.errors(), "warning: OMP_NUM_THREADS is 9000") == 1);
 }
 
-TEST_CASE("ranks started by hand meet, in any order, by name, IPv4 or IPv6") {
+TEST_CASE("ranks started by hand meet, in any order, however MASTER_ADDR spells this host") {
   for (const char* address : {"localhost", "127.0.0.1", "[::1]"}) {
     const free_port port;
     process second(words{program("SCENARIO"), "--local-rank=1", "sound"}, by_hand(1, 2, port.number, address));

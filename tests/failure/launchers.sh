@@ -134,13 +134,20 @@ case $launcher in
       sh -c '"$0" meet && { [ "$RANK" != 0 ] || sleep 0.5; } && "$0" meet && "$0" meet' "$scenario"
     [ "$(grep -c joined "$work/log")" = 12 ]
     ;;
+  openmpi)
+    RANK=0 WORLD_SIZE=1 expect fails "WORLD_SIZE is '1'" -- "${start[@]}" "$scenario" sound
+    ;;
   mpich)
     # shellcheck disable=SC2016
     expect succeeds "${all_done[@]}" -- "${start[@]}" sh -c '"$0" sound; exit $?' "$scenario"
+    # Hydra by itself would wait for the busy rank.
+    LOCKSTEP_TIMEOUT=5 expect fails "LOCKSTEP_TIMEOUT" -- "${start[@]}" "$scenario" busy
     ;;
   slurm)
     expect succeeds -- sbatch --wait -n 3 -o "$work/batch" --wrap "$scenario sound"
     grep "Slurm allocated 3 tasks" "$work/batch"
+    expect succeeds "Slurm allocated 3 tasks" -- script -qec "srun -n 3 --pty bash --norc -ic '$scenario sound; exit'" /dev/null
+    expect succeeds "done 0" "joined 0 of 3" -- script -qec "srun -n 3 --pty $scenario sound" /dev/null
     ;;
 esac
 

@@ -17,13 +17,11 @@ TEST_CASE("F1: the launcher says which signal killed the rank") {
 TEST_CASE("F1: rank 0 itself is named when it is killed") { rows::check_named("kill-first", {"rank 0: died"}); }
 
 TEST_CASE("F2: rank 0 itself is named when it is stopped") {
-  process job(rows::command("stop-first"), {"LOCKSTEP_TIMEOUT=1.5"});
-  rows::check_named(job, {"rank 0: has not answered", "warning: rank 0", "last calls of rank"}, 2);
+  rows::check_named_at_deadline("stop-first", {"rank 0: has not answered", "warning: rank 0", "last calls of rank"});
 }
 
 TEST_CASE("F2: a rank that runs but never arrives is told from a stopped one") {
-  process job(rows::command("busy"), {"LOCKSTEP_TIMEOUT=1.5"});
-  rows::check_named(job, {"rank 1: is running but has not arrived", "warning: rank 1"}, 2);
+  rows::check_named_at_deadline("busy", {"rank 1: is running but has not arrived", "warning: rank 1"});
 }
 
 TEST_CASE("F3: the ranks end when their launcher is killed") {
@@ -90,7 +88,7 @@ TEST_CASE("F16: ranks that never start are named at the deadline") {
   const free_port port;
   process second(scenario("sound"), by_hand(1, 5, port.number) + words{"LOCKSTEP_TIMEOUT=30"});
   process fourth(scenario("sound"), by_hand(3, 5, port.number) + words{"LOCKSTEP_TIMEOUT=30"});
-  process first(scenario("sound"), by_hand(0, 5, port.number) + words{"LOCKSTEP_TIMEOUT=1.5"});
+  process first(scenario("sound"), by_hand(0, 5, port.number) + words{"LOCKSTEP_TIMEOUT=4"});
   for (process* rank : {&first, &second, &fourth}) {
     CHECK(rank->finish() == 1);
     CHECK(lacks(rank->errors(), {"ranks 2, 4 of 5 did not join"}) == "");

@@ -41,6 +41,15 @@ inline void check_named(const std::string& mode, std::initializer_list<std::stri
   CHECK(test::occurrences(job.errors(), *parts.begin()) == 1);
 }
 
+/// A deadline also covers start-up, so on a busy machine a short one is tried again at greater length.
+inline void check_named_at_deadline(const std::string& mode, std::initializer_list<std::string> parts) {
+  for (int seconds = 2;; seconds *= 4) {
+    test::process job(command(mode), {test::concat("LOCKSTEP_TIMEOUT=", seconds)});
+    job.finish();
+    if (test::occurrences(job.output(), "warmed up") == 3 || seconds > 30) return check_named(job, parts, 2);
+  }
+}
+
 TEST_CASE("a sound job succeeds, and says only its start-up line") {
   test::process job(command("sound"));
   CHECK(job.finish() == 0);
@@ -53,8 +62,8 @@ TEST_CASE("a sound job succeeds, and says only its start-up line") {
 TEST_CASE("F1: a killed rank is named") { check_named("kill", {"rank 1: died", "last calls of", "scenarios.hpp:"}); }
 
 TEST_CASE("F2: a stopped rank draws a warning, and is named at the deadline") {
-  test::process job(command("stop"), {"LOCKSTEP_TIMEOUT=2.5"});
-  check_named(job, {"rank 1: has not answered", "warning: rank 1", "LOCKSTEP_TIMEOUT", "<- in this call"}, 2);
+  check_named_at_deadline("stop",
+                          {"rank 1: has not answered", "warning: rank 1", "LOCKSTEP_TIMEOUT", "<- in this call"});
 }
 
 TEST_CASE("F2: a stopped rank that is continued in time goes on") {

@@ -87,6 +87,7 @@ void play(World& world, const std::string& mode) {
   const int rank = world.rank().value();
   const bool odd = rank == 1;
   for (int step = 0; step < 5; ++step) checked_step(world, step);
+  say(concat("warmed up ", rank));
   if ((mode == "kill" && odd) || (mode == "kill-first" && rank == 0)) ::raise(SIGKILL);
   if ((mode == "stop" && odd) || (mode == "stop-first" && rank == 0)) ::raise(SIGSTOP);
   if (mode == "exit" && odd) ::_exit(0);
@@ -166,7 +167,7 @@ int main(int argc, char** argv, const Connect& connect) {
     const int rank = job.rank().value();
     say(concat("joined ", rank, " of ", job.size(), ", local ", job.local_rank().value(), " of ", job.local_size(),
                ", pid ", ::getpid()));
-    if (words[0] == "meet") return;
+    if (words[0] == "meet" || words[0] == "status") return words[0] == "status" && rank == 1 ? 3 : 0;
     if (words[0] == "missing-file") throw lockstep::error(lockstep::error_kind::data, "cannot open train.idx");
     const bool first_attempt = lockstep::detail::environment_reader().text("TORCHELASTIC_RESTART_COUNT") == "0";
     try {
@@ -178,6 +179,7 @@ int main(int argc, char** argv, const Connect& connect) {
       throw;
     }
     say(concat("done ", rank));
+    return 0;
   });
 }
 

@@ -57,10 +57,10 @@ struct round_record {
   }
 };
 
-round_record play_round(const soak_round& round) {
+round_record play_round(const soak_round& round, int deadline_seconds) {
   round_record record;
   const int signal = round.kind == harm::kill ? SIGKILL : SIGSTOP;
-  const words deadline{round.kind == harm::delay ? "LOCKSTEP_TIMEOUT=600" : "LOCKSTEP_TIMEOUT=2"};
+  const words deadline{concat("LOCKSTEP_TIMEOUT=", round.kind == harm::delay ? 600 : deadline_seconds)};
   if (round.launched) {
     const auto microseconds = static_cast<long>(round.moment * 1e6);
     process job(lockstep_run(round.ranks, scenario("soak")),
@@ -87,6 +87,8 @@ round_record play_round(const soak_round& round) {
   return record;
 }
 
+constexpr const char* unnamed = "the victim was not named";
+
 /// What is wrong with a round, or nothing.
 std::string judge_round(const soak_round& round, const round_record& record) {
   if (record.hung) return "it hung";
@@ -102,7 +104,7 @@ std::string judge_round(const soak_round& round, const round_record& record) {
                              " of ", " from rank"}) {
     if (occurrences(record.errors, victim + charge) != 0) return {};
   }
-  return "the victim was not named";
+  return unnamed;
 }
 
 long long soak_setting(const char* name, long long otherwise) {
@@ -128,10 +130,14 @@ TEST_CASE("soak: no hang, no wrong data and no leftovers") {
   const auto play_rounds = [&] {
     for (long long i = 0; (i = next++) < rounds;) {
       const soak_round round = draw_round(static_cast<std::uint64_t>(first_seed + i), job_seconds);
-      const round_record record = play_round(round);
+      round_record record = play_round(round, 2);
+      // On a busy machine a sound rank can miss so short a deadline too.
+      const bool crowded = judge_round(round, record) == unnamed && occurrences(record.errors, "LOCKSTEP_TIMEOUT") != 0;
+      if (crowded) record = play_round(round, 20);
       CHECK_MESSAGE(judge_round(round, record) == "", "SOAK_SEED=", first_seed + i, ", victim ", round.victim, "\n",
                     record.output, record.errors);
       const std::lock_guard lock(mutex);
+      if (crowded) ++endings["repeated with a longer deadline"];
       ++endings[round.kind == harm::delay                   ? "delayed"
                 : record.failed == 0                        ? "struck too late to matter"
                 : occurrences(record.output, "joined") == 0 ? "struck in start-up"

@@ -49,7 +49,10 @@ TEST_CASE("each launcher's variables are read") {
 }
 
 TEST_CASE("of nested launchers, the inner one counts") {
-  CHECK(summary_of(srun + hand_set) == "1/4 -1/-1 head");
+  CHECK(summary_of(srun + hand_set + "TORCHELASTIC_RUN_ID=a") == "1/4 -1/-1 head");
+  CHECK(summary_of(srun + hand_set + "RANK=13 WORLD_SIZE=14") == "13/14 -1/-1 head");
+  CHECK(reader_of(open_mpi + "RANK=5 WORLD_SIZE=6").launch().launcher == launcher_kind::open_mpi);
+  CHECK(reader_of("RANK=0 WORLD_SIZE=1").launch().launcher == launcher_kind::none);
   CHECK(summary_of(srun + open_mpi) == "5/6 2/3 ");
   CHECK(summary_of(srun + "PMI_RANK=6 PMI_SIZE=7 WORLD_SIZE=7") == "6/7 0/1 gpu08");
   CHECK(reader_of("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").launch().launcher == launcher_kind::none);
@@ -77,6 +80,9 @@ TEST_CASE("a half-set or contradictory environment names the variable") {
       {hand_set + "LOCAL_WORLD_SIZE=2 LOCAL_RANK=2", "LOCAL_RANK is '2'"},
       {hand_set + "LOCKSTEP_TOKEN=" + std::string(1025, 'x'), "LOCKSTEP_TOKEN is longer"},
       {open_mpi + "WORLD_SIZE=8", "WORLD_SIZE is '8', but the launcher that set OMPI_COMM_WORLD_SIZE makes it 6"},
+      {open_mpi + "RANK=0 WORLD_SIZE=1", "WORLD_SIZE is '1', but the launcher that set OMPI_COMM_WORLD_SIZE"},
+      {srun + hand_set + "WORLD_SIZE=7", "RANK is '1', but the launcher that set SLURM_STEP_NUM_TASKS makes it 6"},
+      {"LOCAL_RANK=1", "LOCAL_RANK is set but RANK is not"},
       {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not"},
       {srun + "SLURM_STEP_TASKS_PER_NODE=2(x3", "SLURM_STEP_TASKS_PER_NODE is"},
       {srun + "SLURM_NODEID=4", "SLURM_NODEID"},

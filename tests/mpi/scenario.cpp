@@ -1,6 +1,34 @@
 #include "failure/scenarios.hpp"
 #include "lockstep/mpi/communicator.hpp"
 
+namespace {
+
+/// Rank 1 stops on entering the function that SCENARIO_STOP_IN names.
+void stop_in(const char* function) {
+  const lockstep::detail::environment_reader environment;
+  if (environment.text("SCENARIO_STOP_IN") == function && environment.launch().rank == 1) ::raise(SIGSTOP);
+}
+
+}  // namespace
+
+// These take the place of MPI's own, through its profiling interface.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
+  stop_in("MPI_Init_thread");
+  return PMPI_Init_thread(argc, argv, required, provided);
+}
+
+extern "C" int MPI_Comm_dup(MPI_Comm comm, MPI_Comm* newcomm) {
+  stop_in("MPI_Comm_dup");
+  return PMPI_Comm_dup(comm, newcomm);
+}
+
+extern "C" int MPI_Finalize() {
+  stop_in("MPI_Finalize");
+  return PMPI_Finalize();
+}
+// NOLINTEND(readability-identifier-naming)
+
 int main(int argc, char** argv) {
   return scenario::main(argc, argv, [](lockstep::job& job) { return lockstep::mpi::connect(job); });
 }

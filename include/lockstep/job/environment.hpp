@@ -51,22 +51,15 @@ class environment_reader {
   /// Launchers nest, so the innermost that is likely comes first.
   launch_environment launch() const {
     launch_environment found;
-    if (has("RANK") && has("WORLD_SIZE")) {
+    const bool torch_variables = has("RANK") && has("WORLD_SIZE");
+    if (torch_variables && (has("LOCKSTEP_LAUNCHER_SOCKET") || has("TORCHELASTIC_RUN_ID"))) {
       read_torch(found);
-    } else if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
-      found.launcher = launcher_kind::open_mpi;
-      read_ranks(found, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-      read_local_ranks(found, "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
-      found.job_name = concat(text("PMIX_NAMESPACE"), "/", text("OMPI_MCA_ess_base_jobid"), "/",
-                              text("OMPI_MCA_orte_precondition_transports"));
-    } else if (has("MPI_LOCALRANKID") || ((has("PMI_RANK") || has("PMI_SIZE")) && !has("SLURM_STEP_NUM_TASKS"))) {
-      found.launcher = launcher_kind::hydra;
-      read_ranks(found, "PMI_RANK", "PMI_SIZE");
-      read_local_ranks(found, "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
-    } else if (has("SLURM_STEP_NUM_TASKS")) {
-      read_slurm(found);
-    } else if (const auto tasks = parse_integer(text("SLURM_NTASKS")); tasks > 1 && tasks <= most_ranks) {
-      found.idle_slurm_tasks = static_cast<int>(*tasks);
+    } else {
+      read_cluster_launcher(found);
+      // A task of that launcher may start several ranks by hand. Anything else that disagrees with it is left over.
+      if (torch_variables && (found.size == 1 || parse_integer(text("WORLD_SIZE")) > found.size)) {
+        read_torch(found = {});
+      }
     }
     check_strays(found);
     if (found.size > 1) read_master(found);
@@ -132,6 +125,30 @@ class environment_reader {
     }
   }
 
+  void read_cluster_launcher(launch_environment& found) const {
+    if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
+      found.launcher = launcher_kind::open_mpi;
+      read_ranks(found, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
+      read_local_ranks(found, "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
+      found.job_name = concat(text("PMIX_NAMESPACE"), "/", text("OMPI_MCA_ess_base_jobid"), "/",
+                              text("OMPI_MCA_orte_precondition_transports"));
+    } else if (has("MPI_LOCALRANKID") || ((has("PMI_RANK") || has("PMI_SIZE")) && !has("SLURM_STEP_NUM_TASKS"))) {
+      found.launcher = launcher_kind::hydra;
+      read_ranks(found, "PMI_RANK", "PMI_SIZE");
+      read_local_ranks(found, "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
+    } else if (has("SLURM_STEP_NUM_TASKS") && !(has("SLURM_PTY_PORT") && typed_at_a_shell())) {
+      read_slurm(found);
+    } else if (const auto tasks = parse_integer(text("SLURM_NTASKS")); tasks > 1 && tasks <= most_ranks) {
+      found.idle_slurm_tasks = static_cast<int>(*tasks);
+    }
+  }
+
+  /// The shell of `srun -n 4 --pty bash` has the variables of task 0, but no other task runs what is typed there.
+  /// Such a shell gives each command a process group of its own.
+  static bool typed_at_a_shell() noexcept {
+    return ::getpgrp() != ::getsid(0) && unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC));
+  }
+
   void read_torch(launch_environment& found) const {
     found.launcher = has("LOCKSTEP_LAUNCHER_SOCKET") ? launcher_kind::lockstep
                      : has("TORCHELASTIC_RUN_ID")    ? launcher_kind::torchrun
@@ -139,6 +156,8 @@ class environment_reader {
     read_ranks(found, "RANK", "WORLD_SIZE");
     read_local_ranks(found, "LOCAL_RANK", "LOCAL_WORLD_SIZE");
     found.store_holds_port = text("TORCHELASTIC_USE_AGENT_STORE") == "True";
+    // Container images set these for a world of one, which is then free to start ranks of its own.
+    if (found.size == 1 && found.launcher == launcher_kind::by_hand) found.launcher = launcher_kind::none;
     if (found.size == 1) return;
     require("MASTER_ADDR", "WORLD_SIZE");
     require("MASTER_PORT", "WORLD_SIZE");
@@ -172,15 +191,16 @@ class environment_reader {
     found.master_address = *first;
   }
 
-  /// Batch scripts often export one of RANK and WORLD_SIZE. That is harmless while it agrees with the launcher.
+  /// Batch scripts often export RANK or WORLD_SIZE. That is harmless while they agree with the launcher.
   void check_strays(const launch_environment& found) const {
     const auto check = [&](const char* name, const char* partner, int value) {
-      if (!has(name) || has(partner) || parse_integer(text(name)) == value) return;
+      if (!has(name) || parse_integer(text(name)) == value) return;
       if (read_size_from_ == nullptr) require(partner, name);
       refuse(name, concat("the launcher that set ", read_size_from_, " makes it ", value, ": unset ", name));
     };
     check("WORLD_SIZE", "RANK", found.size);
     check("RANK", "WORLD_SIZE", found.rank);
+    if (read_size_from_ == nullptr && parse_integer(text("LOCAL_RANK")) > 0) require("RANK", "LOCAL_RANK");
   }
 
   void read_master(launch_environment& found) const {

@@ -1,6 +1,8 @@
 // How a connection becomes a rank of the job: greeting, hello, admitted, and a welcome once all are there.
 #pragma once
 
+#include <sys/resource.h>
+
 #include <functional>
 #include <list>
 #include <string>
@@ -39,6 +41,10 @@ class reception {
         links_(roster_.size()),
         place_(std::move(place)) {
     roster_[0] = own;
+    if (rlimit files{};
+        ::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < roster_.size() + listeners_.size()) {
+      throw error(error_kind::system, concat("cannot connect to ", own.size, " ranks: ", errno_text(EMFILE)));
+    }
   }
 
   meeting admit_all(double timeout) {

@@ -47,6 +47,7 @@ inline voice voice_of_process() {
 }
 
 inline rank_origin origin_of_process(const job_options& options, int local_rank_flag) {
+  fill_standard_descriptors();
   rank_origin origin{environment_reader().launch(), options, voice_of_process(), {}};
   launch_environment& launch = origin.launch;
   // A rank that was started by hand may well outlive its shell.
@@ -73,7 +74,9 @@ struct job_state {
     } else if (rendezvous::needs_mpi(launch)) {
       take_provisional_seat();
     } else {
+      origin.out.tell_joining(launch.rank, true);
       take_seat(rendezvous(launch, monitor.timeout_seconds()).meet());
+      origin.out.tell_joining(launch.rank, false);
     }
   }
 
@@ -115,7 +118,7 @@ struct job_state {
         hear(heard);
       });
     }
-    if (after_success && !monitor.failed()) std::exchange(after_success, nullptr)();
+    if (after_success && !monitor.failed()) warn_of_failure(std::exchange(after_success, nullptr));
   }
 
   const launch_environment launch;

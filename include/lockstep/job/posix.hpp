@@ -116,9 +116,16 @@ inline bool write_fully(int fd, std::string_view bytes) noexcept {
   return true;
 }
 
+inline std::string notice_line(std::string_view text) { return concat("lockstep: ", text, "\n"); }
+
 /// One write to stderr, so that the lines of different ranks do not tear.
-inline void print_notice(std::string_view text) noexcept {
-  write_fully(STDERR_FILENO, concat("lockstep: ", text, "\n"));
+inline void print_notice(std::string_view text) noexcept { write_fully(STDERR_FILENO, notice_line(text)); }
+
+/// A daemon may be started with these closed. Our sockets would take their numbers, and receive what is printed.
+inline void fill_standard_descriptors() noexcept {
+  for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; ++fd) {
+    if (::fcntl(fd, F_GETFD) < 0 && ::open("/dev/null", O_RDWR) < 0) return;
+  }
 }
 
 /// A file of /proc or /sys without its last newline; empty if it cannot be read.

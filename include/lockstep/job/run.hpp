@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -37,6 +38,10 @@ inline rank_end run_rank(job& member, const rank_body& body) {
   // Rank 0 may wait long for the others, and its output should not.
   std::fflush(stdout);
   job_state& state = state_of(member);
+  // The other hosts' launchers cannot see this status, and must agree on whether to restart.
+  if (end.status != 0 && !state.single_host) {
+    member.fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
+  }
   state.leave();
   if (state.monitor.failed()) {
     end.cause = state.monitor.cause();
@@ -109,6 +114,16 @@ inline std::string own_executable() {
   return named ? path.data() : link;
 }
 
+/// MPICH's launcher lets a job run on when a rank fails outside MPI, so one that is busy or stopped would stay for
+/// ever. This asks it to end them, once those that can have had a moment to unwind.
+inline void abort_through_hydra() noexcept {
+  const auto fd = static_cast<int>(parse_integer(environment_reader().text("PMI_FD")).value_or(-1));
+  std::fflush(nullptr);
+  pause_for(1);
+  constexpr std::string_view request = "cmd=abort exitcode=1\n";
+  ::send(fd, request.data(), request.size(), MSG_NOSIGNAL);
+}
+
 inline int run_program(int argc, char** argv, const job_options& options, const rank_body& body) noexcept {
   try {
     std::vector<char*> words(argv, argv + argc);
@@ -116,7 +131,11 @@ inline int run_program(int argc, char** argv, const job_options& options, const 
     if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
     if (origin.launch.launcher != launcher_kind::none || options.ranks <= 1) {
       job member(std::move(origin));
-      return run_rank(member, body).status;
+      const rank_end end = run_rank(member, body);
+      if (end.cause && member.size() > 1 && state_of(member).launch.launcher == launcher_kind::hydra) {
+        std::atexit(abort_through_hydra);
+      }
+      return end.status;
     }
     if (options.threads) {
       int status = 0;

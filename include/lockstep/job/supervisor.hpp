@@ -41,41 +41,31 @@ class launch_attempt {
  public:
   launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts)
       : plan_(plan), signals_(signals), causes_(make_socket_pair(SOCK_SEQPACKET)) {
+    if (restarts > 0) out_.notice(concat("restarting the job (", restarts, " of ", plan.max_restarts, ")"));
     const auto places = place_ranks(read_topology(cpu_mask::allowed()), quota_cores(), plan.local_size);
     try {
       for (const rank_place& place : places) start_rank(place, restarts);
     } catch (...) {
       signal_all(SIGKILL);
-      for (const pid_t pid : ranks_) ::waitpid(pid, nullptr, 0);
+      for (const rank_process& rank : ranks_) ::waitpid(rank.pid, nullptr, 0);
       throw;
     }
   }
 
-  /// Blocks until every rank has ended, and returns the status to exit with.
+  /// Blocks until every rank has ended and its output has been passed on, and returns the status to exit with.
   int wait() {
-    while (running_ > 0) {
-      std::vector<pollfd> watched{{signals_.descriptor(), POLLIN, 0}, {causes_.first.get(), POLLIN, 0}};
-      for (const line_relay& relay : relays_) watched.push_back(relay.interest());
-      poll_for(watched.data(), watched.size(), 0.05);
-      for (std::size_t i = 0; i < relays_.size(); ++i) {
-        if (watched[i + 2].revents != 0 && relays_[i].pump()) buried_ = told_;
-      }
-      while (const auto signal = signals_.next()) handle(*signal);
-      hear_causes();
-      reap();
-      watch_stops();
-      escalate();
+    while (running_ > 0) attend();
+    for (line_relay& relay : relays_) relay.finish(out_);
+    hear_ranks();
+    if (failed_ && !interrupted()) {
+      if (!told_) tell();
+      if (buried_) out_.notice("the first cause was: " + explanation().substr(0, explanation().find('\n')));
     }
-    for (line_relay& relay : relays_) relay.finish();
-    hear_causes();
-    if (interrupted()) {
-      print_notice(concat("stopped by ", signal_text(interruption_)));
-      return 128 + interruption_;
-    }
-    if (!failed_) return 0;
-    if (!told_) print_notice(explanation());
-    if (buried_) print_notice("the first cause was: " + explanation().substr(0, explanation().find('\n')));
-    return status_ != 0 ? status_ : 1;
+    while (!out_.empty() && !interrupted()) attend();
+    if (!interrupted()) return !failed_ ? 0 : std::max(status_, 1);
+    out_.notice(concat("stopped by ", signal_text(interruption_)));
+    for (const double end = clock_.now() + unwind_seconds; !out_.empty() && clock_.now() < end;) attend();
+    return 128 + interruption_;
   }
 
   bool interrupted() const noexcept { return interruption_ != 0; }
@@ -84,6 +74,13 @@ class launch_attempt {
   /// Survivors get this long to throw, unwind and exit by themselves, then as long as after Ctrl-C.
   static constexpr double unwind_seconds = 1;
   static constexpr double short_grace_seconds = 2;
+
+  struct rank_process {
+    pid_t pid = 0;  ///< 0 once ended.
+    double stopped_since = 0;
+    int joins = 0;  ///< How many jobs it has begun to join.
+    bool waits_to_join = false;
+  };
 
   static std::string signal_text(int number) { return concat("signal ", number, " (", ::strsignal(number), ")"); }
 
@@ -129,15 +126,34 @@ class launch_attempt {
     const std::size_t local = ranks_.size();
     const unique_fd output = relay(STDOUT_FILENO, rank_of(local));
     const unique_fd errors = relay(STDERR_FILENO, rank_of(local));
-    ranks_.push_back(start_child({plan_.program, plan_.arguments, variables_for(local, place.threads, restarts),
-                                  plan_.bind ? place.cpus : std::vector<int>(), output.get(), errors.get(),
-                                  causes_.second.get(), own_sessions()}));
+    ranks_.push_back({start_child({plan_.program, plan_.arguments, variables_for(local, place.threads, restarts),
+                                   plan_.bind ? place.cpus : std::vector<int>(), output.get(), errors.get(),
+                                   causes_.second.get(), own_sessions()})});
     ++running_;
   }
 
+  void attend() {
+    std::vector<pollfd> watched;
+    watched.reserve(relays_.size() + 3);
+    for (const line_relay& relay : relays_) watched.push_back(relay.interest(out_));
+    watched.insert(watched.end(),
+                   {{signals_.descriptor(), POLLIN, 0}, {causes_.first.get(), POLLIN, 0}, out_.interest()});
+    poll_for(watched.data(), watched.size(), 0.05);
+    out_.flush();
+    for (std::size_t i = 0; i < relays_.size(); ++i) {
+      if (watched[i].revents != 0 && relays_[i].pump(out_)) buried_ = told_;
+    }
+    while (const auto signal = signals_.next()) handle(*signal);
+    reap();
+    hear_ranks();
+    watch_stops();
+    find_absentee();
+    escalate();
+  }
+
   void signal_all(int number) const noexcept {
-    for (const pid_t pid : ranks_) {
-      if (pid != 0) ::kill(own_sessions() ? -pid : pid, number);
+    for (const rank_process& rank : ranks_) {
+      if (rank.pid != 0) ::kill(own_sessions() ? -rank.pid : rank.pid, number);
     }
   }
 
@@ -157,6 +173,7 @@ class launch_attempt {
       if (!patient) kill_at_ = clock_.now();
       return;
     }
+    if (failed_ && !told_) tell();
     interruption_ = signal.number;
     terminate_at_.reset();
     kill_at_ = clock_.now() + (patient ? plan_.shutdown_seconds : short_grace_seconds);
@@ -166,9 +183,17 @@ class launch_attempt {
     if (!std::exchange(failed_, true) && !interrupted()) terminate_at_ = clock_.now() + unwind_seconds;
   }
 
-  void hear_causes() {
+  void hear_ranks() {
     std::array<char, 2 * fault::longest_text> text;
     for (ssize_t got = 0; (got = ::recv(causes_.first.get(), text.data(), text.size(), MSG_DONTWAIT)) > 0;) {
+      if (joining_notice notice; got == sizeof notice && text[0] == 0) {
+        std::memcpy(&notice, text.data(), sizeof notice);
+        const auto local = static_cast<std::size_t>(notice.rank - rank_of(0));
+        if (local >= ranks_.size()) continue;
+        ranks_[local].waits_to_join = notice.waiting != 0;
+        ranks_[local].joins += notice.waiting;
+        continue;
+      }
       // Once we have begun to end ranks, what they report is our own doing.
       if (cause_.empty() && !told_) cause_.assign(text.data(), static_cast<std::size_t>(got));
       begin_failure();
@@ -178,15 +203,15 @@ class launch_attempt {
   void reap() {
     for (std::size_t local = 0; local < ranks_.size(); ++local) {
       siginfo_t end{};
-      const pid_t pid = ranks_[local];
+      const pid_t pid = ranks_[local].pid;
       if (pid == 0) continue;
       if (::waitid(P_PID, static_cast<id_t>(pid), &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid == 0) continue;
       const bool exited = end.si_code == CLD_EXITED;
       const bool clean = exited && end.si_status == 0;
       // While the rank is a zombie its id cannot be reused, so this reaches only what it started.
-      if (own_sessions() && (!clean || failed_)) ::kill(-pid, SIGKILL);
+      if (own_sessions() && (!clean || failed_ || interrupted())) ::kill(-pid, SIGKILL);
       ::waitpid(pid, nullptr, 0);
-      ranks_[local] = 0;
+      ranks_[local].pid = 0;
       --running_;
       if (clean || told_) continue;
       begin_failure();
@@ -201,15 +226,29 @@ class launch_attempt {
   /// Ranks name a stopped one while it is in the job. This finds one that stops after it has left.
   void watch_stops() {
     const double now = clock_.now();
-    stopped_since_.resize(ranks_.size());
     for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
-      if (ranks_[local] == 0) continue;
+      rank_process& rank = ranks_[local];
+      if (rank.pid == 0) continue;
       siginfo_t change{};
-      ::waitid(P_PID, static_cast<id_t>(ranks_[local]), &change, WSTOPPED | WNOHANG | WNOWAIT);
-      if (change.si_pid == 0) stopped_since_[local] = now;
-      if (now - stopped_since_[local] < plan_.timeout_seconds + short_grace_seconds) continue;
-      first_end_ = concat("rank ", rank_of(local), " has been stopped for ", seconds_text(now - stopped_since_[local]),
+      ::waitid(P_PID, static_cast<id_t>(rank.pid), &change, WSTOPPED | WNOHANG | WNOWAIT);
+      if (change.si_pid == 0) rank.stopped_since = now;
+      if (now - rank.stopped_since < plan_.timeout_seconds + short_grace_seconds) continue;
+      first_end_ = concat("rank ", rank_of(local), " has been stopped for ", seconds_text(now - rank.stopped_since),
                           deadline_hint);
+      begin_failure();
+    }
+  }
+
+  /// A rank that ends well without joining would keep the others waiting until the deadline.
+  void find_absentee() {
+    int awaited = 0;
+    for (const rank_process& rank : ranks_) {
+      if (rank.pid != 0 && rank.waits_to_join) awaited = std::max(awaited, rank.joins);
+    }
+    for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
+      if (ranks_[local].pid != 0 || ranks_[local].joins >= awaited) continue;
+      first_end_ =
+          concat("rank ", rank_of(local), " exited with status 0 before it joined the job, and others wait for it");
       begin_failure();
     }
   }
@@ -220,11 +259,15 @@ class launch_attempt {
     return std::string(cause_).insert(std::min(cause_.find('\n'), cause_.size()), concat("; ", first_end_));
   }
 
+  void tell() {
+    out_.notice(explanation());
+    told_ = true;
+  }
+
   void escalate() {
     const double now = clock_.now();
     if (running_ > 0 && terminate_at_ && now >= *terminate_at_) {
-      print_notice(explanation());
-      told_ = true;
+      tell();
       signal_all(SIGTERM);
       signal_all(SIGCONT);
       terminate_at_.reset();
@@ -236,10 +279,10 @@ class launch_attempt {
   const launch_plan& plan_;
   const signal_inbox& signals_;
   fd_pair causes_;
-  std::vector<pid_t> ranks_;  ///< 0 once ended.
-  std::vector<double> stopped_since_;
+  std::vector<rank_process> ranks_;
   std::size_t running_ = 0;
   std::vector<line_relay> relays_;
+  output_queue out_;
   awake_clock clock_;
   std::optional<double> terminate_at_;
   std::optional<double> kill_at_;
@@ -263,6 +306,7 @@ inline int supervise(launch_plan&& plan) {
   if (plan.local_size < 1 || plan.hosts < 1 || plan.local_size > most_ranks / plan.hosts) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
   }
+  fill_standard_descriptors();
   if (plan.master_port != 0 && plan.host_index == 0) require_free_port(plan.master_address, plan.master_port);
   if (plan.master_port == 0) plan.master_port = plan.hosts == 1 ? spare_port() : default_master_port;
   if (plan.run_id.empty()) plan.run_id = plan.hosts == 1 ? concat(random_word()) : "none";
@@ -272,7 +316,6 @@ inline int supervise(launch_plan&& plan) {
     launch_attempt attempt(plan, signals, restarts);
     const int status = attempt.wait();
     if (status == 0 || attempt.interrupted() || restarts == plan.max_restarts) return status;
-    print_notice(concat("restarting the job (", restarts + 1, " of ", plan.max_restarts, ")"));
   }
 }
 

@@ -23,6 +23,13 @@ inline int find_launcher_socket(std::string_view name) {
   return fd >= 0 && name_launcher_socket(fd) == name ? fd : -1;
 }
 
+/// Besides causes, which are text, a rank sends its launcher this as it begins and ends its wait for the others.
+struct joining_notice {
+  int mark = 0;  ///< No text begins with a zero byte.
+  int rank = 0;
+  int waiting = 0;
+};
+
 struct voice {
   bool silent = false;
   int launcher_socket = -1;
@@ -37,6 +44,13 @@ struct voice {
 
   void warn(std::string_view text) const noexcept {
     if (!silent) print_notice(text);
+  }
+
+  void tell_joining(int rank, bool waiting) const noexcept {
+    const joining_notice notice{0, rank, waiting ? 1 : 0};
+    while (launcher_socket >= 0 && ::send(launcher_socket, &notice, sizeof notice, MSG_NOSIGNAL) < 0) {
+      if (errno != EINTR) return;
+    }
   }
 
   /// Our launcher hears every rank and prints the first cause. Without it, print only if `aloud`.

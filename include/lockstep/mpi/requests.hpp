@@ -27,7 +27,7 @@ class mpi_requests {
   }
 
   void open(MPI_Comm borrowed) {
-    // It blocks, but the caller has just seen every rank arrive.
+    const mpi_watchdog deadline(state_.monitor, "MPI_Comm_dup");
     check_mpi(state_, MPI_Comm_dup(borrowed, &ranks_), "MPI_Comm_dup");
     check_mpi(state_, MPI_Comm_set_errhandler(ranks_, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
   }

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "lockstep/job/job.hpp"
+#include "lockstep/mpi/watchdog.hpp"
 
 namespace lockstep::detail {
 
@@ -39,16 +40,18 @@ inline void start_mpi(job_state& state) {
                               "program with mpirun, or with srun --mpi=pmix"));
   }
   int provided = 0;
+  const mpi_watchdog deadline(state.monitor, "MPI_Init_thread");
   check_mpi(state, MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
   // MPI_Finalize waits for every rank, so after a failure it would never return.
-  state.after_success = [] {
+  state.after_success = [&state] {
+    const mpi_watchdog last_deadline(state.monitor, "MPI_Finalize");
     if (!mpi_is_finalized()) MPI_Finalize();
   };
 }
 
 /// Collective. Afterwards MPI runs, `ranks` is known to match the job, and the job's monitor is watching.
 inline void join_mpi(job_state& state, MPI_Comm ranks) {
-  // MPI's start has no deadline, so first see, under ours, that every rank has come this far.
+  // A rank that is missing here costs the others an exception; inside MPI's start it would cost them their process.
   if (state.has_met()) state.control.broadcast({});
   start_mpi(state);
   int rank = -1;
@@ -66,6 +69,7 @@ inline void join_mpi(job_state& state, MPI_Comm ranks) {
   }
   if (state.has_met()) return;
   state.meet_through([&](std::string& card) {
+    const mpi_watchdog deadline(state.monitor, "the MPI_Bcast by which the ranks meet");
     auto length = static_cast<int>(card.size());
     check_mpi(state, MPI_Bcast(&length, 1, MPI_INT, 0, ranks), "MPI_Bcast");
     card.resize(static_cast<std::size_t>(length));
