@@ -3,6 +3,9 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 
+# shellcheck disable=SC2016  # Markdown's backticks
+prose_of() { sed -E '/^```/,/^```/d; s/`[^`]*`//g' "$1"; }
+
 anchors_of() { sed -nE 's/^#+ //p' "$1" | tr 'A-Z ' 'a-z-' | tr -cd 'a-z0-9_\n-'; }
 
 status=0 links=0
@@ -13,7 +16,7 @@ for page in README.md docs/*.md; do
     [[ -e $target ]] && { [[ -z $anchor ]] || grep -qxF -- "$anchor" <(anchors_of "$target"); } && continue
     echo "$page: the link to $path${anchor:+#$anchor} leads nowhere"
     status=1
-  done < <(sed -E '/^```/,/^```/d; s/`[^`]*`//g' "$page" | grep -oP '\]\(\K[^):]+(?=\))')
+  done < <(prose_of "$page" | grep -oP '\]\(\K[^):]+(?=\))')
 done
 echo "$links links"
 ((links > 0)) && exit "$status"

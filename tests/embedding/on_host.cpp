@@ -1,7 +1,7 @@
 #include "embedding/host_math.hpp"
 #include "embedding/reference.hpp"
-#include "embedding/scratch.hpp"
 #include "lockstep/comm/host.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace embedding_test {
 
@@ -16,10 +16,10 @@ TEST_CASE("any number of ranks trains the table that one process would") {
 }
 
 TEST_CASE("a table and its moments resume at another world size, sharded or not") {
-  const scratch folder;
+  const test::scratch_folder folder;
   const auto stage = [&](const char* tables, int ranks, std::uint64_t begin, std::uint64_t end) {
     test::on_threads(ranks, [&](lockstep::job& job) {
-      recipe(tables, "adam", false).train<host_math>(lockstep::host::connect(job), begin, end, folder.path("state"));
+      recipe(tables, "adam", false).train<host_math>(lockstep::host::connect(job), begin, end, folder / "state");
     });
   };
   stage("sharded", 2, 0, 2);

@@ -1,7 +1,7 @@
 #include "cuda/standin/backend.hpp"
 #include "embedding/cuda_math.cuh"
 #include "embedding/reference.hpp"
-#include "embedding/scratch.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace embedding_test {
 
@@ -9,12 +9,11 @@ TEST_CASE("the GPU's kernels train the table that one process would, on the stan
   for_each_recipe([](const recipe& plan) {
     test::standin_backend::run(3, [&](auto& world) { plan.train<embedding::cuda_math>(world); });
   });
-  const scratch folder;
+  const test::scratch_folder folder;
   const recipe plan("sharded", "adam", true);
-  test::standin_backend::run(2,
-                             [&](auto& world) { plan.train<embedding::cuda_math>(world, 0, 3, folder.path("state")); });
+  test::standin_backend::run(2, [&](auto& world) { plan.train<embedding::cuda_math>(world, 0, 3, folder / "state"); });
   test::standin_backend::run(
-      1, [&](auto& world) { plan.train<embedding::cuda_math>(world, 3, recipe::steps, folder.path("state")); });
+      1, [&](auto& world) { plan.train<embedding::cuda_math>(world, 3, recipe::steps, folder / "state"); });
 }
 
 }  // namespace embedding_test

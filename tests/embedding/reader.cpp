@@ -1,13 +1,17 @@
 #include <doctest/doctest.h>
 
 #include "embedding/read_ratings.hpp"
-#include "embedding/scratch.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace embedding_test {
 
 using doctest::Contains;
 
-embedding::ratings parse(const std::string& bytes) { return embedding::read_ratings(scratch().write("r", bytes)); }
+embedding::ratings parse(const std::string& bytes) {
+  const test::scratch_folder folder;
+  test::write_file(folder / "r", bytes);
+  return embedding::read_ratings(folder / "r");
+}
 
 std::string numbered(const embedding::ratings& all) {
   std::string text;
@@ -134,23 +138,24 @@ TEST_CASE("what is not a file of ratings is refused") {
   CHECK_THROWS_WITH(parse("PK\3\4...."), Contains("zip archive"));
   CHECK_THROWS_WITH(parse(std::string("1,2,3\n\0\0\0", 9)), Contains("line 2 holds a zero byte"));
   CHECK_THROWS_WITH(parse("1,2,3\n" + std::string(70000, '7')), Contains("line 2 is longer than the limit of 65536"));
-  const scratch folder;
-  CHECK_THROWS_WITH(embedding::read_ratings(folder.path("none")), Contains("cannot be opened"));
+  const test::scratch_folder folder;
+  CHECK_THROWS_WITH(embedding::read_ratings(folder / "none"), Contains("cannot be opened"));
   CHECK_THROWS_WITH(embedding::read_ratings(folder.path()), Contains("is a folder with no"));
-  std::filesystem::resize_file(folder.write("u.data", "1,2,3\n"), embedding::max_file_bytes + 1);
+  test::write_file(folder / "u.data", "1,2,3\n");
+  std::filesystem::resize_file(folder / "u.data", embedding::max_file_bytes + 1);
   CHECK_THROWS_WITH(embedding::read_ratings(folder.path()), Contains("limit of 16 GiB"));
 }
 
 TEST_CASE("a long gzipped file is read across its chunks, unless it is cut short") {
-  const scratch folder;
-  gzFile file = gzopen(folder.path("r.gz").c_str(), "wb");
+  const test::scratch_folder folder;
+  gzFile file = gzopen((folder / "r.gz").c_str(), "wb");
   for (int i = 0; i < 40000; ++i) gzprintf(file, "%d,%d,%d\r\n", i % 1001, i % 37, i % 5);
   gzclose(file);
-  const embedding::ratings all = embedding::read_ratings(folder.path("r.gz"));
+  const embedding::ratings all = embedding::read_ratings(folder / "r.gz");
   CHECK(lockstep::detail::concat(all.rows.size(), " ", all.users, " ", all.items, " ", all.mean()) ==
         "40000 1001 37 2");
-  std::filesystem::resize_file(folder.path("r.gz"), 2000);
-  CHECK_THROWS_WITH(embedding::read_ratings(folder.path("r.gz")), Contains("cut short"));
+  std::filesystem::resize_file(folder / "r.gz", 2000);
+  CHECK_THROWS_WITH(embedding::read_ratings(folder / "r.gz"), Contains("cut short"));
 }
 
 }  // namespace embedding_test

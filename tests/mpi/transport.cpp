@@ -63,6 +63,27 @@ TEST_CASE("a mean of several rounds has the bits that shared memory gives") {
   });
 }
 
+TEST_CASE("MPI answers a peer while this rank waits outside it") {
+  over_mpi::run(2, [](lockstep::mpi::communicator& world) {
+    lockstep::detail::control& outside_mpi = lockstep::detail::state_of(world.job()).control;
+    int word = 0;
+    MPI_Request transfer = MPI_REQUEST_NULL;
+    if (world.rank() == 1) MPI_Irecv(&word, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, &transfer);
+    outside_mpi.broadcast({});
+    if (world.rank() == 0) {
+      MPI_Issend(&word, 1, MPI_INT, 1, 0, MPI_COMM_WORLD, &transfer);
+      int acknowledged = 0;
+      for (int polls = 0; polls < 20'000 && acknowledged == 0; ++polls) {
+        MPI_Test(&transfer, &acknowledged, MPI_STATUS_IGNORE);
+        lockstep::detail::pause_for(0.001);
+      }
+      CHECK(acknowledged != 0);
+    }
+    outside_mpi.broadcast({});
+    MPI_Wait(&transfer, MPI_STATUS_IGNORE);
+  });
+}
+
 TEST_CASE("a queued reduction finishes while the caller makes no call") {
   over_mpi::run(2, [](lockstep::mpi::communicator& world) {
     struct reduction {

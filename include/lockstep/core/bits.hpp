@@ -20,7 +20,7 @@ LOCKSTEP_DETAIL_HOST_DEVICE To bit_cast(const From& from) noexcept {
 template <class T>
 T load_unaligned(const void* address) noexcept {
   T value;
-  std::memcpy(&value, address, sizeof(T));
+  std::memcpy(&value, address, sizeof value);  // NOLINT(bugprone-sizeof-expression): T may be a pointer
   return value;
 }
 

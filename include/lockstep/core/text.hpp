@@ -20,7 +20,7 @@ class text_piece {
   text_piece(const std::string& text) noexcept : text_(text) {}
   text_piece(const char& letter) noexcept : text_(&letter, 1) {}
 
-  template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>
+  template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>  // NOLINT(modernize-avoid-c-arrays)
   text_piece(Number number) noexcept {
     if constexpr (std::is_floating_point_v<Number>) {
       form_ = form::real;

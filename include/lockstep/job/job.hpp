@@ -135,6 +135,7 @@ struct job_state {
   int spare_cores = 0;          ///< This rank's cores beyond its compute threads.
   /// Runs once every rank has left without a fault. It is for what would block otherwise, such as MPI_Finalize.
   std::function<void()> after_success;
+  std::optional<subscription> idle_polling;  ///< Of MPI, which may owe the others a message after its last call.
   mutable step_timer timer;
   training_facts training;
   /// A rank's parting words go to rank 0 with its notice that it is leaving, so they need no collective.

@@ -29,7 +29,7 @@ class output_queue {
       pollfd writable = interest();
       poll_for(&writable, 1, 0);
       if (writable.revents == 0) return;
-      const text& next = texts_.front();
+      const queued_text& next = texts_.front();
       // A writable pipe takes this much at once.
       std::string_view piece = std::string_view(next.lines).substr(written_, PIPE_BUF);
       if (const std::size_t end = piece.rfind('\n'); end != std::string_view::npos) piece = piece.substr(0, end + 1);
@@ -44,12 +44,12 @@ class output_queue {
   }
 
  private:
-  struct text {
+  struct queued_text {
     int stream;
     std::string lines;
   };
 
-  std::deque<text> texts_;
+  std::deque<queued_text> texts_;
   std::size_t written_ = 0;  ///< Of the first text.
   std::array<bool, 2> unread_{};
 };

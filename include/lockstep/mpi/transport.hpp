@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/host/device.hpp"
+#include "lockstep/mpi/idle_polling.hpp"
 #include "lockstep/mpi/requests.hpp"
 
 namespace lockstep {
@@ -161,7 +162,9 @@ class mpi_transport {
     requests_.open(options.communicator);
     int provided = 0;
     MPI_Query_thread(&provided);
-    return provided == MPI_THREAD_MULTIPLE;
+    if (provided != MPI_THREAD_MULTIPLE) return false;
+    poll_mpi_when_idle(state_);
+    return true;
   }
 
   static void* room(host_memory& memory, std::size_t bytes) {
