@@ -48,7 +48,7 @@ void recommend(const lockstep::job& job, Model& net, const settings& chosen, con
 }
 
 template <class Math, class Transport>
-void train(lockstep::communicator<Transport> world, const settings& chosen) {
+void train(const lockstep::communicator<Transport>& world, const settings& chosen) {
   const trainer::options& shared = chosen.shared;
   const data_set data = load_data_set(world.job(), chosen);
   model<Transport, Math> net(world, chosen, data);

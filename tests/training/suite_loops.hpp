@@ -163,7 +163,7 @@ TEST_CASE_TEMPLATE_DEFINE("misuse names the parameter and loses nothing", Backen
     check_refusal("slot 2 of 2", [&] { replica.ready(slot(2)); });
     check_refusal("call `finish` first", [&] { replica.begin(mean_over(1)); });
     check_refusal("middle of a step", [&] { replica.rebind(net.list); });
-    check_refusal("after the next step began", [&] { earlier.empty(); });
+    check_refusal("after the next step began", [&] { static_cast<void>(earlier.empty()); });
     replica.finish();
     CHECK(net.gradient() == 3);
   });

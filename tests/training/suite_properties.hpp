@@ -97,6 +97,7 @@ struct scenario_model : model<Transport> {
   void check_step(data_parallel<Transport>& replica, const lockstep::step_result& step,
                   const std::vector<std::size_t>& parts) {
     std::vector<numbers> updated;
+    updated.reserve(plan.sizes.size());
     for (const std::size_t size : plan.sizes) updated.emplace_back(size, -5);
     for (const lockstep::shard& own : replica.shards()) {
       const numbers result = this->gradients[own.parameter.index()].get();
