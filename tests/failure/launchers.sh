@@ -146,7 +146,8 @@ case $launcher in
   slurm)
     expect succeeds -- sbatch --wait -n 3 -o "$work/batch" --wrap "$scenario sound"
     grep "Slurm allocated 3 tasks" "$work/batch"
-    expect succeeds "Slurm allocated 3 tasks" -- script -qec "srun -n 3 --pty bash --norc -ic '$scenario sound; exit'" /dev/null
+    expect succeeds "Slurm allocated 3 tasks" "done 0" -- script -qec "srun -n 3 --pty bash --norc" /dev/null \
+      <<<"$scenario sound; exit"
     expect succeeds "done 0" "joined 0 of 3" -- script -qec "srun -n 3 --pty $scenario sound" /dev/null
     ;;
 esac
