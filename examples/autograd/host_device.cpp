@@ -1,9 +1,13 @@
 // The CPU. Build it with -O3 -fno-math-errno -fno-trapping-math, so that its loops are vectorised, and with
 // -ffp-contract=off, so that an element's bits do not depend on where in a loop it falls.
 #include <algorithm>
+#include <cstddef>
 #include <cstring>
+#include <memory>
 #include <mutex>
 #include <new>
+#include <string>
+#include <variant>
 #include <vector>
 
 #include "autograd/device.hpp"

@@ -1,7 +1,10 @@
 #include "autograd/tape.hpp"
 
+#include <cstddef>
+#include <initializer_list>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace autograd {
 namespace {

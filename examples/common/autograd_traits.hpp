@@ -4,7 +4,7 @@
 #include <array>
 
 #include "autograd/tensor.hpp"
-#include "lockstep/core/tensor_traits.hpp"
+#include "lockstep/lockstep.hpp"
 
 /// A matrix of one row is seen as a vector, as PyTorch stores a bias.
 template <class T>

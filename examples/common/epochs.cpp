@@ -2,8 +2,12 @@
 
 #include <array>
 #include <chrono>
+#include <cstdint>
 #include <optional>
 #include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "lockstep/checkpoint/safetensors.hpp"
 

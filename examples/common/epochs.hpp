@@ -10,7 +10,7 @@
 #include "common/progress.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace trainer {
 

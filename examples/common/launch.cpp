@@ -5,12 +5,15 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstdint>
+#include <exception>
 #include <filesystem>
+#include <functional>
 #include <stdexcept>
 #include <string>
 #include <system_error>
 
-#include "lockstep/job/run.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace trainer {
 namespace {

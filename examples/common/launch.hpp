@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "common/options.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace trainer {
 

@@ -2,8 +2,15 @@
 
 #include <unistd.h>
 
+#include <array>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
 #include <cstdio>
 #include <nlohmann/json.hpp>
+#include <string>
+#include <utility>
+#include <variant>
 
 namespace trainer {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "common/options.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace trainer {
 

@@ -1,6 +1,8 @@
 // The ratings model's arithmetic on a GPU, on the default stream. It mirrors host_math.
 #pragma once
 
+#include <cuda_runtime.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -8,8 +10,10 @@
 #include <numeric>
 #include <vector>
 
+#include "embedding/text.hpp"
 #include "embedding/update_rule.hpp"
 #include "lockstep/cuda/rows.cuh"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -82,6 +86,12 @@ struct update_element {
   }
 };
 
+template <class Work>
+__global__ void for_each_kernel(Work work, std::size_t n) {
+  const std::size_t i = std::size_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (i < n) work(i);
+}
+
 class cuda_math {
  public:
   template <class T>
@@ -135,12 +145,23 @@ class cuda_math {
   static void wait() { check(cudaStreamSynchronize(nullptr), "finish a step"); }
 
  private:
-  static void check(cudaError_t status, const char* action) { lockstep::detail::check_cuda(status, action); }
+  static void check(cudaError_t status, const char* action) {
+    if (status == cudaSuccess) return;
+    cudaGetLastError();  // so that a later check does not report it again
+    throw lockstep::error(
+        lockstep::error_kind::system,
+        concat("CUDA could not ", action, ": ", cudaGetErrorString(status), " (", cudaGetErrorName(status), ")"));
+  }
 
   template <class Work>
   static void for_each(const Work& work, std::size_t n) {
-    namespace detail = lockstep::detail;
-    detail::launch(detail::for_each_kernel<Work>, detail::blocks_for(n), detail::block_threads, nullptr, work, n);
+    if (n == 0) return;
+    constexpr unsigned threads = 256;
+    cudaLaunchConfig_t config{};
+    config.gridDim = dim3(static_cast<unsigned>((n + threads - 1) / threads));
+    config.blockDim = dim3(threads);
+    // Not <<<>>>, so that the tests can compile this without nvcc.
+    check(cudaLaunchKernelEx(&config, for_each_kernel<Work>, work, n), "launch a kernel");
   }
 
   array<float> errors_;

@@ -1,11 +1,17 @@
 #include "embedding/data_set.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "common/progress.hpp"
 #include "embedding/generate.hpp"
+#include "embedding/hash.hpp"
 #include "embedding/read_ratings.hpp"
-#include "lockstep/data/permutation.hpp"
+#include "embedding/text.hpp"
 
 namespace embedding {
 
@@ -22,18 +28,16 @@ data_set load_data_set(const lockstep::job& job, const settings& chosen) {
 
   const std::vector<rating> rows = std::move(data.all.rows);
   const std::size_t held_out = rows.size() / 5;
-  const lockstep::detail::permutation order(rows.size(), seed_for(for_split, shared.seed));
+  const permutation order(rows.size(), seed_for(for_split, shared.seed));
   data.valid.reserve(held_out);
   data.train.reserve(rows.size() - held_out);
   for (std::size_t i = 0; i < rows.size(); ++i) (order(i) < held_out ? data.valid : data.train).push_back(rows[i]);
 
-  using lockstep::detail::counted;
   for (const std::string& note : data.all.notes) trainer::say(job, shared, shared.data + ": " + note);
-  trainer::say(
-      job, shared,
-      lockstep::detail::concat(counted(rows.size(), shared.data.empty() ? "generated rating" : "rating"), " by ",
-                               counted(data.all.users, "user"), " of ", counted(data.all.items, "item"), ", ", held_out,
-                               " held out; ", chosen.tables, " tables"));
+  trainer::say(job, shared,
+               concat(counted(rows.size(), shared.data.empty() ? "generated rating" : "rating"), " by ",
+                      counted(data.all.users, "user"), " of ", counted(data.all.items, "item"), ", ", held_out,
+                      " held out; ", chosen.tables, " tables"));
   return data;
 }
 

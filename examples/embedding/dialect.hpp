@@ -3,15 +3,18 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 #include <map>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "embedding/fields.hpp"
+#include "embedding/text.hpp"
 #include "embedding/text_lines.hpp"
 
 namespace embedding {
@@ -303,8 +306,8 @@ class dialect_finder {
       if (is_one_of(name, {"timestamp", "time", "date", "tag", "genre", "rating"})) {
         file_.fail("line ", number, " names no ", column_names[each], " column; is this the file of ratings?");
       }
-      result_.notes.push_back(lockstep::detail::concat("took the column \"", as_utf8(fields_[result_.columns[each]]),
-                                                       "\" for the ", column_names[each]));
+      result_.notes.push_back(
+          concat("took the column \"", as_utf8(fields_[result_.columns[each]]), "\" for the ", column_names[each]));
     }
     result_.header = lines_[line].text;
     if (fields_.size() != result_.field_count) result_.field_count = fields_.used();
@@ -323,8 +326,8 @@ class dialect_finder {
 
   void note_titles(std::size_t count) {
     if (count == 0) return;
-    result_.notes.push_back(lockstep::detail::concat("passed over ", lockstep::detail::counted(count, "line"),
-                                                     " of text above line ", lines_[count].number));
+    result_.notes.push_back(
+        concat("passed over ", counted(count, "line"), " of text above line ", lines_[count].number));
   }
 
   const std::vector<numbered_line>& lines_;

@@ -4,12 +4,13 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
+#include <cstddef>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
-
-#include "lockstep/core/bits.hpp"
 
 namespace embedding {
 
@@ -49,7 +50,7 @@ inline std::optional<double> number_in(std::string_view field) noexcept {
   for (const char letter : field) digits[size++] = letter == ',' ? '.' : letter;
   double value = 0;
   const auto [end, status] = std::from_chars(digits.data(), digits.data() + size, value);
-  if (status != std::errc() || end != digits.data() + size || !lockstep::detail::is_finite(value)) return std::nullopt;
+  if (status != std::errc() || end != digits.data() + size || !std::isfinite(value)) return std::nullopt;
   return value;
 }
 

@@ -5,13 +5,16 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 
+#include "embedding/hash.hpp"
 #include "embedding/ratings.hpp"
-#include "lockstep/core/seed.hpp"
-#include "lockstep/core/text.hpp"
+#include "embedding/text.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -32,7 +35,7 @@ inline void starting_row(std::uint64_t seed, std::uint64_t row, float* out, std:
   const std::uint64_t key = lockstep::derive_seed(seed_for(for_weights, seed), row);
   std::array<float, 2> pair{};
   for (std::size_t column = 0; column < width; ++column) {
-    if (column % 2 == 0) pair = normal_pair(lockstep::detail::mix(key + column));
+    if (column % 2 == 0) pair = normal_pair(mix(key + column));
     const float normal = pair[column % 2];
     out[column] = 0.01F * (normal - 2 * static_cast<float>(static_cast<int>(normal / 2)));
   }
@@ -52,8 +55,8 @@ struct generated_size {
       const auto [stop, status] = std::from_chars(at, end, *field);
       const bool ends_right = field == &size.ratings ? stop == end : stop != end && *stop == ',';
       if (status != std::errc() || !ends_right || *field == 0 || *field > max_ratings) {
-        throw std::invalid_argument(lockstep::detail::concat(
-            "--generate ", text, ": give USERS,ITEMS,RATINGS, three whole numbers from 1 to ", max_ratings));
+        throw std::invalid_argument(
+            concat("--generate ", text, ": give USERS,ITEMS,RATINGS, three whole numbers from 1 to ", max_ratings));
       }
       at = stop + 1;
     }

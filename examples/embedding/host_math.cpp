@@ -6,7 +6,10 @@
 #endif
 
 #include <array>
+#include <cstddef>
+#include <cstdint>
 #include <cstring>
+#include <utility>
 
 #define EMBEDDING_INLINE __attribute__((always_inline))
 

@@ -10,8 +10,9 @@
 #include <stdexcept>
 #include <utility>
 
+#include "embedding/text.hpp"
 #include "embedding/update_rule.hpp"
-#include "lockstep/core/tensor_view.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -25,8 +26,8 @@ class host_math {
       const std::size_t bytes = data_.get_deleter().bytes;
       void* pages = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
       if (pages == MAP_FAILED) {
-        throw std::runtime_error(lockstep::detail::concat("there is no room for ", bytes >> 20U,
-                                                          " MiB; use fewer --factors or rows, or more hosts"));
+        throw std::runtime_error(
+            concat("there is no room for ", bytes >> 20U, " MiB; use fewer --factors or rows, or more hosts"));
       }
       data_.reset(static_cast<T*>(pages));
       ::madvise(pages, bytes, MADV_HUGEPAGE);

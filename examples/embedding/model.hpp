@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "embedding/data_set.hpp"
@@ -12,9 +13,7 @@
 #include "embedding/update_rule.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/gradients/sparse_reducer.hpp"
-#include "lockstep/report/step_watch.hpp"
-#include "lockstep/training/sharded_table.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 

@@ -1,6 +1,6 @@
 #include "embedding/host_math.hpp"
 #include "embedding/train.hpp"
-#include "lockstep/comm/host.hpp"
+#include "lockstep/lockstep.hpp"
 #ifdef TRAINER_HAS_MPI
 #include "lockstep/mpi/communicator.hpp"
 #endif

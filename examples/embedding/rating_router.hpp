@@ -3,11 +3,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <vector>
 
 #include "embedding/ratings.hpp"
-#include "lockstep/comm/communicator.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 

@@ -1,6 +1,7 @@
 // Ratings in memory, with users and items numbered from 0.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <string>

@@ -2,13 +2,19 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "embedding/dialect.hpp"
 #include "embedding/ratings.hpp"
+#include "embedding/text.hpp"
 
 namespace embedding {
 
@@ -37,7 +43,7 @@ class ratings_reader {
       read_record(line);
     }
     if (result_.rows.empty()) file_.fail("holds no ratings");
-    if (comments_ != 0) result_.notes.push_back("passed over " + lockstep::detail::counted(comments_, "comment line"));
+    if (comments_ != 0) result_.notes.push_back("passed over " + counted(comments_, "comment line"));
     result_.users = result_.user_ids.size();
     result_.items = result_.item_ids.size();
     return std::move(result_);
@@ -119,8 +125,8 @@ class ratings_reader {
   void read_row(std::uint64_t line) {
     if (!has_right_width()) {
       const bool too_many = fields_.used() > dialect_.field_count;
-      file_.fail("line ", line, " has ", lockstep::detail::counted(fields_.size(), "field"), " where ",
-                 dialect_.field_count, " are expected; ",
+      file_.fail("line ", line, " has ", counted(fields_.size(), "field"), " where ", dialect_.field_count,
+                 " are expected; ",
                  too_many ? "put quotes round a field that holds the separator" : "complete or remove it");
     }
     const std::string_view text = fields_[dialect_.columns[rating_column]];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <stdexcept>
@@ -9,8 +10,10 @@
 #include <vector>
 
 #include "embedding/data_set.hpp"
+#include "embedding/hash.hpp"
+#include "embedding/text.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
-#include "lockstep/core/hash.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -32,7 +35,7 @@ class run_identity {
     for (std::size_t i = 0; i < names.size(); ++i) {
       // A checkpoint of Adam may go on with SGD.
       if (saved_[i] == now_[i] || (i == 3 && now_[i] == 0)) continue;
-      refuse(lockstep::detail::concat(names[i], saved_[i], ", and this run has ", now_[i]));
+      refuse(concat(names[i], saved_[i], ", and this run has ", now_[i]));
     }
     if (saved_.back() != now_.back()) refuse("other training ratings than this run's, or the same in another order");
   }
@@ -43,7 +46,7 @@ class run_identity {
     for (const rating& row : rows) {
       std::uint32_t bits = 0;
       std::memcpy(&bits, &row.value, sizeof bits);
-      hash = lockstep::detail::fold(hash, lockstep::detail::fold(std::uint64_t{row.user} << 32U | row.item, bits));
+      hash = fold(hash, fold(std::uint64_t{row.user} << 32U | row.item, bits));
     }
     return hash;
   }

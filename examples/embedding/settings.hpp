@@ -5,7 +5,7 @@
 #include <string>
 
 #include "common/options.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 

@@ -5,13 +5,16 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
-#include "lockstep/core/error.hpp"
+#include "embedding/text.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -47,7 +50,7 @@ class text_lines {
 
   template <class... Pieces>
   [[noreturn]] void fail(const Pieces&... pieces) const {
-    throw lockstep::error(lockstep::error_kind::data, lockstep::detail::concat(path_, ": ", pieces...));
+    throw lockstep::error(lockstep::error_kind::data, concat(path_, ": ", pieces...));
   }
 
   /// Of the line that `next` gave last, from 1.

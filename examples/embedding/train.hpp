@@ -1,6 +1,7 @@
 // A whole run, on any transport and device.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <stdexcept>
@@ -12,7 +13,7 @@
 #include "embedding/recommender.hpp"
 #include "embedding/run_identity.hpp"
 #include "embedding/weight_file.hpp"
-#include "lockstep/core/bits.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
@@ -76,8 +77,8 @@ void train(const lockstep::communicator<Transport>& world, const settings& chose
     const double train_loss = net.take_loss();
     const double valid_loss = net.loss_on(data.valid);
     // A loss over no ratings is NaN too.
-    using lockstep::detail::is_finite;
-    if ((std::exchange(stepped, false) && !is_finite(train_loss)) || (!data.valid.empty() && !is_finite(valid_loss))) {
+    if ((std::exchange(stepped, false) && !std::isfinite(train_loss)) ||
+        (!data.valid.empty() && !std::isfinite(valid_loss))) {
       throw std::runtime_error("training diverged; lower --lr");
     }
     return trainer::figures{{"train_loss", train_loss},

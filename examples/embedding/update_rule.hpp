@@ -5,7 +5,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "lockstep/core/attributes.hpp"
+#ifdef __CUDACC__
+#define EMBEDDING_ANYWHERE __host__ __device__
+#else
+#define EMBEDDING_ANYWHERE
+#endif
 
 namespace embedding {
 
@@ -55,8 +59,7 @@ struct update_rule {
             static_cast<float>(1 / (1 - std::pow(0.99, step)))};
   }
 
-  LOCKSTEP_DETAIL_HOST_DEVICE void apply_adam(float& weight, float& mean, float& square,
-                                              float gradient) const noexcept {
+  EMBEDDING_ANYWHERE void apply_adam(float& weight, float& mean, float& square, float gradient) const noexcept {
     const float new_mean = beta1 * mean + (1 - beta1) * gradient;
     const float new_square = beta2 * square + (1 - beta2) * gradient * gradient;
     weight = kept * weight - rate * new_mean / (sqrtf(new_square * square_correction) + epsilon);

@@ -1,7 +1,9 @@
 // Fits a linear model on any number of ranks, with a tensor type of its own and no autograd.
 #include <cmath>
+#include <cstdint>
 #include <cstdio>
 #include <lockstep/lockstep.hpp>
+#include <vector>
 
 struct my_tensor {
   std::vector<float> values = std::vector<float>(8);

@@ -1,13 +1,16 @@
 #include "mlp/dataset.hpp"
 
 #include <algorithm>
+#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <set>
+#include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
-#include "lockstep/core/error.hpp"
-#include "lockstep/core/seed.hpp"
+#include "lockstep/lockstep.hpp"
 #include "mlp/idx.hpp"
 
 namespace mlp {

@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <string>
 #include <system_error>
 
-#include "lockstep/core/error.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace mlp {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "common/launch.hpp"
-#include "lockstep/training/options.hpp"
+#include "lockstep/lockstep.hpp"
 #include "mlp/settings.hpp"
 
 int main(int argc, char** argv) {

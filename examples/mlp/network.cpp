@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <numeric>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "lockstep/core/seed.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace mlp {
 namespace {

@@ -1,12 +1,13 @@
 // The MLP's flags, and its entry point on each transport.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <string>
 
 #include "autograd/kernels.hpp"
 #include "common/options.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace mlp {
 

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstddef>
+#include <memory>
 #include <string>
 #include <vector>
 

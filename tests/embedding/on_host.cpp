@@ -1,6 +1,6 @@
 #include "embedding/host_math.hpp"
 #include "embedding/reference.hpp"
-#include "lockstep/comm/host.hpp"
+#include "lockstep/lockstep.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace embedding_test {

@@ -1,6 +1,7 @@
 #include <doctest/doctest.h>
 
 #include "embedding/read_ratings.hpp"
+#include "embedding/text.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace embedding_test {
@@ -16,7 +17,7 @@ embedding::ratings parse(const std::string& bytes) {
 std::string numbered(const embedding::ratings& all) {
   std::string text;
   for (const embedding::rating& row : all.rows)
-    text += lockstep::detail::concat(row.user, " ", row.item, " ", row.value, "; ");
+    text += embedding::concat(row.user, " ", row.item, " ", row.value, "; ");
   return text;
 }
 
@@ -152,8 +153,7 @@ TEST_CASE("a long gzipped file is read across its chunks, unless it is cut short
   for (int i = 0; i < 40000; ++i) gzprintf(file, "%d,%d,%d\r\n", i % 1001, i % 37, i % 5);
   gzclose(file);
   const embedding::ratings all = embedding::read_ratings(folder / "r.gz");
-  CHECK(lockstep::detail::concat(all.rows.size(), " ", all.users, " ", all.items, " ", all.mean()) ==
-        "40000 1001 37 2");
+  CHECK(embedding::concat(all.rows.size(), " ", all.users, " ", all.items, " ", all.mean()) == "40000 1001 37 2");
   std::filesystem::resize_file(folder / "r.gz", 2000);
   CHECK_THROWS_WITH(embedding::read_ratings(folder / "r.gz"), Contains("cut short"));
 }
