@@ -50,6 +50,7 @@ foreach dir : [
   'arena',
   'docs',
   'libtorch',
+  'release',
 ]
   if fs.exists(dir / 'meson.build')
     subdir(dir)
