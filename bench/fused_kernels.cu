@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lockstep/cuda/connect.cuh"
-#include "lockstep/job/run.hpp"
+#include "lockstep/detail/api/run.hpp"
 #include "model_shapes.hpp"
 
 namespace bench {

@@ -9,9 +9,9 @@
 #include <stdexcept>
 #include <vector>
 
-#include "lockstep/comm/host.hpp"
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/job/run.hpp"
+#include "lockstep/detail/api/run.hpp"
+#include "lockstep/host.hpp"
 
 namespace {
 

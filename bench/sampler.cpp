@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "harness.hpp"
-#include "lockstep/comm/host.hpp"
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/job/run.hpp"
+#include "lockstep/detail/api/run.hpp"
+#include "lockstep/host.hpp"
 
 namespace {
 

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/job/gpu_count.hpp"
-#include "lockstep/job/supervisor.hpp"
+#include "lockstep/detail/launch/supervisor.hpp"
+#include "lockstep/detail/os/gpu_count.hpp"
 
 namespace {
 

@@ -8,7 +8,7 @@
 
 #include "autograd/optimizer.hpp"
 #include "devices.hpp"
-#include "lockstep/core/half.hpp"
+#include "lockstep/detail/base/half.hpp"
 
 namespace {
 

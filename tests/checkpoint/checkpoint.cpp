@@ -5,8 +5,8 @@
 #include <deque>
 #include <random>
 
-#include "lockstep/comm/host.hpp"
 #include "lockstep/data/batch.hpp"
+#include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
 

@@ -6,7 +6,7 @@
 #include <csignal>
 #include <numeric>
 
-#include "lockstep/comm/host.hpp"
+#include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
 

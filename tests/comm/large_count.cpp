@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "lockstep/comm/host.hpp"
-#include "lockstep/job/run.hpp"
+#include "lockstep/detail/api/run.hpp"
+#include "lockstep/host.hpp"
 
 int main(int argc, char** argv) {
   lockstep::job_options options;

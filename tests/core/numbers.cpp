@@ -3,10 +3,10 @@
 #include <cmath>
 #include <limits>
 
-#include "lockstep/core/call_log.hpp"
-#include "lockstep/core/exact_sum.hpp"
-#include "lockstep/core/half.hpp"
-#include "lockstep/core/seed.hpp"
+#include "lockstep/detail/base/exact_sum.hpp"
+#include "lockstep/detail/base/half.hpp"
+#include "lockstep/detail/control/call_log.hpp"
+#include "lockstep/seed.hpp"
 
 TEST_CASE("every finite fp16 widens to its value, and midpoints round to even") {
   int wrong = 0;

@@ -2,8 +2,8 @@
 
 #include <type_traits>
 
-#include "lockstep/core/slice.hpp"
-#include "lockstep/core/tensor_traits.hpp"
+#include "lockstep/detail/base/slice.hpp"
+#include "lockstep/detail/base/tensor_traits.hpp"
 
 namespace {
 struct own_tensor {

@@ -1,4 +1,4 @@
-#include "lockstep/data/permutation.hpp"
+#include "lockstep/detail/data/permutation.hpp"
 
 #include <map>
 

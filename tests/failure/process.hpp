@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/job/child.hpp"
-#include "lockstep/job/socket.hpp"
+#include "lockstep/detail/launch/child.hpp"
+#include "lockstep/detail/os/socket.hpp"
 
 namespace test {
 

@@ -1,6 +1,6 @@
 #include <doctest/doctest.h>
 
-#include "lockstep/gradients/readiness.hpp"
+#include "lockstep/detail/engine/readiness.hpp"
 #include "support/tensor.hpp"
 
 using lockstep::detail::plan_buckets;

@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "lockstep/host/reduce.hpp"
+#include "lockstep/detail/device/host/reduce.hpp"
 #include "support/tensor.hpp"
 
 namespace {

@@ -1,4 +1,4 @@
-#include "lockstep/host/stream.hpp"
+#include "lockstep/detail/device/host/stream.hpp"
 
 #include <doctest/doctest.h>
 

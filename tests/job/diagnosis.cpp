@@ -1,5 +1,5 @@
 // The coordinator's reasoning, on a clock that the test turns.
-#include "lockstep/job/diagnosis.hpp"
+#include "lockstep/detail/control/diagnosis.hpp"
 
 #include <doctest/doctest.h>
 

@@ -1,4 +1,4 @@
-#include "lockstep/job/environment.hpp"
+#include "lockstep/detail/rendezvous/environment.hpp"
 
 #include <doctest/doctest.h>
 

@@ -4,8 +4,8 @@
 #include <map>
 #include <stdexcept>
 
-#include "lockstep/job/coordinator.hpp"
-#include "lockstep/job/roster.hpp"
+#include "lockstep/detail/control/coordinator.hpp"
+#include "lockstep/detail/rendezvous/roster.hpp"
 
 namespace lockstep::detail::fuzzing {
 

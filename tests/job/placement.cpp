@@ -1,4 +1,4 @@
-#include "lockstep/job/placement.hpp"
+#include "lockstep/detail/launch/placement.hpp"
 
 #include <doctest/doctest.h>
 
@@ -6,7 +6,7 @@
 #include <fstream>
 #include <set>
 
-#include "lockstep/job/roster.hpp"
+#include "lockstep/detail/rendezvous/roster.hpp"
 
 namespace lockstep::detail {
 namespace {

@@ -1,5 +1,5 @@
 // Start-up over real sockets on loopback, with callers that do not belong.
-#include "lockstep/job/rendezvous.hpp"
+#include "lockstep/detail/rendezvous/rendezvous.hpp"
 
 #include <doctest/doctest.h>
 

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/safetensors_format.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace mlp_test {

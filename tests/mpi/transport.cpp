@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "comm/transport_suite.hpp"
-#include "lockstep/comm/host.hpp"
+#include "lockstep/host.hpp"
 #include "lockstep/mpi/communicator.hpp"
 
 namespace test {

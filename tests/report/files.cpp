@@ -1,7 +1,7 @@
 // The three files: that they parse, hold the figures, and keep a user's names as text.
 #include <nlohmann/json.hpp>
 
-#include "lockstep/report/files.hpp"
+#include "lockstep/detail/report/files.hpp"
 #include "report/made_up.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"

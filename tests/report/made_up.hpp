@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "lockstep/report/step_report.hpp"
+#include "lockstep/report.hpp"
 #include "report/recording.hpp"
 
 namespace test {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/report/rank_record.hpp"
+#include "lockstep/detail/report/rank_record.hpp"
 
 namespace test {
 

@@ -4,7 +4,7 @@
 #include <thread>
 #include <vector>
 
-#include "lockstep/job/step_timer.hpp"
+#include "lockstep/detail/trace/step_timer.hpp"
 
 namespace timer_tests {
 

@@ -1,4 +1,4 @@
-#include "lockstep/comm/host.hpp"
+#include "lockstep/host.hpp"
 #include "rows/rows_suite.hpp"
 
 namespace rows_test {

@@ -10,9 +10,9 @@
 #include <map>
 #include <vector>
 
-#include "lockstep/core/seed.hpp"
-#include "lockstep/gradients/sparse_reducer.hpp"
-#include "lockstep/training/sharded_table.hpp"
+#include "lockstep/detail/rows/replicated_rows.hpp"
+#include "lockstep/detail/rows/sharded_rows.hpp"
+#include "lockstep/seed.hpp"
 #include "support/ranks.hpp"
 
 namespace rows_test {

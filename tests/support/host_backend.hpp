@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "lockstep/comm/host.hpp"
+#include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 
 namespace test {

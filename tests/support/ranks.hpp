@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "lockstep/job/run.hpp"
+#include "lockstep/detail/api/run.hpp"
 
 namespace test {
 

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <vector>
 
-#include "lockstep/comm/host.hpp"
+#include "lockstep/host.hpp"
 
 namespace test {
 

@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "lockstep/core/span.hpp"
-#include "lockstep/core/tensor_traits.hpp"
+#include "lockstep/detail/base/span.hpp"
+#include "lockstep/detail/base/tensor_traits.hpp"
 
 namespace lockstep {
 namespace detail {

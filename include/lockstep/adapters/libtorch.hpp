@@ -17,8 +17,8 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/gradients/sparse_reducer.hpp"
-#include "lockstep/training/data_parallel.hpp"
+#include "lockstep/data_parallel.hpp"
+#include "lockstep/detail/rows/replicated_rows.hpp"
 
 namespace lockstep {
 namespace detail {

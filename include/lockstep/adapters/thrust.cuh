@@ -6,8 +6,8 @@
 
 #include <type_traits>
 
-#include "lockstep/core/tensor_traits.hpp"
-#include "lockstep/cuda/dtypes.hpp"
+#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/detail/device/cuda/dtypes.hpp"
 
 namespace lockstep {
 namespace detail {

@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/checkpoint/file_team.hpp"
-#include "lockstep/checkpoint/manifest.hpp"
-#include "lockstep/checkpoint/saved_state.hpp"
+#include "lockstep/detail/checkpoint/file_team.hpp"
+#include "lockstep/detail/checkpoint/manifest.hpp"
+#include "lockstep/detail/checkpoint/saved_state.hpp"
 
 namespace lockstep {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/checkpoint/file_team.hpp"
-#include "lockstep/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/file_team.hpp"
+#include "lockstep/detail/checkpoint/safetensors_format.hpp"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
 // Collectives on GPUs. For training include "lockstep/cuda/cuda.cuh", which adds the parts that need CUB.
 #pragma once
 
-#include "lockstep/comm/communicator.hpp"
-#include "lockstep/cuda/nccl_transport.cuh"
+#include "lockstep/communicator.hpp"
+#include "lockstep/detail/transport/nccl/transport.cuh"
 
 namespace lockstep::cuda {
 

@@ -2,6 +2,6 @@
 #pragma once
 
 #include "lockstep/cuda/connect.cuh"
-#include "lockstep/cuda/graph.cuh"
-#include "lockstep/cuda/reductions.cuh"
+#include "lockstep/detail/api/graph.cuh"
+#include "lockstep/detail/device/cuda/reductions.cuh"
 #include "lockstep/lockstep.hpp"

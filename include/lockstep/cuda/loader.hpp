@@ -11,10 +11,10 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/comm/communicator.hpp"
-#include "lockstep/cuda/memory.hpp"
-#include "lockstep/cuda/poll.hpp"
+#include "lockstep/communicator.hpp"
 #include "lockstep/data/loader.hpp"
+#include "lockstep/detail/device/cuda/memory.hpp"
+#include "lockstep/detail/device/cuda/poll.hpp"
 
 namespace lockstep::cuda {
 

@@ -5,8 +5,8 @@
 
 #include <functional>
 
-#include "lockstep/cuda/runtime.hpp"
-#include "lockstep/job/job.hpp"
+#include "lockstep/detail/device/cuda/runtime.hpp"
+#include "lockstep/job.hpp"
 
 namespace lockstep {
 namespace cuda {

@@ -10,10 +10,10 @@
 #include <cub/device/device_scan.cuh>
 #include <type_traits>
 
-#include "lockstep/cuda/device.cuh"
-#include "lockstep/cuda/dtypes.hpp"
-#include "lockstep/gradients/sparse_reducer.hpp"
-#include "lockstep/training/sharded_table.hpp"
+#include "lockstep/detail/device/cuda/device.cuh"
+#include "lockstep/detail/device/cuda/dtypes.hpp"
+#include "lockstep/detail/rows/replicated_rows.hpp"
+#include "lockstep/detail/rows/sharded_rows.hpp"
 
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wattributes"  // see LOCKSTEP_DETAIL_HIDDEN

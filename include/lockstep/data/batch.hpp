@@ -8,8 +8,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "lockstep/core/bits.hpp"
-#include "lockstep/core/error.hpp"
+#include "lockstep/detail/base/bits.hpp"
+#include "lockstep/error.hpp"
 
 namespace lockstep {
 

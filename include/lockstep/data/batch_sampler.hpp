@@ -7,9 +7,9 @@
 #include <optional>
 #include <utility>
 
-#include "lockstep/core/seed.hpp"
 #include "lockstep/data/batch.hpp"
-#include "lockstep/data/permutation.hpp"
+#include "lockstep/detail/data/permutation.hpp"
+#include "lockstep/seed.hpp"
 
 namespace lockstep {
 

@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "lockstep/core/bits.hpp"
-#include "lockstep/core/error.hpp"
+#include "lockstep/detail/base/bits.hpp"
+#include "lockstep/error.hpp"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <iterator>
 
-#include "lockstep/data/length_groups.hpp"
+#include "lockstep/detail/data/length_groups.hpp"
 
 namespace lockstep {
 

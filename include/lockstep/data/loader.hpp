@@ -15,8 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/core/data_waits.hpp"
 #include "lockstep/data/batch.hpp"
+#include "lockstep/detail/base/data_waits.hpp"
 
 namespace lockstep {
 

@@ -7,7 +7,7 @@
 #include <iterator>
 #include <vector>
 
-#include "lockstep/core/bits.hpp"
+#include "lockstep/detail/base/bits.hpp"
 
 namespace lockstep {
 

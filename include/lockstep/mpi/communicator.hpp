@@ -1,8 +1,8 @@
 // Connects CPU ranks on any number of hosts through MPI. Link with an MPI 3 library.
 #pragma once
 
-#include "lockstep/comm/communicator.hpp"
-#include "lockstep/mpi/transport.hpp"
+#include "lockstep/communicator.hpp"
+#include "lockstep/detail/transport/mpi/transport.hpp"
 
 namespace lockstep::mpi {
 

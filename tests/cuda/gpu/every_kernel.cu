@@ -1,6 +1,6 @@
 // Instantiates the library's kernels, for check-kernels to inspect.
 #include "lockstep/cuda/connect.cuh"
-#include "lockstep/cuda/reductions.cuh"
+#include "lockstep/detail/device/cuda/reductions.cuh"
 
 void use_all_kernels(lockstep::detail::nccl_transport& transport, const lockstep::detail::slice& data, double* squares,
                      std::uint64_t* sum) {

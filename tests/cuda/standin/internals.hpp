@@ -17,7 +17,7 @@
 #include <vector>
 
 #include "cuda/standin/control.hpp"
-#include "lockstep/core/hash.hpp"
+#include "lockstep/detail/base/hash.hpp"
 
 namespace standin {
 

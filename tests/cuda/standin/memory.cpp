@@ -5,7 +5,7 @@
 #include <new>
 
 #include "cuda/standin/internals.hpp"
-#include "lockstep/cuda/convert_kernel.cuh"
+#include "lockstep/detail/device/cuda/convert_kernel.cuh"
 
 namespace standin {
 namespace {

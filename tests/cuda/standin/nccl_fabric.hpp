@@ -12,7 +12,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "lockstep/core/dtype.hpp"
+#include "lockstep/dtype.hpp"
 
 namespace standin {
 

@@ -1,7 +1,7 @@
 // Stands in for CUDA's binary16.
 #pragma once
 
-#include "lockstep/core/half.hpp"
+#include "lockstep/detail/base/half.hpp"
 
 struct __half : lockstep::float16 {
   using float16::float16;

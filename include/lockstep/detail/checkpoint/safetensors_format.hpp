@@ -1,0 +1,264 @@
+// The safetensors layout: the header's length in 8 bytes, a JSON header, then the tensors' bytes with no gaps.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/detail/checkpoint/file.hpp"
+#include "lockstep/detail/checkpoint/tensor_bytes.hpp"
+
+namespace lockstep {
+
+/// A borrowed tensor, and its name in a file.
+struct named_view {
+  /// `tensor` is anything with `tensor_traits`, and must outlive this.
+  template <class Tensor>
+  named_view(std::string tensor_name, Tensor& tensor) : name(std::move(tensor_name)), view(detail::view_of(tensor)) {}
+  named_view(std::string tensor_name, const tensor_view& tensor) : name(std::move(tensor_name)), view(tensor) {}
+
+  std::string name;
+  tensor_view view;
+};
+
+namespace detail {
+
+using tensor_shape = std::vector<std::uint64_t>;
+using file_metadata = std::map<std::string, std::string>;
+
+inline constexpr const char* metadata_key = "__metadata__";
+
+inline const char* stored_name_of(dtype type) noexcept {
+  constexpr std::array<const char*, 12> names{"F64", "F32", "F16", "BF16", "I8",  "U8",
+                                              "I16", "U16", "I32", "U32",  "I64", "U64"};
+  return names[static_cast<std::size_t>(type)];
+}
+
+/// A tensor's dtype and shape, as a file gives them.
+struct tensor_form {
+  std::string type;
+  tensor_shape shape;
+
+  static tensor_form of(const tensor_view& view) {
+    tensor_form form{stored_name_of(view.type()), {}};
+    for (std::size_t axis = 0; axis < view.dimensions(); ++axis) form.shape.push_back(view.extent(axis));
+    return form;
+  }
+
+  /// The number of elements, or UINT64_MAX if that overflows.
+  std::uint64_t size() const noexcept {
+    if (std::count(shape.begin(), shape.end(), 0U) != 0) return 0;
+    std::uint64_t product = 1;
+    for (const std::uint64_t extent : shape) product = product > UINT64_MAX / extent ? UINT64_MAX : product * extent;
+    return product;
+  }
+
+  /// The bytes of an element, or 0 for a dtype that lockstep lacks.
+  std::size_t width() const noexcept {
+    for (int code = 0; code <= static_cast<int>(dtype::u64); ++code) {
+      if (type == stored_name_of(static_cast<dtype>(code))) return size_of(static_cast<dtype>(code));
+    }
+    return 0;
+  }
+
+  std::string text() const {
+    std::string extents;
+    for (const std::uint64_t extent : shape) extents += concat(extents.empty() ? "" : ", ", extent);
+    return concat(type, " [", extents, "]");
+  }
+
+  /// A flat tensor takes any shape of its size.
+  bool accepts(const tensor_form& stored) const noexcept {
+    return type == stored.type && (shape.size() <= 1 ? size() == stored.size() : shape == stored.shape);
+  }
+};
+
+[[noreturn]] inline void refuse_form(const std::string& path, const std::string& name, const tensor_form& stored,
+                                     const tensor_form& wanted) {
+  throw error(error_kind::data, concat(path, " does not fit this model: its \"", name, "\" is ", stored.text(),
+                                       ", and the model's is ", wanted.text()));
+}
+
+template <class Map>
+[[noreturn]] void refuse_missing(const std::string& path, const std::string& name, const Map& held) {
+  std::string names;
+  std::size_t listed = 0;
+  for (auto each = held.begin(); each != held.end() && listed < 8; ++each) {
+    names += concat(listed++ == 0 ? ": " : ", ", each->first);
+  }
+  throw error(error_kind::data, concat(path, " does not fit this model: it has no tensor \"", name, "\". It holds ",
+                                       counted(held.size(), "tensor"), names, held.size() > listed ? ", ..." : ""));
+}
+
+/// A file whose header has been checked against its size.
+class safetensors_reader {
+ public:
+  struct entry {
+    tensor_form form;
+    std::uint64_t begin = 0;  ///< Offsets within the data section.
+    std::uint64_t end = 0;
+  };
+
+  explicit safetensors_reader(std::string path) : file_(std::move(path)) {
+    const nlohmann::json header = read_header();
+    for (auto item = header.begin(); item != header.end(); ++item) {
+      if (item.key() == metadata_key) {
+        read_metadata(item.value());
+      } else {
+        entries_.emplace(item.key(), parse_entry(item.key(), item.value()));
+      }
+    }
+    check_coverage();
+  }
+
+  const std::map<std::string, entry>& entries() const noexcept { return entries_; }
+  const file_metadata& metadata() const noexcept { return metadata_; }
+
+  /// Throws unless the file has a tensor of this name that fits.
+  const entry& find(const std::string& name, const tensor_form& wanted) const {
+    const auto found = entries_.find(name);
+    if (found == entries_.end()) refuse_missing(file_.path(), name, entries_);
+    if (!wanted.accepts(found->second.form)) refuse_form(file_.path(), name, found->second.form, wanted);
+    return found->second;
+  }
+
+  void read(const entry& tensor, void* to, std::uint64_t first_element, std::size_t elements) const {
+    const std::size_t width = tensor.form.width();
+    file_.read(to, elements * width, data_offset_ + tensor.begin + first_element * width);
+  }
+
+ private:
+  static constexpr std::uint64_t largest_header = 100'000'000;
+
+  template <class... Pieces>
+  [[noreturn]] void refuse(const Pieces&... pieces) const {
+    throw error(error_kind::data, concat(file_.path(), " is not a whole safetensors file: ", pieces...));
+  }
+
+  nlohmann::json read_header() {
+    if (file_.size() < 10) refuse("it has only ", counted(file_.size(), "byte"));
+    const std::string start = file_.text(0, 9);
+    const auto length = load_unaligned<std::uint64_t>(start.data());
+    if (length > largest_header) {
+      const std::string_view magic = std::string_view(start).substr(0, 2);
+      if (magic == "PK") refuse("it is a zip archive, as torch.save writes; use safetensors.torch.save_file");
+      if (magic == "\x1f\x8b") refuse("it is compressed; run gunzip on it");
+      refuse("it does not begin with the length of a header");
+    }
+    if (length > file_.size() - 8) refuse("it ends within its header; copy or save it again");
+    data_offset_ = 8 + length;
+    nlohmann::json header = nlohmann::json::parse(file_.text(8, length), nullptr, /*allow_exceptions=*/false);
+    if (!header.is_object()) refuse("its header is not a JSON object");
+    return header;
+  }
+
+  void read_metadata(const nlohmann::json& items) {
+    if (!items.is_object() && !items.is_null()) refuse("its metadata is not a map of strings");
+    for (auto item = items.begin(); item != items.end(); ++item) {
+      if (!item->is_string()) refuse("its metadata is not a map of strings");
+      metadata_[item.key()] = item->get<std::string>();
+    }
+  }
+
+  entry parse_entry(const std::string& name, const nlohmann::json& item) const {
+    const auto whole_numbers = [&](const char* key) {
+      const auto list = item.find(key);
+      const auto is_whole = [](const nlohmann::json& number) { return number.is_number_unsigned(); };
+      if (list == item.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_whole)) {
+        refuse("\"", name, "\" has no valid ", key);
+      }
+      return list->get<tensor_shape>();
+    };
+    const tensor_shape offsets = whole_numbers("data_offsets");
+    if (offsets.size() != 2 || offsets[0] > offsets[1]) refuse("\"", name, "\" has no valid data_offsets");
+    if (!item.contains("dtype") || !item["dtype"].is_string()) refuse("\"", name, "\" has no valid dtype");
+    entry result{{item["dtype"].get<std::string>(), whole_numbers("shape")}, offsets[0], offsets[1]};
+    const std::uint64_t bytes = result.end - result.begin;
+    const std::size_t width = result.form.width();
+    if (width != 0 && (bytes % width != 0 || bytes / width != result.form.size())) {
+      refuse("\"", name, "\" is ", result.form.text(), ", but has ", counted(bytes, "byte"));
+    }
+    return result;
+  }
+
+  void check_coverage() const {
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
+    ranges.reserve(entries_.size());
+    for (const auto& each : entries_) ranges.emplace_back(each.second.begin, each.second.end);
+    std::sort(ranges.begin(), ranges.end());
+    std::uint64_t covered = 0;
+    for (const auto& range : ranges) {
+      if (range.first != covered) refuse("its tensors overlap or leave a gap at byte ", covered, " of its data");
+      covered = range.second;
+    }
+    const std::uint64_t present = file_.size() - data_offset_;
+    if (covered != present) {
+      refuse("its header lists ", covered, " bytes of tensors, and ", present, " follow; copy or save it again");
+    }
+  }
+
+  input_file file_;
+  std::uint64_t data_offset_ = 0;
+  std::map<std::string, entry> entries_;
+  file_metadata metadata_;
+};
+
+inline file_digest write_safetensors(const std::string& path, std::vector<named_view> tensors,
+                                     const file_metadata& metadata, const gpu_copies& gpu) {
+  // With the widest dtypes first and the header padded, every tensor is aligned for readers that map the file.
+  std::sort(tensors.begin(), tensors.end(), [](const named_view& a, const named_view& b) {
+    const std::size_t width = size_of(a.view.type());
+    return width != size_of(b.view.type()) ? width > size_of(b.view.type()) : a.name < b.name;
+  });
+  nlohmann::json header = nlohmann::json::object();
+  if (!metadata.empty()) header[metadata_key] = metadata;
+  std::uint64_t offset = 0;
+  for (const named_view& tensor : tensors) {
+    require_reachable(tensor.name, tensor.view, gpu, /*written=*/false);
+    if (tensor.name == metadata_key || header.contains(tensor.name)) {
+      throw error(error_kind::usage, concat("the name \"", tensor.name, "\" is taken; give each tensor its own"));
+    }
+    const tensor_form form = tensor_form::of(tensor.view);
+    nlohmann::json& item = header[tensor.name];
+    item["dtype"] = form.type;
+    item["shape"] = form.shape;
+    item["data_offsets"] = tensor_shape{offset, offset + tensor.view.size_bytes()};
+    offset += tensor.view.size_bytes();
+  }
+  std::string text;
+  try {
+    text = header.dump();
+  } catch (const nlohmann::json::type_error&) {
+    throw error(error_kind::usage, concat("cannot write ", path, ": names and metadata must be UTF-8"));
+  }
+  text.resize(round_up<std::size_t>(text.size(), 8), ' ');
+  const std::uint64_t length = text.size();
+
+  atomic_file file(path);
+  file.append(&length, sizeof length);
+  file.append(text.data(), text.size());
+  for (const named_view& tensor : tensors) append_tensor(file, tensor.view, gpu);
+  return file.commit();
+}
+
+inline void read_safetensors(const std::string& path, const std::vector<named_view>& tensors, const gpu_copies& gpu) {
+  const safetensors_reader reader(path);
+  for (const named_view& tensor : tensors) {
+    require_reachable(tensor.name, tensor.view, gpu, /*written=*/true);
+    reader.find(tensor.name, tensor_form::of(tensor.view));
+  }
+  for (const named_view& tensor : tensors) {
+    const safetensors_reader::entry& stored = reader.entries().at(tensor.name);
+    fill_tensor(tensor.view, gpu,
+                [&](std::byte* to, std::size_t first, std::size_t count) { reader.read(stored, to, first, count); });
+  }
+}
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,180 @@
+// What identifies a call between ranks, so that ranks can check that they make the same one.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "lockstep/detail/base/hash.hpp"
+#include "lockstep/detail/base/text.hpp"
+#include "lockstep/dtype.hpp"
+
+namespace lockstep {
+
+/// The mean of integers is their sum divided by the world size, rounded towards zero. Integer sums wrap.
+enum class reduce_op : std::uint8_t { sum, mean, min, max };
+
+namespace detail {
+
+/// Where the user's code made a call. It is a last, defaulted argument that errors quote.
+struct call_site {
+  const char* file = "";
+  int line = 0;
+
+  static constexpr call_site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) noexcept {
+    return {file, line};
+  }
+};
+
+enum class operation : std::uint8_t {
+  barrier,
+  all_reduce,
+  reduce,
+  broadcast,
+  all_gather,
+  gather,
+  scatter,
+  reduce_scatter,
+  all_to_all,
+  send,
+  receive,
+  replay,
+};
+
+/// On whose behalf a call is made. Equal calls for different purposes are a mismatch.
+enum class purpose : std::uint8_t {
+  user,
+  set_up,
+  step_begin,
+  bucket,
+  step_finish,
+  replica_check,
+  gradient_norm,
+  sharded_weights,
+  buffers,
+  metrics,
+  batch_norm,
+  sparse_rows,
+  sharded_table,
+  checkpoint,
+  report,
+};
+
+/// A tag's top byte numbers the job's communicators, so that equal calls on two of them differ.
+inline constexpr unsigned connection_shift = 56;
+inline constexpr std::uint64_t own_tag_mask = (std::uint64_t{1} << connection_shift) - 1;
+
+/// Plain data, without padding, that travels between ranks as it is.
+struct call_signature {
+  std::uint64_t sequence = 0;  ///< From 1, over a job's collectives. 0 for send and receive.
+  std::uint64_t count = 0;     ///< Elements; 0 where ranks may differ.
+  std::uint64_t tag = 0;       ///< Whatever else must agree: a bucket's index, a hash of uneven counts.
+  std::int32_t root = -1;      ///< The root, or the peer of a send or receive.
+  operation kind = operation::barrier;
+  purpose reason = purpose::user;
+  reduce_op op = reduce_op::sum;
+  dtype type = dtype::u8;
+
+  friend bool operator==(const call_signature& a, const call_signature& b) noexcept {
+    return a.sequence == b.sequence && a.count == b.count && a.tag == b.tag && a.root == b.root && a.kind == b.kind &&
+           a.reason == b.reason && a.op == b.op && a.type == b.type;
+  }
+  friend bool operator!=(const call_signature& a, const call_signature& b) noexcept { return !(a == b); }
+};
+
+struct call {
+  call_signature signature;
+  call_site site;
+  /// Sums to 0 over the ranks exactly when the counts of an uneven all-to-all agree in pairs.
+  std::uint64_t balance = 0;
+};
+
+constexpr bool is_collective(operation kind) noexcept { return kind != operation::send && kind != operation::receive; }
+
+constexpr bool reduces(operation kind) noexcept {
+  return kind == operation::all_reduce || kind == operation::reduce || kind == operation::reduce_scatter;
+}
+
+constexpr std::uint64_t fold_signature(std::uint64_t hash, const call_signature& s) noexcept {
+  const std::uint64_t kinds = std::uint64_t{static_cast<std::uint32_t>(s.root)} << 32U |
+                              static_cast<std::uint64_t>(s.kind) << 24U | static_cast<std::uint64_t>(s.reason) << 16U |
+                              static_cast<std::uint64_t>(s.op) << 8U | static_cast<std::uint64_t>(s.type);
+  return mix(hash ^ (mix(kinds) + mix(s.count + 1) * 3 + mix(s.tag + 2) * 5));
+}
+
+constexpr const char* name_of(reduce_op op) noexcept {
+  switch (op) {
+    case reduce_op::sum: return "sum";
+    case reduce_op::mean: return "mean";
+    case reduce_op::min: return "min";
+    case reduce_op::max: return "max";
+  }
+  return "an unknown reduction";
+}
+
+constexpr const char* name_of(operation kind) noexcept {
+  switch (kind) {
+    case operation::barrier: return "barrier";
+    case operation::all_reduce: return "all_reduce";
+    case operation::reduce: return "reduce";
+    case operation::broadcast: return "broadcast";
+    case operation::all_gather: return "all_gather";
+    case operation::gather: return "gather";
+    case operation::scatter: return "scatter";
+    case operation::reduce_scatter: return "reduce_scatter";
+    case operation::all_to_all: return "all_to_all";
+    case operation::send: return "send";
+    case operation::receive: return "receive";
+    case operation::replay: return "replay";
+  }
+  return "an unknown call";
+}
+
+constexpr const char* name_of(purpose reason) noexcept {
+  switch (reason) {
+    case purpose::user: return "the program";
+    case purpose::set_up: return "set-up";
+    case purpose::step_begin: return "the start of a step";
+    case purpose::bucket: return "gradient bucket";
+    case purpose::step_finish: return "the end of a step";
+    case purpose::replica_check: return "the replica check";
+    case purpose::gradient_norm: return "the gradient norm";
+    case purpose::sharded_weights: return "the weights of bucket";
+    case purpose::buffers: return "buffers";
+    case purpose::metrics: return "metrics";
+    case purpose::batch_norm: return "batch-norm statistics";
+    case purpose::sparse_rows: return "sparse rows";
+    case purpose::sharded_table: return "a sharded table";
+    case purpose::checkpoint: return "a checkpoint";
+    case purpose::report: return "the report";
+  }
+  return "an unknown purpose";
+}
+
+/// "all_reduce(sum, 8 x fp32) for gradient bucket 2".
+inline std::string describe(const call_signature& s) {
+  std::string text = name_of(s.kind);
+  if (s.kind != operation::barrier && s.kind != operation::replay) {
+    text += reduces(s.kind) ? concat("(", name_of(s.op), ", ") : "(";
+    if (s.count != 0 || s.kind != operation::all_to_all) text += concat(s.count, " x ");
+    text += lockstep::name_of(s.type);
+    if (s.root >= 0) text += concat(is_collective(s.kind) ? ", root " : ", peer ", s.root);
+    text += ")";
+  }
+  if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
+  const std::uint64_t tag = s.tag & own_tag_mask;
+  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) {
+    text += concat(" ", tag);
+  } else if (tag != 0) {
+    text += s.reason == purpose::step_begin ? concat(" of model ", tag + 1) : concat(" [layout ", tag % 1000000, "]");
+  }
+  return s.tag == tag ? text : concat(text, " on communicator ", (s.tag >> connection_shift) + 1);
+}
+
+/// The same, with "at train.cpp:42".
+inline std::string describe(const call& made) {
+  const std::string text = describe(made.signature);
+  return made.site.line == 0 ? text : concat(text, " at ", made.site.file, ":", made.site.line);
+}
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,247 @@
+// A GPU as a Device: memory, one stream of the library's own, and the fused kernels.
+#pragma once
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <type_traits>
+
+#include "lockstep/detail/base/task.hpp"
+#include "lockstep/detail/device/cuda/convert.cuh"
+#include "lockstep/detail/device/cuda/memory.hpp"
+#include "lockstep/detail/device/cuda/poll.hpp"
+#include "lockstep/detail/device/cuda/small_kernels.cuh"
+#include "lockstep/job.hpp"
+
+namespace lockstep::detail {
+
+/// Defined in reductions.cuh. If the compiler calls it incomplete, include "lockstep/cuda/cuda.cuh".
+struct cuda_reductions;
+
+class nvtx_range {
+ public:
+  explicit nvtx_range(const char* name) noexcept { nvtxRangePushA(name); }
+  ~nvtx_range() { nvtxRangePop(); }
+  nvtx_range(const nvtx_range&) = delete;
+  nvtx_range& operator=(const nvtx_range&) = delete;
+};
+
+/// A task runs at once on the calling thread, and only queues work. Any call makes this GPU the thread's current one.
+class cuda_device {
+ public:
+  using stream_type = cudaStream_t;
+  using memory = cuda_memory;
+  using event = cuda_owner<cudaEvent_t>;
+  using range = nvtx_range;
+  static constexpr memory_kind kind = memory_kind::cuda;
+
+  cuda_device(lockstep::job& job, int gpu)
+      : monitor_(state_of(job).monitor),
+        rank_(job.rank()),
+        heap_(std::make_shared<cuda_heap>(gpu, state_of(job).ranks_are_threads && job.size() > 1)) {}
+
+  int gpu() const noexcept { return heap_->gpu(); }
+  cudaStream_t queue() const noexcept { return heap_->stream(); }
+
+  void submit(stream_type after, task work) {
+    const std::lock_guard lock(mutex_);
+    follow(after);
+    work();
+  }
+
+  void join(stream_type later) {
+    const std::lock_guard lock(mutex_);
+    make_current(gpu());
+    // A capture cannot depend on work outside it, and need not: replays are launched on the queue.
+    if (is_capturing(later) && !is_capturing(queue())) return;
+    check_cuda(cudaEventRecord(queue_reached_.get(), queue()), "record an event");
+    check_cuda(cudaStreamWaitEvent(later, queue_reached_.get(), 0), "make the program's stream wait for lockstep's");
+  }
+
+  template <class Work>
+  void enqueue(stream_type stream, Work&& work) {
+    const std::lock_guard lock(mutex_);
+    follow(stream);
+    work();
+    join(stream);
+  }
+
+  void wait() {
+    refuse_under_capture("reading a result on the host");
+    make_current(gpu());
+    const relaxed_capture_mode relaxed;
+    poll_until([&] { return monitor_.failed() || is_complete(cudaStreamQuery(queue())); });
+    monitor_.throw_if_failed();  // An aborted collective ends too, with nothing of use.
+  }
+
+  /// No task ever waits to start.
+  void cancel() noexcept {}
+
+  bool capturing(stream_type stream) const {
+    make_current(gpu());
+    return is_capturing(stream);
+  }
+
+  /// Whether the handle names a different stream on each thread.
+  static bool is_per_thread(stream_type stream) noexcept {
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+    if (stream == nullptr) return true;
+#endif
+    return stream == cudaStreamPerThread;
+  }
+
+  memory allocate(std::size_t bytes) const { return {heap_, bytes, false}; }
+  memory allocate_host(std::size_t bytes) const { return {heap_, bytes, true}; }
+
+  /// While the result lives, no memory is freed: a graph may hold its address.
+  std::shared_ptr<void> keep_memory() const {
+    heap_->hold();
+    return {nullptr, [heap = heap_](void*) { heap->let_go(); }};
+  }
+
+  std::size_t memory_in_use() const {
+    make_current(gpu());
+    std::size_t free = 0;
+    std::size_t total = 0;
+    check_cuda(cudaMemGetInfo(&free, &total), "measure the GPU's memory");
+    return total - free;
+  }
+
+  void fill(void* to, std::uint8_t byte, std::size_t bytes) const {
+    if (bytes != 0) check_cuda(cudaMemsetAsync(to, byte, bytes, queue()), "fill memory");
+  }
+
+  void copy(void* to, const void* from, std::size_t bytes) const {
+    if (bytes != 0 && to != from)
+      check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue()), "copy memory");
+  }
+
+  /// Beyond 16 KiB, and outside a capture, this waits for the queue.
+  void store(void* to, const void* from, std::size_t bytes) {
+    if (bytes <= largest_store_by_value || is_capturing(queue())) return store_by_value(to, from, bytes, queue());
+    through_bounce_buffer(bytes, [&](void* bounce, std::size_t offset, std::size_t part) {
+      std::memcpy(bounce, static_cast<const std::byte*>(from) + offset, part);
+      copy(static_cast<std::byte*>(to) + offset, bounce, part);
+      wait();
+    });
+  }
+
+  void load(void* to, const void* from, std::size_t bytes) {
+    refuse_under_capture("reading a result on the host");
+    through_bounce_buffer(bytes, [&](void* bounce, std::size_t offset, std::size_t part) {
+      copy(bounce, static_cast<const std::byte*>(from) + offset, part);
+      wait();
+      std::memcpy(static_cast<std::byte*>(to) + offset, bounce, part);
+    });
+  }
+
+  /// nvcc needs the functor's type to be in a named namespace, or a public member.
+  template <class Functor>
+  void run(Functor functor) const {
+    static_assert(std::is_trivially_copyable_v<Functor>);
+    run_once(functor, queue());
+  }
+
+  /// Calls `functor(i)` for each i below `count`, in parallel.
+  template <class Functor>
+  void run_each(std::size_t count, Functor functor) const {
+    static_assert(std::is_trivially_copyable_v<Functor>);
+    run_for_each(count, functor, queue());
+  }
+
+  void pack(slice_list from, slice flat, const double* scale, pack_mode mode) const {
+    convert_slices(from, flat, flow::into_flat, {scale, nullptr, nullptr, mode == pack_mode::add}, queue());
+  }
+
+  void unpack(slice flat, slice_list to, unpack_options options) const {
+    convert_slices(to, flat, flow::out_of_flat, {options.scale, options.non_finite, options.condition}, queue());
+  }
+
+  void scale(slice_list slices, const double* factor) const {
+    convert_slices(slices, {}, flow::in_place, {factor}, queue());
+  }
+
+  // These two are templates so that only a program that calls them has to compile CUB.
+  template <class Reductions = cuda_reductions>
+  void sum_of_squares(slice_list slices, double* out) const {
+    fill(out, 0, sizeof *out);
+    Reductions::add_squares(slices, out, {static_cast<double*>(partial_sums_.data()), partial_sum_count}, queue());
+  }
+
+  template <class Reductions = cuda_reductions>
+  void checksum(slice_list slices, std::uint64_t* out) const {
+    fill(out, 0, slices.size() * sizeof *out);
+    Reductions::add_checksums(slices, out, queue());
+  }
+
+  event make_event() const {
+    make_current(gpu());
+    return make_cuda_event(cudaEventDefault);
+  }
+
+  void record(event& moment) const { record(moment, queue()); }
+
+  /// Under capture the record becomes a node of the graph, so every replay is timed.
+  void record(event& moment, stream_type stream) const {
+    const unsigned flags = capturing(stream) ? cudaEventRecordExternal : cudaEventRecordDefault;
+    check_cuda(cudaEventRecordWithFlags(moment.get(), stream, flags), "record an event");
+  }
+
+  bool reached(const event& moment) const {
+    const relaxed_capture_mode relaxed;
+    return is_complete(cudaEventQuery(moment.get()));
+  }
+
+  /// Both events must have been reached.
+  double seconds_between(const event& from, const event& to) const {
+    const relaxed_capture_mode relaxed;
+    float milliseconds = 0;
+    check_cuda(cudaEventElapsedTime(&milliseconds, from.get(), to.get()), "time two events");
+    return static_cast<double>(milliseconds) / 1000;
+  }
+
+  range mark(const char* name) const noexcept { return range(name); }
+
+ private:
+  static constexpr std::size_t largest_store_by_value = 16 * 1024;
+  static constexpr std::size_t bounce_bytes = 1024 * 1024;
+  static constexpr std::size_t partial_sum_count = 2048;  // Fixed, so that every GPU gives the same norm.
+
+  void follow(stream_type earlier) {
+    make_current(gpu());
+    check_cuda(cudaEventRecord(caller_reached_.get(), earlier),
+               "record an event on the program's stream, which must be of the communicator's GPU");
+    check_cuda(cudaStreamWaitEvent(queue(), caller_reached_.get(), 0), "make lockstep's stream wait for the program's");
+  }
+
+  void refuse_under_capture(const char* action) const {
+    if (!is_capturing(queue())) return;
+    throw error(error_kind::usage, rank_,
+                concat(action, " waits for the GPU, so a graph cannot capture it; do it after the replay"));
+  }
+
+  /// A copy to or from pageable memory would block inside the driver, where no deadline reaches.
+  template <class Move>
+  void through_bounce_buffer(std::size_t bytes, const Move& move) {
+    const std::lock_guard lock(mutex_);
+    for (std::size_t offset = 0; offset < bytes; offset += bounce_bytes) {
+      move(bounce_.data(), offset, std::min(bounce_bytes, bytes - offset));
+    }
+  }
+
+  detail::monitor& monitor_;
+  global_rank rank_;
+  std::shared_ptr<cuda_heap> heap_;
+  std::recursive_mutex mutex_;
+  event caller_reached_ = make_cuda_event();
+  event queue_reached_ = make_cuda_event();
+  memory partial_sums_ = allocate(partial_sum_count * sizeof(double));
+  memory bounce_ = allocate_host(bounce_bytes);
+};
+
+}  // namespace lockstep::detail

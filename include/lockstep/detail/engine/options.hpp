@@ -1,0 +1,97 @@
+// The choices that a data_parallel is made with. Every rank must make the same ones.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/base/hash.hpp"
+#include "lockstep/detail/engine/bucket_plan.hpp"
+#include "lockstep/parameters.hpp"
+
+namespace lockstep {
+
+/// What happens when a rank's weights have come to differ from rank 0's.
+enum class on_drift : std::uint8_t { warn, fail, ignore };
+
+enum class buffer_mode : std::uint8_t { copy, mean };
+
+struct data_parallel_options {
+  /// 0 lets the library choose.
+  std::size_t bucket_bytes = 0;
+  /// Slots in the order in which backward finishes them. Those left out follow, last added first.
+  std::vector<slot> order;
+  /// fp32, fp16 or bf16: how gradients other than fp64 travel over NCCL and MPI. By default fp16, and
+  /// on MPI bf16 too, is widened to fp32. Shared memory has no wire, and always sums in fp32 or wider.
+  std::optional<dtype> wire_type;
+  /// ZeRO-1: each rank gets and updates only its `shards`, then calls `gather_weights`.
+  bool shard_optimizer = false;
+  /// Above 0, reproducible mode with this many leaves: a power of two, at least the world size.
+  std::size_t leaves = 0;
+  /// Weights are compared after the first step, and then after every 64.
+  on_drift replica_check = on_drift::warn;
+};
+
+namespace detail {
+
+/// Small buckets cost the host almost nothing and overlap more finely; NCCL needs large ones for its bandwidth.
+inline std::size_t bucket_bytes_for(const data_parallel_options& options, memory_kind memory) noexcept {
+  if (options.bucket_bytes != 0) return options.bucket_bytes;
+  return (memory == memory_kind::host ? std::size_t{4} : std::size_t{25}) << 20U;
+}
+
+inline void require_valid(const data_parallel_options& options, global_rank rank, int ranks) {
+  if (options.wire_type && (!is_floating(*options.wire_type) || options.wire_type == dtype::f64)) {
+    throw error(error_kind::usage, rank,
+                concat("wire_type is ", name_of(*options.wire_type), "; choose fp32, fp16 or bf16"));
+  }
+  const std::size_t leaves = options.leaves;
+  if (leaves == 0) return;
+  if ((leaves & (leaves - 1)) != 0 || leaves > 4096) {
+    throw error(error_kind::usage, rank,
+                concat("reproducible mode got ", leaves, " leaves; choose a power of two up to 4096"));
+  }
+  if (leaves < static_cast<std::size_t>(ranks)) {
+    throw error(
+        error_kind::usage, rank,
+        concat("reproducible mode has ", leaves, " leaves for ", ranks, " ranks; use more leaves, or fewer ranks"));
+  }
+  if (options.wire_type && options.wire_type != dtype::f32) {
+    throw error(error_kind::usage, rank, "reproducible mode moves its sums in full precision; leave wire_type out");
+  }
+}
+
+/// Every parameter once: those of `options.order`, then the rest in reverse.
+inline std::vector<std::size_t> ready_order(const data_parallel_options& options, std::size_t parameters,
+                                            global_rank rank) {
+  std::vector<std::size_t> order;
+  std::vector<bool> listed(parameters);
+  const auto list = [&](std::size_t index) {
+    if (!listed[index]) order.push_back(index);
+    listed[index] = true;
+  };
+  for (const slot each : options.order) {
+    if (each.index() >= parameters) {
+      throw error(error_kind::usage, rank,
+                  concat("`order` names slot ", each.index(), " of ", parameters, "; use slots from `add`"));
+    }
+    list(each.index());
+  }
+  for (const std::size_t index : reverse_order(parameters)) list(index);
+  return order;
+}
+
+/// Lines like those of `describe_model`.
+inline std::string describe_options(const data_parallel_options& options, const std::vector<std::size_t>& order) {
+  std::uint64_t order_hash = 0;
+  for (const std::size_t index : order) order_hash = fold(order_hash, index);
+  return concat("bucket_bytes ", options.bucket_bytes, '\0', "an `order` with hash ", order_hash, '\0', "wire_type ",
+                options.wire_type ? name_of(*options.wire_type) : "left out", '\0', "shard_optimizer ",
+                options.shard_optimizer ? "on" : "off", '\0', "leaves ", options.leaves, '\0', "replica_check ",
+                options.replica_check == on_drift::ignore ? "off" : "on", '\0');
+}
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+// Tracks which gradients are final, and so which buckets may start. Buckets start in plan order on
+// every rank, whatever order the gradients arrive in.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "lockstep/detail/engine/bucket_plan.hpp"
+
+namespace lockstep::detail {
+
+class readiness {
+ public:
+  readiness(const bucket_plan& plan, std::size_t tensors) : first_bucket_(tensors), arrived_(tensors) {
+    std::vector<bool> seen(tensors);
+    // A bucket waits only for the tensors that first appear in it: earlier buckets waited for the rest.
+    for (std::size_t index = 0; index < plan.size(); ++index) {
+      needed_.push_back(0);
+      for (const bucket_piece& piece : plan[index].pieces) {
+        if (seen[piece.tensor]) continue;
+        seen[piece.tensor] = true;
+        first_bucket_[piece.tensor] = index + 1;
+        ++needed_.back();
+      }
+    }
+    reset();
+  }
+
+  void reset() {
+    missing_ = needed_;
+    arrived_.assign(arrived_.size(), false);
+    next_ = 0;
+  }
+
+  bool has_arrived(std::size_t tensor) const { return arrived_[tensor]; }
+
+  void arrive(std::size_t tensor) {
+    arrived_[tensor] = true;
+    if (first_bucket_[tensor] != 0) --missing_[first_bucket_[tensor] - 1];
+  }
+
+  bool can_start() const noexcept { return next_ < missing_.size() && missing_[next_] == 0; }
+  /// The index of the bucket that starts now.
+  std::size_t start() noexcept { return next_++; }
+  std::size_t started() const noexcept { return next_; }
+
+ private:
+  std::vector<std::size_t> first_bucket_;  // its index plus 1; 0 for an empty tensor
+  std::vector<bool> arrived_;
+  std::vector<std::size_t> needed_;
+  std::vector<std::size_t> missing_;
+  std::size_t next_ = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,176 @@
+// A step's few numbers: weights, scales, the overflow flag, and which parameters anyone used. They
+// live on the device, and small programs update them there, so that a step never waits for a GPU.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "lockstep/detail/group/device_comm.hpp"
+#include "lockstep/step.hpp"
+
+namespace lockstep::detail {
+
+struct step_numbers {
+  double own_weight;
+  double total_weight;
+  double ranks_with_data;
+  double fold_scale;  // turns the caller's gradients into a term of the library's sums
+  double own_scale;   // turns those sums into this rank's mean
+  double scale;       // turns what is reduced into this rank's term of the mean
+  double squares;
+  double norm;
+  double factor;
+  std::uint32_t non_finite;
+};
+
+/// The device's side. `shares` is what the ranks sum as a step begins: whether each has data, then
+/// the weight of each leaf. Every leaf has one owner, so their total does not depend on the world size.
+struct tally_memory {
+  step_numbers* numbers;
+  double* shares;
+  std::uint8_t* used;  // one for each parameter, then the overflow of a shard
+  std::size_t leaves;
+  std::size_t parameters;
+};
+
+struct add_weight_program {
+  tally_memory at;
+  weight_data added;
+  std::size_t leaf;
+  bool is_first;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
+    if (is_first) {
+      at.numbers->own_weight = 0;
+      for (std::size_t i = 0; i <= at.leaves; ++i) at.shares[i] = 0;
+    }
+    at.numbers->own_weight += added.read();
+    at.numbers->fold_scale = added.to_sum() / added.loss_scale;
+    // The host cannot refuse a weight that only a GPU reads, so a negative one makes the step overflow.
+    if (added.read() < 0) at.shares[1 + leaf] = bit_cast<double>(std::uint64_t{0x7ff8} << 48U);
+    at.shares[1 + leaf] += added.read();
+    if (added.has_data) at.shares[0] = 1;
+  }
+};
+
+/// What is about to be reduced.
+enum class reduced_from : std::uint8_t { gradients, sums, leaf_tree };
+
+struct derive_scale_program {
+  tally_memory at;
+  reduced_from source;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
+    step_numbers& n = *at.numbers;
+    n.ranks_with_data = at.shares[0];
+    n.total_weight = 0;
+    for (std::size_t leaf = 0; leaf < at.leaves; ++leaf) n.total_weight += at.shares[1 + leaf];
+    n.non_finite = 0;
+    n.own_scale = n.own_weight == 0 ? 0 : 1 / n.own_weight;
+    if (n.total_weight == 0) {
+      n.scale = 0;
+    } else if (source == reduced_from::gradients) {
+      n.scale = n.fold_scale / n.total_weight;
+    } else if (source == reduced_from::sums) {
+      n.scale = n.own_weight / n.total_weight;
+    } else {
+      n.scale = 1 / n.total_weight;
+    }
+  }
+};
+
+struct offer_usage_program {
+  tally_memory at;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
+    // A rank without samples used nothing, whatever its buffers hold.
+    if (at.numbers->own_weight == 0) {
+      for (std::size_t i = 0; i < at.parameters; ++i) at.used[i] = 0;
+    }
+    at.used[at.parameters] = static_cast<std::uint8_t>(at.numbers->non_finite);
+  }
+};
+
+struct take_overflow_program {
+  tally_memory at;
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const { at.numbers->non_finite = at.used[at.parameters]; }
+};
+
+/// All but `read` and `was_used` run inside a task.
+template <class Transport>
+class tally {
+ public:
+  tally(channel<Transport>& link, std::size_t parameters, std::size_t leaves)
+      : link_(link),
+        binding_(link.number_binding()),
+        used_offset_(sizeof(step_numbers) + (1 + leaves) * sizeof(double)),
+        copy_(used_offset_ + parameters + 1),
+        memory_(link.device().allocate(copy_.size())) {
+    auto* const start = static_cast<std::uint8_t*>(memory_.data());
+    at_ = {reinterpret_cast<step_numbers*>(start), reinterpret_cast<double*>(start + sizeof(step_numbers)),
+           start + used_offset_, leaves, parameters};
+    link.device().enqueue(link.stream(), [&] { link.device().fill(start, 0, copy_.size()); });
+  }
+
+  /// Addresses on the device.
+  step_numbers* numbers() const noexcept { return at_.numbers; }
+  const std::uint8_t* used_flag(std::size_t parameter) const noexcept { return at_.used + parameter; }
+
+  void add_weight(const weight_data& added, bool is_first, std::size_t leaf) {
+    link_.device().run(add_weight_program{at_, added, leaf, is_first});
+  }
+
+  void share_weights(call_site site, reduced_from source) {
+    link_.all_reduce({purpose::step_begin, site, binding_}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
+    link_.device().run(derive_scale_program{at_, source});
+  }
+
+  /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so then the flag travels too.
+  void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool shares_overflow) {
+    auto& device = link_.device();
+    device.fill(at_.used, 1, at_.parameters);
+    const auto first = static_cast<std::size_t>(std::find(used_here.begin(), used_here.end(), 0) - used_here.begin());
+    if (first != used_here.size()) {
+      const auto end = static_cast<std::size_t>(used_here.rend() - std::find(used_here.rbegin(), used_here.rend(), 0));
+      device.store(at_.used + first, used_here.data() + first, end - first);
+    }
+    device.run(offer_usage_program{at_});
+    link_.all_reduce({purpose::step_finish, site}, {at_.used, at_.parameters + 1, dtype::u8}, reduce_op::max);
+    if (shares_overflow) device.run(take_overflow_program{at_});
+  }
+
+  /// The device's numbers have changed, or are about to.
+  void forget() noexcept { is_current_ = false; }
+
+  /// Waits for the device, once for each change.
+  step_numbers read(typename Transport::device_type::stream_type stream) {
+    if (!is_current_) {
+      auto& device = link_.device();
+      if (device.capturing(stream)) {
+        link_.refuse(
+            "reading a step's result waits for the GPU, so a graph cannot capture it; read it after the replay");
+      }
+      device.enqueue(stream, [&] { device.load(copy_.data(), memory_.data(), copy_.size()); });
+      is_current_ = true;
+    }
+    return load_unaligned<step_numbers>(copy_.data());
+  }
+
+  bool was_used(std::size_t parameter, typename Transport::device_type::stream_type stream) {
+    read(stream);
+    return copy_[used_offset_ + parameter] != 0;
+  }
+
+ private:
+  channel<Transport>& link_;
+  std::uint64_t binding_;  // so that ranks which step two models in different orders are a mismatch
+  std::size_t used_offset_;
+  std::vector<std::uint8_t> copy_;
+  typename Transport::device_type::memory memory_;
+  tally_memory at_{};
+  bool is_current_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,108 @@
+// Passes a rank's output on in whole lines, each with the rank's tag.
+#pragma once
+
+#include <climits>
+#include <deque>
+#include <string>
+
+#include "lockstep/detail/os/posix.hpp"
+
+namespace lockstep::detail {
+
+/// The launcher's stdout and stderr. It never blocks, so a pager or Ctrl-S cannot make the launcher deaf to signals.
+/// One queue serves both, as they are often one file, in which lines must stay whole and in order.
+class output_queue {
+ public:
+  bool empty() const noexcept { return texts_.empty(); }
+  pollfd interest() const noexcept { return {empty() ? -1 : texts_.front().stream, POLLOUT, 0}; }
+  bool has_reader(int stream) const noexcept { return !unread_[stream == STDERR_FILENO ? 1 : 0]; }
+
+  void push(int stream, std::string lines) {
+    if (!lines.empty()) texts_.push_back({stream, std::move(lines)});
+    flush();
+  }
+
+  void notice(std::string_view text) { push(STDERR_FILENO, notice_line(text)); }
+
+  void flush() noexcept {
+    while (!empty()) {
+      pollfd writable = interest();
+      poll_for(&writable, 1, 0);
+      if (writable.revents == 0) return;
+      const queued_text& next = texts_.front();
+      // A writable pipe takes this much at once.
+      std::string_view piece = std::string_view(next.lines).substr(written_, PIPE_BUF);
+      if (const std::size_t end = piece.rfind('\n'); end != std::string_view::npos) piece = piece.substr(0, end + 1);
+      const ssize_t taken = ::write(next.stream, piece.data(), piece.size());
+      if (taken < 0 && (errno == EAGAIN || errno == EINTR)) return;
+      if (taken < 0) unread_[next.stream == STDERR_FILENO ? 1 : 0] = true;
+      written_ = taken < 0 ? next.lines.size() : written_ + static_cast<std::size_t>(taken);
+      if (written_ < next.lines.size()) continue;
+      texts_.pop_front();
+      written_ = 0;
+    }
+  }
+
+ private:
+  struct queued_text {
+    int stream;
+    std::string lines;
+  };
+
+  std::deque<queued_text> texts_;
+  std::size_t written_ = 0;  ///< Of the first text.
+  std::array<bool, 2> unread_{};
+};
+
+class line_relay {
+ public:
+  /// A longer line is broken, so that a rank cannot fill the launcher's memory.
+  static constexpr std::size_t longest_line = std::size_t{1} << 20U;
+
+  line_relay(unique_fd from, int to, std::string tag) : from_(std::move(from)), to_(to), tag_(std::move(tag)) {
+    ::fcntl(from_.get(), F_SETFL, O_NONBLOCK);
+  }
+
+  /// While our own reader is behind, the rank waits as it would without us.
+  pollfd interest(const output_queue& out) const noexcept { return {out.empty() ? from_.get() : -1, POLLIN, 0}; }
+
+  /// Reads once, and says whether there was anything.
+  bool pump(output_queue& out) {
+    if (!from_) return false;
+    std::array<char, 1U << 16U> block;
+    const ssize_t got = ::read(from_.get(), block.data(), block.size());
+    if (got == 0) close(out);
+    if (got <= 0) return false;
+    std::string lines;
+    for (std::string_view rest(block.data(), static_cast<std::size_t>(got)); !rest.empty();) {
+      const std::size_t length = std::min({rest.find('\n'), rest.size(), longest_line - partial_.size()});
+      partial_ += rest.substr(0, length);
+      if (length == rest.size()) break;
+      lines += concat(tag_, std::exchange(partial_, {}), "\n");
+      rest.remove_prefix(rest[length] == '\n' ? length + 1 : length);
+    }
+    out.push(to_, std::move(lines));
+    // When our own reader has gone, the rank should learn it as it would without us.
+    if (!out.has_reader(to_)) from_.reset();
+    return true;
+  }
+
+  /// Passes on what is left, even if something that the rank started keeps the pipe open and busy.
+  void finish(output_queue& out) {
+    for (int blocks = 0; blocks < 64 && pump(out);) ++blocks;
+    close(out);
+  }
+
+ private:
+  void close(output_queue& out) {
+    if (!partial_.empty()) out.push(to_, concat(tag_, std::exchange(partial_, {}), "\n"));
+    from_.reset();
+  }
+
+  unique_fd from_;
+  int to_;
+  std::string tag_;
+  std::string partial_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,207 @@
+// How a connection becomes a rank of the job: greeting, hello, admitted, and a welcome once all are there.
+#pragma once
+
+#include <sys/resource.h>
+
+#include <functional>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/control/fault.hpp"
+#include "lockstep/detail/control/link.hpp"
+#include "lockstep/detail/os/socket.hpp"
+#include "lockstep/detail/rendezvous/roster.hpp"
+
+namespace lockstep::detail {
+
+/// Changes whenever a control message does.
+constexpr std::string_view protocol_greeting = "lockstep control 1";
+
+struct meeting {
+  std::vector<control_link> links;  ///< As `monitor::start` takes them.
+  rank_seat seat;
+};
+
+/// Takes as long wherever two tokens differ.
+inline bool same_token(std::string_view given, std::string_view expected) noexcept {
+  std::size_t difference = given.size() ^ expected.size();
+  for (std::size_t i = 0; i < given.size() && !expected.empty(); ++i) {
+    difference |= static_cast<unsigned char>(given[i] ^ expected[i % expected.size()]);
+  }
+  return difference == 0;
+}
+
+/// Rank 0's side. Nothing that a stranger sends, or fails to send, holds it up.
+class reception {
+ public:
+  reception(std::vector<unique_fd> listeners, const rank_hello& own, std::string place)
+      : listeners_(std::move(listeners)),
+        roster_(static_cast<std::size_t>(own.size)),
+        links_(roster_.size()),
+        place_(std::move(place)) {
+    roster_[0] = own;
+    if (rlimit files{};
+        ::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < roster_.size() + listeners_.size()) {
+      throw error(error_kind::system, concat("cannot connect to ", own.size, " ranks: ", errno_text(EMFILE)));
+    }
+  }
+
+  meeting admit_all(double timeout) {
+    awake_clock clock;
+    double next_warning = patience_for(timeout);
+    try {
+      while (admitted_ < roster_.size()) {
+        const double now = clock.now();
+        if (now >= timeout) throw error(error_kind::timeout, concat(absence(now), deadline_hint));
+        if (now >= next_warning) {
+          print_notice(concat("warning: ", absence(now), "; the job fails after ", seconds_text(timeout)));
+          next_warning = 2 * now + patience_for(timeout);
+        }
+        attend(std::min({timeout - now, next_warning - now, 0.25}));
+      }
+    } catch (const error& failure) {
+      for (control_link& link : links_) link.send(message_kind::refusal, encode_fault(fault_of(failure, -1)));
+      throw;
+    }
+    listeners_.clear();
+    const auto seats = assign_seats(roster_, random_word());
+    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
+      links_[rank].send(message_kind::welcome, wire_writer().put(seats[rank]).bytes());
+    }
+    links_.erase(links_.begin());
+    return {std::move(links_), seats[0]};
+  }
+
+ private:
+  static constexpr std::size_t most_strangers = 64;
+
+  std::string absence(double now) const {
+    std::vector<int> absent;
+    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
+      if (!links_[rank].open()) absent.push_back(static_cast<int>(rank));
+    }
+    return concat(name_ranks(absent), " of ", roster_.size(), " did not join at ", place_, " within ",
+                  seconds_text(now), last_refusal_.empty() ? "" : "; a process was turned away because ",
+                  last_refusal_);
+  }
+
+  void attend(double seconds) {
+    std::vector<pollfd> watched;
+    watched.reserve(links_.size() + listeners_.size() + callers_.size());
+    for (const control_link& link : links_) watched.push_back(link.interest());
+    for (const unique_fd& listener : listeners_) watched.push_back({listener.get(), POLLIN, 0});
+    for (const control_link& caller : callers_) watched.push_back(caller.interest());
+    poll_for(watched.data(), watched.size(), seconds);
+    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
+      // An admitted rank says nothing until it is welcomed.
+      if (watched[rank].revents == 0 || (!links_[rank].receive() && links_[rank].open())) continue;
+      throw error(error_kind::rank_lost, global_rank(static_cast<int>(rank)), "died while the job was starting");
+    }
+    for (control_link& caller : callers_) interview(caller);
+    callers_.remove_if([](const control_link& caller) { return !caller.open(); });
+    for (const unique_fd& listener : listeners_) greet(listener.get());
+  }
+
+  /// One at a time, so that callers are heard between newcomers. A rank that is pushed out calls again.
+  void greet(int listener) {
+    unique_fd socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE);
+    if (exhausted && callers_.empty()) checked_fd(-1, "accept another rank");
+    if (exhausted || (socket && callers_.size() >= roster_.size() + most_strangers)) callers_.pop_front();
+    if (!socket || is_other_user(socket.get())) return;
+    set_socket_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
+    callers_.emplace_back(std::move(socket), largest_hello).send(message_kind::greeting, protocol_greeting);
+  }
+
+  void interview(control_link& caller) {
+    const auto message = caller.receive();
+    if (!message) return;
+    rank_hello hello;
+    try {
+      wire_reader::require(message->kind == message_kind::hello);
+      hello = decode_hello(message->body);
+    } catch (const error&) {
+      return caller.close();
+    }
+    if (const std::string reason = objection(hello); !reason.empty()) {
+      last_refusal_ = reason;
+      const fault refusal{error_kind::launch, hello.rank, concat("was turned away at ", place_, " because ", reason)};
+      caller.send(message_kind::refusal, encode_fault(refusal));
+      return caller.close();
+    }
+    const auto rank = static_cast<std::size_t>(hello.rank);
+    caller.set_limit(largest_control_message);
+    caller.send(message_kind::admitted);
+    links_[rank] = std::exchange(caller, {});
+    roster_[rank] = std::move(hello);
+    ++admitted_;
+  }
+
+  std::string objection(const rank_hello& hello) const {
+    const rank_hello& own = roster_[0];
+    if (!same_token(hello.token, own.token)) return "its LOCKSTEP_TOKEN is not rank 0's";
+    if (hello.job_name != own.job_name) return "it belongs to another job: give each job its own MASTER_PORT";
+    if (hello.size != own.size) return concat("its WORLD_SIZE is ", hello.size, " and rank 0's is ", own.size);
+    if (hello.rank == 0 || links_[static_cast<std::size_t>(hello.rank)].open()) {
+      return concat("another process already has RANK ", hello.rank);
+    }
+    return {};
+  }
+
+  std::vector<unique_fd> listeners_;
+  std::vector<rank_hello> roster_;
+  std::vector<control_link> links_;
+  std::list<control_link> callers_;
+  std::size_t admitted_ = 1;
+  std::string place_;
+  std::string last_refusal_;
+};
+
+/// Another rank's side, at one address. Nothing, with the reason in `obstacle`, if it is worth calling again.
+inline std::optional<meeting> call_on_rank0(const socket_address& address, const rank_hello& own, double timeout,
+                                            std::string& obstacle) {
+  const double patience = std::min(timeout, 5.0);
+  socket_result reached = connect_to(address, patience);
+  if (!reached.socket || is_other_user(reached.socket.get())) {
+    obstacle = reached.socket ? "another user holds the socket" : errno_text(reached.failure);
+    return std::nullopt;
+  }
+  control_link link(std::move(reached.socket), fault::longest_text + largest_hello);
+  // Rank 0 speaks first, so that the token is not sent to some other service that has the port.
+  auto message = link.receive_within(patience);
+  obstacle = "what listens there does not answer as rank 0 of this version of lockstep";
+  if (!message || message->kind != message_kind::greeting || message->body != protocol_greeting) return std::nullopt;
+  link.send(message_kind::hello, encode_hello(own));
+  message = link.receive_within(timeout);
+  if (!message && !link.open()) return std::nullopt;
+  // A little longer than rank 0 waits, since it knows who is missing.
+  if (message && message->kind == message_kind::admitted) message = link.receive_within(timeout + 1);
+  if (!message) {
+    if (!link.open()) throw error(error_kind::rank_lost, global_rank(0), "died while the job was starting");
+    throw error(error_kind::timeout, global_rank(0),
+                concat("stopped answering while the job was starting: ", silence_causes, deadline_hint));
+  }
+  if (message->kind == message_kind::refusal) throw decode_fault(message->body).as_error();
+  wire_reader::require(message->kind == message_kind::welcome);
+  meeting met{{}, wire_reader(message->body).get<rank_seat>()};
+  link.set_limit(largest_control_message);
+  met.links.push_back(std::move(link));
+  return met;
+}
+
+/// Calls `attempt` at growing intervals until it succeeds. It explains each failure in its argument.
+inline void keep_trying(double timeout, const std::string& goal, const std::function<bool(std::string&)>& attempt) {
+  const double start = monotonic_seconds();
+  std::string obstacle;
+  bool warned = false;
+  for (double pause = 0.001; !attempt(obstacle); pause = std::min(pause * 1.5, 0.1)) {
+    const double waited = monotonic_seconds() - start;
+    const std::string trouble = concat("could not reach ", goal, " within ", seconds_text(waited), ": ", obstacle);
+    if (waited >= timeout) throw error(error_kind::timeout, trouble + deadline_hint);
+    if (waited >= patience_for(timeout) && !std::exchange(warned, true)) print_notice("warning: " + trouble);
+    pause_for(pause);
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,66 @@
+// The little of PyTorch's TCPStore protocol that is needed to pass one address through torchrun's store.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "lockstep/detail/control/wire.hpp"
+#include "lockstep/detail/os/socket.hpp"
+
+namespace lockstep::detail {
+
+/// The store sends no errors, so every wait is bounded and a failure is an empty result.
+class tcp_store_client {
+ public:
+  static constexpr std::uint64_t largest_value = 64 << 10U;
+
+  tcp_store_client(unique_fd socket, double patience) : socket_(std::move(socket)), patience_(patience) {
+    send(wire_writer().put(opcode::validate).put(std::uint32_t{0x3C85F7CE}));
+  }
+
+  /// Reads the value back, since the store does not acknowledge a write.
+  bool set(const std::string& key, const std::string& value) {
+    send(wire_writer().put(opcode::set).put_text(key).put_text(value));
+    return get(key) == value;
+  }
+
+  /// Empty text if the key is not there yet; nothing if the store does not answer as one.
+  std::optional<std::string> get(const std::string& key) {
+    // Some versions drop a client that asks for a missing key.
+    send(wire_writer().put(opcode::check).put(std::uint64_t{1}).put_text(key));
+    const auto missing = receive(1);
+    if (!missing) return std::nullopt;
+    if (missing->front() != 0) return "";
+    send(wire_writer().put(opcode::get).put_text(key));
+    const auto head = receive(sizeof(std::uint64_t));
+    if (!head) return std::nullopt;
+    const auto size = wire_reader(*head).get<std::uint64_t>();
+    return size <= largest_value ? receive(size) : std::nullopt;
+  }
+
+ private:
+  enum class opcode : std::uint8_t { validate = 0, set = 1, get = 3, check = 5 };
+
+  /// Requests are far smaller than a socket's buffer. One that is lost shows as a missing reply.
+  void send(const wire_writer& request) noexcept {
+    ::send(socket_.get(), request.bytes().data(), request.bytes().size(), MSG_NOSIGNAL);
+  }
+
+  std::optional<std::string> receive(std::size_t size) {
+    std::string bytes(size, '\0');
+    awake_clock clock;
+    for (std::size_t filled = 0; filled < size;) {
+      pollfd readable{socket_.get(), POLLIN, 0};
+      poll_for(&readable, 1, 0.25);
+      const ssize_t got = ::recv(socket_.get(), &bytes[filled], size - filled, MSG_DONTWAIT);
+      if (got == 0 || (got < 0 && errno != EAGAIN) || clock.now() > patience_) return std::nullopt;
+      if (got > 0) filled += static_cast<std::size_t>(got);
+    }
+    return bytes;
+  }
+
+  unique_fd socket_;
+  double patience_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,88 @@
+// The report as a few lines for a terminal.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/report/forecast.hpp"
+#include "lockstep/detail/report/verdict.hpp"
+
+namespace lockstep::detail::reporting {
+
+LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
+  std::string line = concat(counted(job.size(), "rank"), ", ", counted(job.facts().steps, "step"));
+  if (job.timed_steps == 0) return line;
+  append(line, {", ", duration(job.mean.total), " a step (mean of ", job.timed_steps, " timed"});
+  if (job.pauses != 0)
+    append(line, {"; left out: ", counted(job.pauses, "pause"), ", ", percent(job.paused_share), " of the time"});
+  return line + ")";
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string traffic_line(const breakdown& job) {
+  std::string line = concat(byte_count(job.mean.bytes), " a step in ", counted(std::lround(job.calls), "call"),
+                            "; latency ", duration(job.latency));
+  if (job.bandwidth() > 0) append(line, {", bandwidth ", byte_count(job.bandwidth()), "/s"});
+  return line;
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string memory_line(const breakdown& job) {
+  const auto peak = [&](std::uint64_t rank_facts::* bytes) {
+    std::uint64_t most = 0;
+    for (const rank_record& record : job.records) most = std::max(most, record.facts.*bytes);
+    return byte_count(static_cast<double>(most));
+  };
+  std::string line =
+      concat("process ", peak(&rank_facts::process_bytes), ", lockstep's buffers ", peak(&rank_facts::library_bytes));
+  if (job.facts().gpus != 0) append(line, {", GPU ", peak(&rank_facts::device_bytes)});
+  return line;
+}
+
+LOCKSTEP_DETAIL_COLD inline void append_cell(std::string& out, std::string_view text) {
+  out.append(10 - std::min<std::size_t>(text.size(), 9), ' ').append(text);
+}
+
+LOCKSTEP_DETAIL_COLD inline void append_row(std::string& out, const std::string& name, const step_means& times) {
+  out += '\n';
+  append_cell(out, name);
+  for (std::size_t each = 0; each < part_count; ++each) append_cell(out, percent(times.share(static_cast<part>(each))));
+}
+
+/// Beyond four ranks, the table has their mean, the rank that waits least and the one that waits most.
+LOCKSTEP_DETAIL_COLD inline void append_table(std::string& out, const breakdown& job) {
+  out += '\n';
+  append_cell(out, "rank");
+  for (const part_name& name : part_names) append_cell(out, name.heading);
+  std::size_t least = 0;
+  std::size_t most = 0;
+  for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
+    if (job.ranks[rank].seconds[waiting] < job.ranks[least].seconds[waiting]) least = rank;
+    if (job.ranks[rank].seconds[waiting] >= job.ranks[most].seconds[waiting]) most = rank;
+  }
+  const bool all = job.size() <= 4;
+  if (!all) append_row(out, "mean", job.mean);
+  for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
+    if (all || rank == least || rank == most) append_row(out, concat(rank), job.ranks[rank]);
+  }
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string summary_of(const breakdown& job, const std::vector<finding>& findings) {
+  std::string out = concat("step report: ", headline(job));
+  if (job.timed_steps != 0) append_table(out, job);
+  if (job.calls > 0) append(out, {"\n  traffic: ", traffic_line(job)});
+  append(out, {"\n  peak memory: ", memory_line(job)});
+  const char* lead = "\n  forecast efficiency at this global batch (at this batch per rank): ";
+  for (const forecast& each : forecasts(job)) {
+    if (each.ranks == 1) continue;
+    append(out, {lead, each.ranks, " ranks ", percent(each.efficiency), " (", percent(each.scaled_efficiency), ")"});
+    lead = ", ";
+  }
+  for (const finding& each : findings) {
+    append(out, {"\n  ", each.kind, ": ", each.text, "."});
+    if (!each.advice.empty()) append(out, {"\n    ", each.advice});
+  }
+  return out;
+}
+
+}  // namespace lockstep::detail::reporting

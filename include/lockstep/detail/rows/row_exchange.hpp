@@ -1,0 +1,314 @@
+// What sparse rows and sharded tables share: checks, the grouping of indices, and the swap of counts and weights.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lockstep/communicator.hpp"
+#include "lockstep/detail/rows/host_rows.hpp"
+#include "lockstep/step.hpp"
+
+namespace lockstep {
+
+/// The rows that a step touched, merged and weighted. The views are of the library's memory, on the communicator's
+/// device, and stay valid until the next call on the object that gave them.
+struct sparse_rows {
+  std::size_t count = 0;
+  tensor_view indices;  ///< `count` different uint64 row numbers, rising.
+  tensor_view values;   ///< `count` rows, in fp32 (fp64 for a table of fp64). The caller may change them.
+  double total_weight = 0;
+  std::size_t bytes_received = 0;  ///< The gradient values that reached this rank from others.
+};
+
+namespace detail {
+
+/// What a rank tells each other rank before any rows travel.
+struct row_header {
+  std::uint64_t count;  ///< Of different rows.
+  std::uint64_t bad_position;
+  std::uint64_t bad_index;
+  std::uint64_t index_type;
+  std::uint64_t rows;
+  std::uint64_t width;
+  std::uint64_t type;
+
+  static constexpr std::uint64_t none = UINT64_MAX;
+  static constexpr std::size_t words = 7;
+};
+
+struct write_row_header {
+  row_keys keys;
+  row_groups groups;
+  row_header common;
+  row_header* out;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE std::uint64_t groups_below(std::uint64_t key) const noexcept {
+    std::uint64_t low = 0;
+    for (std::uint64_t high = *groups.count; low < high;) {
+      const std::uint64_t middle = low + (high - low) / 2;
+      groups.keys[middle] < key ? low = middle + 1 : high = middle;
+    }
+    return low;
+  }
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()(std::size_t peer) const noexcept {
+    row_header header = common;
+    const std::uint64_t first = keys.ways == 1 ? 0 : peer * keys.rows_per_way;
+    header.count = groups_below(first + keys.rows_per_way) - groups_below(first);
+    const std::uint64_t count = *groups.count;
+    if (count != 0 && groups.keys[count - 1] == keys.invalid()) {
+      header.bad_position = groups.members[groups.starts[count - 1]];
+      header.bad_index = keys.index(header.bad_position);
+    }
+    out[peer] = header;
+  }
+};
+
+struct row_weights {
+  double total;
+  double scale;  ///< Turns this rank's gradients into its term of the mean.
+};
+
+struct offer_row_weight {
+  row_weights* numbers;
+  weight_data own;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const noexcept { numbers->total = own.read(); }
+};
+
+struct derive_row_scale {
+  row_weights* numbers;
+  weight_data own;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const noexcept {
+    numbers->scale = numbers->total == 0 ? 0 : own.to_sum() / own.loss_scale / numbers->total;
+  }
+};
+
+/// Device memory that only grows, with room to spare, so that steps soon stop allocating.
+template <class Device>
+class growing_memory {
+ public:
+  /// The contents are lost if it grows.
+  template <class T = char>
+  T* fit(Device& device, std::size_t count) {
+    const std::size_t bytes = count * sizeof(T);
+    if (memory_.size() < bytes) reserve(device, memory_, bytes + bytes / 4);
+    return static_cast<T*>(memory_.data());
+  }
+
+  row_groups fit_groups(Device& device, std::size_t n) {
+    auto* wide = fit<std::uint64_t>(device, 1 + n + (3 * n + 2) / 2);
+    auto* narrow = reinterpret_cast<std::uint32_t*>(wide + 1 + n);
+    return {wide, wide + 1, narrow, narrow + n + 1, narrow + 2 * n + 1};
+  }
+
+ private:
+  typename Device::memory memory_;
+};
+
+template <class Transport>
+class row_exchange {
+ public:
+  using device_type = typename Transport::device_type;
+  using options = call_options<typename device_type::stream_type>;
+  static constexpr std::size_t max_indices = INT32_MAX;
+
+  /// The rows are dealt to `ways` owners: 1, or the world size.
+  row_exchange(communicator<Transport> world, purpose reason, std::string name, std::uint64_t rows, std::size_t width,
+               dtype type, int ways)
+      : world_(std::move(world)),
+        engine_(device()),
+        reason_(reason),
+        name_(std::move(name)),
+        tag_(fold_text(0, name_)),
+        rows_(rows),
+        width_(width),
+        type_(type),
+        ways_(static_cast<std::uint64_t>(ways)),
+        headers_(2 * ranks()) {
+    if (!is_floating(type)) refuse("holds ", name_of(type), "; it must be fp64, fp32, fp16 or bf16");
+    if (width == 0 || width > (1U << 24U) || rows > (std::uint64_t{1} << 59U) / width) {
+      refuse("has ", rows, " rows of width ", width, "; the width must be from 1 to 2^24, and the size at most 2^59");
+    }
+    for (std::size_t rank = 0; rank <= ranks(); ++rank) header_offsets_.push_back(rank * row_header::words);
+  }
+
+  channel<Transport>& link() const noexcept { return channel_of(world_); }
+  device_type& device() const noexcept { return link().device(); }
+  row_engine<device_type>& engine() noexcept { return engine_; }
+  std::size_t rank() const noexcept { return static_cast<std::size_t>(link().rank()); }
+  std::size_t ranks() const noexcept { return static_cast<std::size_t>(link().size()); }
+  std::uint64_t rows() const noexcept { return rows_; }
+  std::uint64_t rows_per_way() const noexcept { return divide_rounding_up(rows_, ways_); }
+  std::size_t width() const noexcept { return width_; }
+  dtype type() const noexcept { return type_; }
+  dtype sum_type() const noexcept { return arithmetic_type(type_); }
+  std::size_t sum_row_bytes() const noexcept { return width_ * size_of(sum_type()); }
+  const call_context& context() const noexcept { return context_; }
+
+  template <class... Pieces>
+  [[noreturn]] void refuse(const Pieces&... pieces) const {
+    link().refuse("the table \"", name_, "\" ", pieces...);
+  }
+
+  void require_indices(const tensor_view& indices) const {
+    require_memory("indices", indices);
+    if (indices.size() != 0 && (is_floating(indices.type()) || size_of(indices.type()) < 4)) {
+      refuse("got indices of ", name_of(indices.type()), "; pass integers of 32 or 64 bits");
+    }
+    if (indices.size() > max_indices) refuse("got ", indices.size(), " indices; the limit is ", max_indices, " a call");
+  }
+
+  void require_rows(const char* role, const tensor_view& view, std::size_t count) const {
+    require_memory(role, view);
+    if (view.size() != count * width_) {
+      refuse("got ", view.size(), " elements of ", role, ", but needs ", counted(count, "row"), " of ", width_);
+    }
+    if (count != 0 && (!is_floating(view.type()) || !is_row_major(view))) {
+      refuse("got ", role, " of ", describe(view), "; pass floating-point numbers, one row after another");
+    }
+  }
+
+  void require_weight(const weight& counts_as) const {
+    const weight_data& own = data_of(counts_as);
+    if (is_finite(own.amount) && own.amount >= 0 && is_finite(own.loss_scale) && own.loss_scale > 0) return;
+    refuse("got the weight ", own.amount, " and the loss scale ", own.loss_scale,
+           "; a weight must be finite and at least 0, and a loss scale finite and above 0");
+  }
+
+  /// Runs `work` as a task, in which the calls below may be made.
+  template <class Work>
+  void run(const options& call, const Work& work) {
+    const auto stream = call.stream.value_or(link().stream());
+    if (device().capturing(stream)) refuse("reads row counts on the host, so it cannot be part of a CUDA graph");
+    context_ = {reason_, call.site, tag_};
+    device().enqueue(stream, work);
+  }
+
+  /// Groups this rank's indices, and tells each rank how many different rows it will get. Waits for the device.
+  /// If any rank has an index out of range, every rank throws.
+  row_groups announce(const tensor_view& indices) {
+    const row_keys keys{indices.data(), indices.type(), rows_, ways_, rows_per_way()};
+    const row_groups groups = groups_.fit_groups(device(), indices.size());
+    engine_.group(keys, indices.size(), groups);
+
+    auto* headers = device_headers_.template fit<row_header>(device(), headers_.size());
+    const row_header common{0,
+                            row_header::none,
+                            0,
+                            static_cast<std::uint64_t>(indices.type()),
+                            rows_,
+                            width_,
+                            static_cast<std::uint64_t>(type_)};
+    engine_.for_each(write_row_header{keys, groups, common, headers}, ranks());
+    const partition parts(header_offsets_);
+    link().all_to_all(context_, {headers, parts.total(), dtype::u64}, parts,
+                      {headers + ranks(), parts.total(), dtype::u64}, parts);
+    device().load(headers_.data(), headers, headers_.size() * sizeof(row_header));
+    for (std::size_t peer = 0; peer < ranks(); ++peer) check_header(peer);
+    return groups;
+  }
+
+  std::size_t rows_to(std::size_t peer) const noexcept { return headers_[peer].count; }
+  std::size_t rows_from(std::size_t peer) const noexcept { return headers_[ranks() + peer].count; }
+
+  /// Groups `n` uint64 keys from `base` on, which are known to be in range.
+  row_groups regroup(const std::uint64_t* keys, std::size_t n, std::uint64_t base) {
+    if (n > max_indices) refuse("got ", n, " rows from all ranks; the limit is ", max_indices, " a call");
+    const row_groups groups = regrouped_.fit_groups(device(), n);
+    engine_.group({keys, dtype::u64, rows_per_way(), 1, rows_per_way(), base}, n, groups);
+    return groups;
+  }
+
+  /// Adds up the ranks' weights, and returns a merge of `values` at this rank's scale, with no range or target yet.
+  row_merge weighted_merge(const row_groups& groups, const tensor_view& values, const weight& counts_as) {
+    auto* numbers = numbers_.template fit<row_weights>(device(), 1);
+    device().run(offer_row_weight{numbers, data_of(counts_as)});
+    link().all_reduce(context_, {&numbers->total, 1, dtype::f64}, reduce_op::sum);
+    device().run(derive_row_scale{numbers, data_of(counts_as)});
+    return {groups, 0, 0, width_, values.data(), values.type(), &numbers->scale, nullptr, sum_type()};
+  }
+
+  /// Waits for the device.
+  std::size_t count_of(const row_groups& groups) {
+    std::uint64_t count = 0;
+    device().load(&count, groups.count, sizeof count);
+    return count;
+  }
+
+  /// Waits for the device.
+  sparse_rows result(const row_groups& groups, std::size_t count, void* values, std::size_t rows_received) {
+    double total = 0;
+    device().load(&total, &numbers_.template fit<row_weights>(device(), 1)->total, sizeof total);
+    return {count, tensor_view(groups.keys, count, dtype::u64, device_type::kind).as_read_only(),
+            tensor_view(values, count * width_, sum_type(), device_type::kind), total, rows_received * sum_row_bytes()};
+  }
+
+  /// The offsets of rows, as offsets of their elements.
+  partition in_elements(const std::vector<std::size_t>& row_offsets, std::vector<std::size_t>& out) const {
+    out = row_offsets;
+    for (std::size_t& offset : out) offset *= width_;
+    return partition(out);
+  }
+
+ private:
+  void require_memory(const char* role, const tensor_view& view) const {
+    if (view.size() == 0) return;
+    if (view.data() == nullptr) refuse("got a null pointer for ", view.size(), " elements of ", role);
+    if (view.memory() != device_type::kind) {
+      refuse("got ", role, " in ", describe(view.memory()), ", but its communicator works on ",
+             describe(device_type::kind));
+    }
+    if (device_type::kind != memory_kind::host &&
+        reinterpret_cast<std::uintptr_t>(view.data()) % size_of(view.type()) != 0) {
+      refuse("got ", role, " at an address that a GPU cannot read as ", name_of(view.type()),
+             "; align it to its element");
+    }
+  }
+
+  void check_header(std::size_t peer) const {
+    const row_header& first = headers_[ranks()];
+    const row_header& header = headers_[ranks() + peer];
+    const global_rank guilty(static_cast<int>(peer));
+    if (header.rows != first.rows || header.width != first.width || header.type != first.type) {
+      const auto form = [](const row_header& h) {
+        return concat(h.rows, " rows of ", h.width, " x ", name_of(static_cast<dtype>(h.type)));
+      };
+      link().monitor().raise(error(error_kind::mismatch, guilty,
+                                   concat("the table \"", name_, "\" has ", form(header), ", but on rank 0 ",
+                                          form(first), "; give every rank the size of the whole table")));
+    }
+    if (header.bad_position == row_header::none) return;
+    const std::string index = static_cast<dtype>(header.index_type) == dtype::u64
+                                  ? concat(header.bad_index)
+                                  : concat(static_cast<std::int64_t>(header.bad_index));
+    throw error(error_kind::usage, guilty,
+                concat("the index ", index, " at position ", header.bad_position, " is outside the table \"", name_,
+                       "\", which has ", counted(rows_, "row"), "; no rows were sent"));
+  }
+
+  communicator<Transport> world_;
+  row_engine<device_type> engine_;
+  purpose reason_;
+  std::string name_;
+  std::uint64_t tag_;
+  std::uint64_t rows_;
+  std::size_t width_;
+  dtype type_;
+  std::uint64_t ways_;
+  call_context context_;
+  std::vector<row_header> headers_;  // those sent, then those received
+  std::vector<std::size_t> header_offsets_;
+  growing_memory<device_type> device_headers_;
+  growing_memory<device_type> groups_;
+  growing_memory<device_type> regrouped_;
+  growing_memory<device_type> numbers_;
+};
+
+}  // namespace detail
+}  // namespace lockstep

@@ -1,0 +1,183 @@
+// Times the steps that the record wants, with a device's events, and reads them once the device has passed them.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "lockstep/detail/base/data_waits.hpp"
+#include "lockstep/detail/trace/step_record.hpp"
+
+namespace lockstep::detail {
+
+/// A device's events, by number. A `stream` points at the device's stream type; null is the device's own queue.
+/// Nothing here blocks.
+class event_clock {
+ public:
+  /// False if it recorded nothing, as under a graph's capture.
+  virtual bool record(std::size_t event, const void* stream) noexcept = 0;
+  /// False until both have been reached.
+  virtual bool read(std::size_t from, std::size_t to, float& seconds) noexcept = 0;
+
+ protected:
+  ~event_clock() = default;
+};
+
+/// Thread-safe. In a step that is not timed, each operation but `end_step` is one atomic load.
+class step_timer final : public span_listener {
+ public:
+  /// Two for each span, the step's own included.
+  static constexpr std::size_t events_for(std::size_t steps, std::size_t spans) noexcept { return 2 * steps * spans; }
+
+  /// From now on it times with `clock` alone: up to `spans` spans of a step, and `steps` steps not yet read.
+  void attach(event_clock& clock, std::size_t steps, std::size_t spans) {
+    const std::lock_guard lock(mutex_);
+    if (clock_ == &clock) return;
+    drop_clock();
+    record_.reserve();
+    unread_ = std::vector<unread_step>(steps);
+    for (unread_step& each : unread_) each.spans.reserve(spans);
+    most_spans_ = spans;
+    clock_ = &clock;
+  }
+
+  void detach(const event_clock& clock) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (clock_ == &clock) drop_clock();
+  }
+
+  /// A null `clock` stands for whichever is attached.
+  open_span open(const event_clock* clock, span_kind kind, const void* stream, std::size_t bytes = 0) noexcept {
+    return timing() ? open_timed(clock, kind, stream, bytes) : open_span{};
+  }
+
+  /// A span that is still open when its step ends is left out, but for the reduction, which ends with it.
+  void close(open_span span, const void* stream) noexcept {
+    if (span.step == 0) return;
+    const std::lock_guard lock(mutex_);
+    if (!timing() || current().sample.step != span.step) return;
+    if (clock_->record(event_of(begun_, span.index) + 1, stream)) current().spans[span.index].end = 0;
+  }
+
+  void add_weight(double weight) noexcept {
+    if (!timing()) return;
+    const std::lock_guard lock(mutex_);
+    if (timing()) current().sample.weight += static_cast<float>(weight);
+  }
+
+  /// Ends one step and begins the next. Returns how many have ended.
+  std::uint64_t end_step(const event_clock& clock, const void* stream) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (clock_ != &clock) return steps_;
+    if (timing() && clock_->record(event_of(begun_, 0) + 1, stream)) ++begun_;
+    timing_.store(false, std::memory_order_relaxed);
+    if (read_ != begun_) read_finished_steps();
+    const std::uint64_t next = ++steps_ + 1;
+    // A host that runs far ahead of its GPU leaves steps out rather than wait.
+    if (record_.wants(next) && begun_ - read_ < unread_.size()) begin_step(next, stream);
+    return steps_;
+  }
+
+  /// Copies all that the device has finished, and returns how many steps have ended.
+  std::uint64_t read(std::vector<step_sample>& samples, std::vector<step_span>& timeline) {
+    const std::lock_guard lock(mutex_);
+    read_finished_steps();
+    samples = record_.samples();
+    timeline = record_.timeline();
+    return steps_;
+  }
+
+  // On the device's queue a wait for data counts only once the last step is done: a host that is ahead starves nothing.
+  open_span open_data_wait() noexcept override { return open(nullptr, span_kind::data, nullptr); }
+  void close_data_wait(open_span span) noexcept override { close(span, nullptr); }
+
+ private:
+  static constexpr float still_open = -1;
+
+  struct unread_step {
+    step_sample sample;
+    std::vector<step_span> spans;
+  };
+
+  bool timing() const noexcept { return timing_.load(std::memory_order_relaxed); }
+  unread_step& current() noexcept { return unread_[begun_ % unread_.size()]; }
+  std::size_t event_of(std::size_t turn, std::size_t span) const noexcept {
+    return events_for(turn % unread_.size(), most_spans_) + 2 * span;
+  }
+
+  void drop_clock() noexcept {
+    read_finished_steps();
+    timing_.store(false, std::memory_order_relaxed);
+    read_ = begun_ = 0;
+    clock_ = nullptr;
+  }
+
+  void begin_step(std::uint64_t step, const void* stream) noexcept {
+    if (!clock_->record(event_of(begun_, 0), stream)) return;
+    current().sample = {step};
+    current().spans.clear();
+    current().spans.push_back({static_cast<std::uint32_t>(step), span_kind::step});
+    stepping_thread_ = std::this_thread::get_id();
+    timing_.store(true, std::memory_order_relaxed);
+  }
+
+  open_span open_timed(const event_clock* clock, span_kind kind, const void* stream, std::size_t bytes) noexcept {
+    const std::lock_guard lock(mutex_);
+    if (!timing() || (clock != nullptr && clock != clock_)) return {};
+    // A thread that fetches ahead may wait as long as it likes.
+    if (kind == span_kind::data && std::this_thread::get_id() != stepping_thread_) return {};
+    unread_step& step = current();
+    const step_span opened{step.spans[0].step, kind, 0, still_open, static_cast<float>(bytes)};
+    if (opened.is_call()) step.sample.calls += 1;
+    step.sample.bytes += opened.bytes;
+    const std::size_t index = step.spans.size();
+    if (index + (kind == span_kind::reduction ? 0 : 1) >= most_spans_) return {};
+    if (!clock_->record(event_of(begun_, index), stream)) {
+      timing_.store(false, std::memory_order_relaxed);
+      return {};
+    }
+    step.spans.push_back(opened);
+    return {step.sample.step, static_cast<std::uint32_t>(index)};
+  }
+
+  void read_finished_steps() noexcept {
+    for (; read_ != begun_; ++read_) {
+      auto& [sample, spans] = unread_[read_ % unread_.size()];
+      const std::size_t start = event_of(read_, 0);
+      if (!clock_->read(start, start + 1, sample.total)) return;
+      spans[0].end = sample.total;
+      std::size_t kept = 1;
+      for (std::size_t index = 1; index < spans.size(); ++index) {
+        step_span each = spans[index];
+        if (each.kind == span_kind::reduction) {
+          each.end = sample.total;
+        } else if (each.end < 0 || !clock_->read(start, start + 2 * index + 1, each.end)) {
+          continue;
+        }
+        if (!clock_->read(start, start + 2 * index, each.begin)) continue;
+        // Events of different streams need not be in order.
+        each.end = std::min(std::max(each.end, 0.F), sample.total);
+        each.begin = std::min(std::max(each.begin, 0.F), each.end);
+        spans[kept++] = each;
+      }
+      add_up({spans.data(), kept}, sample);
+      record_.add(sample, {spans.data(), kept});
+    }
+  }
+
+  std::mutex mutex_;
+  std::atomic<bool> timing_{false};
+  event_clock* clock_ = nullptr;
+  std::vector<unread_step> unread_;
+  std::size_t most_spans_ = 0;
+  std::size_t begun_ = 0;  // timed steps that have ended; the current one is next in the ring
+  std::size_t read_ = 0;
+  std::uint64_t steps_ = 0;
+  std::thread::id stepping_thread_;
+  step_record record_;
+};
+
+}  // namespace lockstep::detail

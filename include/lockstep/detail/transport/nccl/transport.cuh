@@ -1,0 +1,197 @@
+// The Transport over NCCL. A call returns once its work is on the device's queue; the monitor compares
+// the ranks' calls beside the data path, and a failure aborts the communicator.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/device/cuda/device.cuh"
+#include "lockstep/detail/transport/nccl/calls.hpp"
+#include "lockstep/detail/transport/nccl/calls_in_flight.hpp"
+#include "lockstep/detail/transport/nccl/connection.hpp"
+#include "lockstep/detail/transport/nccl/wide_integers.cuh"
+
+namespace lockstep::detail {
+
+class nccl_transport {
+ public:
+  using device_type = cuda_device;
+  static constexpr bool reduces_slices = false;
+
+  nccl_transport(lockstep::job& job, const cuda::options& options)
+      : monitor_(state_of(job).monitor),
+        rank_(job.rank().value()),
+        size_(job.size()),
+        device_(job, choose_gpu(job, options)) {
+    if (size_ > 1) {
+      staging_ = device_.allocate(staging_bytes);
+      in_flight_.emplace(job, device_.gpu());
+      connection_.emplace(job, options);
+    }
+    announce(job);
+  }
+  nccl_transport(const nccl_transport&) = delete;
+  nccl_transport& operator=(const nccl_transport&) = delete;
+
+  /// Waits for the queue, under the deadline. While an exception unwinds, the peers have yet to hear of
+  /// it and may never make their side of a call, so the wait is short.
+  ~nccl_transport() {
+    const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+    const relaxed_capture_mode relaxed;
+    cudaError_t status = cudaErrorNotReady;
+    poll_until([&] { return !is_pending(status = cudaStreamQuery(device_.queue())) || monitor_.failed(); },
+               unwinding ? std::chrono::milliseconds(250) : std::chrono::nanoseconds::max());
+    if (connection_) connection_->finish(status == cudaSuccess && !(unwinding && connection_->owned()));
+  }
+
+  device_type& device() noexcept { return device_; }
+
+  void barrier(const call& made) {
+    device_.fill(staging_.data(), 0, 1);
+    issue(made, [&](const nccl_calls& nccl) {
+      return nccl.reduce({staging_.data(), 1, dtype::u8}, staging_.data(), reduce_op::max, every_rank);
+    });
+  }
+
+  void all_reduce(const call& made, slice inout) { reduce_to(made, inout, inout.data, every_rank); }
+  void reduce(const call& made, slice inout) { reduce_to(made, inout, inout.data, made.signature.root); }
+
+  void broadcast(const call& made, slice inout) {
+    issue(made, [&](const nccl_calls& nccl) { return nccl.broadcast(inout.data, inout, made.signature.root); });
+  }
+
+  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) {
+    if (needs_widening(made.signature)) {
+      for (int root = 0; root < size_; ++root) reduce_widened(made, parts.part_of(whole, root), mine, root);
+      return;
+    }
+    with_aligned(whole, {mine, parts.count(rank_), whole.type}, [&](const slice& from, void* to) {
+      issue(made, [&](const nccl_calls& nccl) { return nccl.reduce_scatter(from, to, parts, made.signature.op); });
+    });
+  }
+
+  void all_gather(const call& made, const void* mine, slice whole, partition parts) {
+    issue(made, [&](const nccl_calls& nccl) { return nccl.all_gather(mine, whole, parts); });
+  }
+
+  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) {
+    const slice own = sent.part_of(out, rank_);
+    device_.copy(received.part_of(in, rank_).data, own.data, own.bytes());
+    issue(made, [&](const nccl_calls& nccl) { return nccl.exchange(out, sent, in, received); });
+  }
+
+  // In a group even when alone: otherwise some NCCL releases report success before the work is on the stream.
+  void send(const call& made, slice out) {
+    issue(made, [&](const nccl_calls& nccl) {
+      return nccl_calls::grouped(1, [&](int) { return nccl.send(out, made.signature.root); });
+    });
+  }
+
+  void receive(const call& made, slice in) {
+    issue(made, [&](const nccl_calls& nccl) {
+      return nccl_calls::grouped(1, [&](int) { return nccl.receive(in, made.signature.root); });
+    });
+  }
+
+  /// Puts the call logged last under the deadline, for work that reached the queue some other way.
+  void watch_last_call() { in_flight_->add(device_.queue()); }
+
+  void verify() {
+    in_flight_->publish();
+    monitor_.verify_calls();
+  }
+
+ private:
+  static constexpr std::size_t staging_bytes = 8 * 1024 * 1024;
+
+  void announce(lockstep::job& job) const {
+    if (rank_ != 0) return;
+    cudaDeviceProp properties{};
+    check_cuda(cudaGetDeviceProperties(&properties, device_.gpu()), "read the GPU's name");
+    int version = 0;
+    ncclGetVersion(&version);
+    state_of(job).announce(concat(size_, " x ", &properties.name[0]),
+                           concat("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100),
+                           count_visible_gpus(job));
+  }
+
+  template <class Calls>
+  void issue(const call& made, const Calls& calls) {
+    connection_->issue(made, [&](ncclComm_t handle) { return calls(nccl_calls{handle, device_.queue(), rank_}); });
+    watch_last_call();
+  }
+
+  /// NCCL's mean of halves multiplies by 1/N rounded to a half, which is 0.2% too much in bf16 for N = 3.
+  bool needs_widening(const call_signature& signature) const noexcept {
+    const bool mean = signature.op == reduce_op::mean;
+    if (is_floating(signature.type)) return mean && is_half(signature.type) && (size_ & (size_ - 1)) != 0;
+    return mean || size_of(signature.type) == 2;
+  }
+
+  bool receives(int root) const noexcept { return root == every_rank || root == rank_; }
+
+  void reduce_to(const call& made, const slice& from, void* to, int root) {
+    if (needs_widening(made.signature)) return reduce_widened(made, from, to, root);
+    with_aligned(from, {to, receives(root) ? from.count : 0, from.type}, [&](const slice& source, void* target) {
+      issue(made, [&](const nccl_calls& nccl) { return nccl.reduce(source, target, made.signature.op, root); });
+    });
+  }
+
+  /// Reduces in fp32 or int64, a piece at a time through the staging buffer.
+  void reduce_widened(const call& made, const slice& from, void* to, int root) {
+    const bool floating = is_floating(from.type);
+    const bool divides = !floating && made.signature.op == reduce_op::mean;
+    const dtype wide_type = floating ? dtype::f32 : dtype::i64;
+    const std::size_t expansion = wide_integers_per_element(from.type);
+    const std::size_t piece = staging_bytes / size_of(wide_type) / expansion;
+    for (std::size_t offset = 0; offset < from.count; offset += piece) {
+      const slice source = from.part(offset, std::min(piece, from.count - offset));
+      const slice wide{staging_.data(), source.count * expansion, wide_type};
+      floating ? device_.pack(only(source), wide, nullptr, pack_mode::assign)
+               : widen_integers(source, wide.data, device_.queue());
+      issue(made, [&](const nccl_calls& nccl) {
+        return nccl.reduce(wide, wide.data, divides ? reduce_op::sum : made.signature.op, root);
+      });
+      if (!receives(root)) continue;
+      const slice target = slice{to, from.count, from.type}.part(offset, source.count);
+      floating ? device_.unpack(wide, only(target), {})
+               : narrow_integers(wide.data, divides ? size_ : 1, target, device_.queue());
+    }
+  }
+
+  /// NCCL faults on elements that straddle their natural boundaries, so those are reduced in a copy.
+  /// Peers cannot tell, so ranks may differ in this.
+  template <class Reduce>
+  void with_aligned(const slice& from, const slice& to, const Reduce& reduce_into) {
+    const auto addresses = reinterpret_cast<std::uintptr_t>(from.data) | reinterpret_cast<std::uintptr_t>(to.data);
+    if (addresses % size_of(from.type) == 0) return reduce_into(from, to.data);
+    const std::size_t bytes = from.bytes() + to.bytes();
+    if (bytes > staging_.size()) {
+      // A captured graph may still use the old buffer.
+      outgrown_.push_back(std::exchange(staging_, device_.allocate(std::max(bytes, 2 * staging_.size()))));
+    }
+    const slice source{staging_.data(), from.count, from.type};
+    void* const target = to.count == 0 ? source.data : source.at(from.count);
+    device_.copy(source.data, from.data, from.bytes());
+    reduce_into(source, target);
+    device_.copy(to.data, target, to.bytes());
+  }
+
+  detail::monitor& monitor_;
+  int rank_;
+  int size_;
+  int exceptions_at_start_ = std::uncaught_exceptions();
+  cuda_device device_;
+  cuda_memory staging_;
+  std::vector<cuda_memory> outgrown_;
+  std::optional<calls_in_flight> in_flight_;
+  std::optional<nccl_connection> connection_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,204 @@
+// The one memfd that the ranks of a host share: a header, a block for each rank, then their heaps.
+// It has no name, so it cannot outlive the job, and the size of /dev/shm does not bind it.
+#pragma once
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "lockstep/detail/control/call.hpp"
+#include "lockstep/detail/transport/shm/signal.hpp"
+#include "lockstep/job.hpp"
+
+namespace lockstep::detail::shm {
+
+// A multiple of every page size in use.
+inline constexpr std::size_t page_bytes = 64 * 1024;
+
+/// What a rank tells the others in one round.
+struct letter {
+  call_signature signature;
+  double scale;
+  std::uint64_t note;
+  std::uint64_t balance;
+};
+
+/// One cache line, so that it crosses in one transfer.
+struct alignas(128) mailbox {
+  signal_word round;
+  letter mail;
+};
+
+/// The one message that a rank is sending to a single peer.
+struct outgoing_message {
+  alignas(128) signal_word receiver;  // the peer's rank + 1 while the message is on offer
+  call_signature signature;
+  signal_word written;
+  alignas(128) signal_word taken;
+};
+
+struct heap_chunk {
+  std::uint64_t file_offset;
+  std::uint64_t bytes;
+};
+
+inline constexpr std::size_t max_heap_chunks = 128;
+
+struct rank_block {
+  outgoing_message message;
+  alignas(128) std::atomic<std::uint32_t> visiting;  // set while this thread is in its peers' own memory
+  alignas(128) std::array<heap_chunk, max_heap_chunks> chunks;
+};
+
+struct segment_header {
+  std::atomic<std::uint64_t> heap_bytes;
+  alignas(128) std::atomic<std::uint32_t> abandoned;
+};
+
+class mapping {
+ public:
+  mapping() = default;
+  /// Empty on failure, with errno set.
+  mapping(int file, std::uint64_t offset, std::size_t bytes) noexcept {
+    void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
+    if (address != MAP_FAILED) data_ = {static_cast<std::byte*>(address), unmap{bytes}};
+  }
+
+  std::byte* data() const noexcept { return data_.get(); }
+  std::size_t size() const noexcept { return data_ ? data_.get_deleter().bytes : 0; }
+
+ private:
+  struct unmap {
+    std::size_t bytes;
+    void operator()(std::byte* data) const noexcept { ::munmap(data, bytes); }
+  };
+
+  std::unique_ptr<std::byte, unmap> data_;
+};
+
+class segment {
+ public:
+  static constexpr std::size_t outbox_bytes = 64 * 1024;
+  static constexpr std::size_t message_piece_bytes = 64 * 1024;
+
+  /// Collective. Ranks that are threads get the same object, and so the same addresses.
+  static std::shared_ptr<segment> open(job& owner) {
+    job_state& state = state_of(owner);
+    std::shared_ptr<segment> result;
+    if (owner.rank() == 0) result = std::make_shared<segment>(owner, create_file(owner));
+    if (state.ranks_are_threads) return share_between_threads(owner, result);
+    unique_fd file = state.control.share_descriptor(result ? result->file() : -1);
+    return result ? result : std::make_shared<segment>(owner, std::move(file));
+  }
+
+  segment(const job& owner, unique_fd file)
+      : file_(std::move(file)),
+        ranks_(static_cast<std::size_t>(owner.size())),
+        map_(file_.get(), 0, control_bytes(ranks_)) {
+    if (map_.data() == nullptr) fail(owner.rank(), "map");
+  }
+
+  int file() const noexcept { return file_.get(); }
+  std::size_t control_bytes() const noexcept { return map_.size(); }
+  segment_header& header() const noexcept { return *reinterpret_cast<segment_header*>(map_.data()); }
+  rank_block& block(int rank) const noexcept { return *reinterpret_cast<rank_block*>(start_of(rank)); }
+
+  std::byte* outbox(int rank, std::uint32_t round) const noexcept {
+    return start_of(rank) + page_bytes + (round & 1U) * outbox_bytes;
+  }
+  std::byte* message_piece(int rank, std::uint32_t piece) const noexcept {
+    return start_of(rank) + page_bytes + 2 * outbox_bytes + (piece & 1U) * message_piece_bytes;
+  }
+
+  /// A rank has a mailbox and a slot for each other rank. Together they are small enough to stay in its cache.
+  std::size_t slot_bytes() const noexcept { return slot_bytes_; }
+  mailbox& box(int rank, int peer) const noexcept {
+    return reinterpret_cast<mailbox*>(slot(rank, static_cast<int>(ranks_)))[peer];
+  }
+  std::byte* slot(int rank, int peer) const noexcept {
+    return start_of(rank) + fixed_bytes + static_cast<std::size_t>(peer) * slot_bytes_;
+  }
+
+  /// Backs a range of the file with memory now, so that touching it cannot be a bus error. Sets errno.
+  static bool commit(int file, std::uint64_t offset, std::size_t bytes) noexcept {
+    rlimit limit{};
+    if (::getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY && offset + bytes > limit.rlim_cur) {
+      errno = EFBIG;  // the kernel would end the process with SIGXFSZ
+      return false;
+    }
+    while (::fallocate(file, 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
+      if (errno != EINTR) return false;
+    }
+    return true;
+  }
+
+  [[noreturn]] LOCKSTEP_DETAIL_COLD static void fail(global_rank rank, const char* verb) {
+    const int code = errno;
+    throw error(error_kind::system, rank,
+                concat("cannot ", verb, " shared memory: ", std::strerror(code),
+                       code == EFBIG ? "; raise `ulimit -f`, which counts it as a file"
+                                     : "; free some memory, or raise the limits that `ulimit -a` shows"));
+  }
+
+ private:
+  static_assert(sizeof(rank_block) <= page_bytes);
+
+  static constexpr std::size_t fixed_bytes = page_bytes + 2 * outbox_bytes + 2 * message_piece_bytes;
+
+  static std::size_t slot_bytes(std::size_t ranks) noexcept {
+    return round_up<std::size_t>(std::max<std::size_t>(128 * 1024 / ranks, 16 * 1024), 4096);
+  }
+  static std::size_t rank_bytes(std::size_t ranks) noexcept {
+    return round_up(fixed_bytes + ranks * (sizeof(mailbox) + slot_bytes(ranks)), page_bytes);
+  }
+  static std::size_t control_bytes(std::size_t ranks) noexcept { return page_bytes + ranks * rank_bytes(ranks); }
+
+  std::byte* start_of(int rank) const noexcept {
+    return map_.data() + page_bytes + static_cast<std::size_t>(rank) * rank_bytes_;
+  }
+
+  static unique_fd create_file(const job& owner) {
+    unique_fd file(::memfd_create("lockstep", MFD_CLOEXEC));
+    if (file.get() < 0 || !commit(file.get(), 0, control_bytes(static_cast<std::size_t>(owner.size())))) {
+      fail(owner.rank(), "create");
+    }
+    return file;
+  }
+
+  /// Rank 0 offers its pointer through a cell that the others take one reference each from. If the
+  /// job fails meanwhile the cell is left behind, since a peer may still read it.
+  static std::shared_ptr<segment> share_between_threads(job& owner, const std::shared_ptr<segment>& mine) {
+    struct offer {
+      std::shared_ptr<segment> shared;
+      std::atomic<int> takers;
+    };
+    offer* cell = nullptr;
+    if (mine) {
+      cell = new offer{mine, {0}};
+      cell->takers.store(owner.size());
+    }
+    const auto address = reinterpret_cast<std::uintptr_t>(cell);
+    const std::string sent =
+        state_of(owner).control.broadcast({reinterpret_cast<const char*>(&address), sizeof address});
+    cell = load_unaligned<offer*>(sent.data());
+    cell->takers.load();
+    std::shared_ptr<segment> result = cell->shared;
+    if (cell->takers.fetch_sub(1) == 1) delete cell;
+    return result;
+  }
+
+  unique_fd file_;
+  std::size_t ranks_;
+  std::size_t slot_bytes_ = slot_bytes(ranks_);
+  std::size_t rank_bytes_ = rank_bytes(ranks_);
+  mapping map_;
+};
+
+}  // namespace lockstep::detail::shm

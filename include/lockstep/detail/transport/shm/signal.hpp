@@ -1,0 +1,97 @@
+// A word in shared memory that one rank changes and others wait on: briefly spinning, then asleep.
+#pragma once
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <climits>
+#include <cstdint>
+#include <ctime>
+
+#include "lockstep/job.hpp"
+
+namespace lockstep::detail::shm {
+
+/// All-zero bytes are a valid one.
+struct signal_word {
+  std::atomic<std::uint32_t> value;
+  std::atomic<std::uint32_t> sleepers;
+
+  void post(std::uint32_t next) noexcept {
+    value.store(next);
+    wake();
+  }
+
+  void wake() noexcept {
+    if (sleepers.load() != 0) ::syscall(SYS_futex, &value, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+
+  /// May return early. The limit bounds how long a failure of the job can go unseen.
+  void sleep_while(std::uint32_t seen) noexcept {
+    const timespec limit{0, 50'000'000};
+    sleepers.fetch_add(1);
+    if (value.load() == seen) ::syscall(SYS_futex, &value, FUTEX_WAIT, seen, &limit, nullptr, 0);
+    sleepers.fetch_sub(1);
+  }
+};
+
+static_assert(std::atomic<std::uint32_t>::is_always_lock_free && std::atomic<std::uint64_t>::is_always_lock_free,
+              "atomics in shared memory must not hide a lock");
+
+class waiter {
+ public:
+  explicit waiter(job_state& state) noexcept : monitor_(state.monitor), spins_(!state.oversubscribed) {}
+
+  /// Returns once `done(word.value)` holds. Throws if the job fails first; the monitor keeps the deadline.
+  template <class Done>
+  void until(signal_word& word, const Done& done) const {
+    const auto is_done = [&] { return done(word.value.load(std::memory_order_acquire)); };
+    if (is_done()) return;
+    if (spins_) {
+      // Waking a sleeper costs tens of microseconds, so spin through the usual skew between ranks.
+      // Yielding now and then lets a rank that shares this core after all get its turn.
+      std::chrono::steady_clock::time_point give_up{};
+      for (unsigned round = 0;; ++round) {
+        for (int spin = 0; spin < 512; ++spin) {
+          relax();
+          if (is_done()) return;
+        }
+        const auto now = std::chrono::steady_clock::now();
+        if (round == 0) give_up = now + std::chrono::milliseconds(2);
+        if (now > give_up) break;
+        ::sched_yield();
+      }
+    } else {
+      for (int turn = 0; turn < 4; ++turn) {
+        ::sched_yield();
+        if (is_done()) return;
+      }
+    }
+    while (true) {
+      // In this order, a peer that finished this call and failed afterwards does not fail the call.
+      const bool failed = monitor_.failed();
+      const std::uint32_t seen = word.value.load(std::memory_order_acquire);
+      if (done(seen)) return;
+      if (failed) monitor_.throw_if_failed();
+      word.sleep_while(seen);
+    }
+  }
+
+ private:
+  static void relax() noexcept {
+#if defined(__x86_64__)
+    __asm__ __volatile__("pause");
+#elif defined(__aarch64__)
+    __asm__ __volatile__("yield");
+#endif
+  }
+
+  monitor& monitor_;
+  bool spins_;
+};
+
+}  // namespace lockstep::detail::shm
