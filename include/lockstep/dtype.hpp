@@ -1,4 +1,4 @@
-// Element types, known at run time.
+// Element types, and the reductions over them. Everything here is local.
 #pragma once
 
 #include <cstddef>
@@ -6,11 +6,33 @@
 #include <type_traits>
 
 #include "lockstep/detail/base/attributes.hpp"
+#include "lockstep/detail/base/bits.hpp"
 #include "lockstep/detail/base/half.hpp"
 
 namespace lockstep {
 
 enum class dtype : std::uint8_t { f64, f32, f16, bf16, i8, u8, i16, u16, i32, u32, i64, u64 };
+
+/// The mean of integers is their sum divided by the world size, rounded towards zero. Integer sums wrap.
+enum class reduce_op : std::uint8_t { sum, mean, min, max };
+
+/// IEEE binary16. Conversions are explicit and round to nearest even.
+struct float16 {
+  std::uint16_t bits;
+
+  float16() = default;
+  explicit float16(float value) noexcept : bits(detail::narrow_to_f16(detail::bit_cast<std::uint32_t>(value))) {}
+  explicit operator float() const noexcept { return detail::bit_cast<float>(detail::widen_f16(bits)); }
+};
+
+/// The upper half of an IEEE binary32. Conversions are explicit and round to nearest even.
+struct bfloat16 {
+  std::uint16_t bits;
+
+  bfloat16() = default;
+  explicit bfloat16(float value) noexcept : bits(detail::narrow_to_bf16(detail::bit_cast<std::uint32_t>(value))) {}
+  explicit operator float() const noexcept { return detail::bit_cast<float>(std::uint32_t{bits} << 16U); }
+};
 
 /// The bytes of one element.
 LOCKSTEP_DETAIL_HOST_DEVICE constexpr std::size_t size_of(dtype type) noexcept {
@@ -98,45 +120,6 @@ constexpr dtype dtype_of() noexcept {
     return type;
   } else {
     return dtype::u8;
-  }
-}
-
-LOCKSTEP_DETAIL_HOST_DEVICE constexpr bool is_floating(dtype type) noexcept { return type <= dtype::bf16; }
-LOCKSTEP_DETAIL_HOST_DEVICE constexpr bool is_half(dtype type) noexcept {
-  return type == dtype::f16 || type == dtype::bf16;
-}
-
-/// The type in which elements are scaled and summed.
-constexpr dtype arithmetic_type(dtype type) noexcept { return is_half(type) ? dtype::f32 : type; }
-
-template <class T>
-struct type_tag {
-  using type = T;
-};
-
-/// Calls `visitor(type_tag<T>{})` for a floating dtype.
-template <class Visitor>
-decltype(auto) visit_floating(dtype type, const Visitor& visitor) {
-  switch (type) {
-    case dtype::f64: return visitor(type_tag<double>{});
-    case dtype::f16: return visitor(type_tag<float16>{});
-    case dtype::bf16: return visitor(type_tag<bfloat16>{});
-    default: return visitor(type_tag<float>{});
-  }
-}
-
-/// Calls `visitor(type_tag<T>{})` for an integer dtype.
-template <class Visitor>
-decltype(auto) visit_integer(dtype type, const Visitor& visitor) {
-  switch (type) {
-    case dtype::i8: return visitor(type_tag<std::int8_t>{});
-    case dtype::u8: return visitor(type_tag<std::uint8_t>{});
-    case dtype::i16: return visitor(type_tag<std::int16_t>{});
-    case dtype::u16: return visitor(type_tag<std::uint16_t>{});
-    case dtype::i32: return visitor(type_tag<std::int32_t>{});
-    case dtype::u32: return visitor(type_tag<std::uint32_t>{});
-    case dtype::i64: return visitor(type_tag<std::int64_t>{});
-    default: return visitor(type_tag<std::uint64_t>{});
   }
 }
 

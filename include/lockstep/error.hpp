@@ -7,8 +7,8 @@
 #include <string>
 
 #include "lockstep/detail/base/attributes.hpp"
-#include "lockstep/detail/base/rank.hpp"
 #include "lockstep/detail/base/text.hpp"
+#include "lockstep/rank.hpp"
 
 namespace lockstep {
 
@@ -31,7 +31,7 @@ class LOCKSTEP_DETAIL_EXPORT error : public std::runtime_error {
 
   error_kind kind() const noexcept { return kind_; }
 
-  /// The rank at fault, which need not be the one that throws.
+  /// The rank at fault, which need not be the one that throws. It is a rank of the job, also in a group.
   std::optional<global_rank> rank() const noexcept { return rank_; }
 
  private:

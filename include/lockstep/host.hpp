@@ -7,19 +7,36 @@
 #include <type_traits>
 
 #include "lockstep/communicator.hpp"
-#include "lockstep/detail/transport/shm/transport.hpp"
+
+namespace lockstep::detail {
+
+class host_device;
+
+namespace shm {
+class heap;
+/// Null where any memory is reduced in place.
+std::shared_ptr<heap> heap_of(any_comm& comm) noexcept;
+void* allocate_in(heap& memory, std::size_t bytes);
+void deallocate_in(heap& memory, void* data, std::size_t bytes) noexcept;
+}  // namespace shm
+
+}  // namespace lockstep::detail
 
 namespace lockstep::host {
 
 /// Only a template argument, as in `data_parallel<transport>`.
-using transport = detail::shm_transport;
+struct transport {
+  using device_type = detail::host_device;
+  using stream_type = detail::no_stream;
+};
+
 using communicator = lockstep::communicator<transport>;
 
-/// Every rank must call it, and it blocks until all have. Throws if the job spans hosts.
-inline communicator connect(job& job) { return communicator(job); }
+/// Every rank of the job must call it, and it blocks until all have. Throws a launch error if the job spans hosts.
+communicator connect(job& job);
 
-/// A standard allocator whose memory the other ranks can reach, so that gradients in it are reduced
-/// where they lie, in one pass. Allocating is local and thread-safe, and aligns to 128 bytes. The
+/// A standard allocator whose memory the other ranks of one communicator can reach, so that its collectives reduce
+/// gradients where they lie, in one pass. Allocating is local and thread-safe, and aligns to 128 bytes. The
 /// memory may outlive the communicator. A child made by `fork` shares it rather than copying it.
 template <class T>
 class allocator {
@@ -32,8 +49,7 @@ class allocator {
   allocator() = default;
   template <class Transport>
   allocator(const lockstep::communicator<Transport>& world) {
-    if constexpr (std::is_same_v<Transport, detail::shm_transport>)
-      heap_ = detail::channel_of(world).transport().heap();
+    if constexpr (std::is_same_v<Transport, transport>) heap_ = detail::shm::heap_of(*detail::access::state(world));
   }
   template <class U>
   allocator(const allocator<U>& other) noexcept : heap_(other.heap_) {}
@@ -45,11 +61,12 @@ class allocator {
   T* allocate(std::size_t count) {
     static_assert(alignof(T) <= 128, "lockstep::host::allocator aligns to 128 bytes at most");
     if (count > SIZE_MAX / sizeof(T)) throw std::bad_array_new_length();
-    return static_cast<T*>(heap_ ? heap_->allocate(count * sizeof(T)) : ::operator new(count * sizeof(T), alignment));
+    return static_cast<T*>(heap_ ? detail::shm::allocate_in(*heap_, count * sizeof(T))
+                                 : ::operator new(count * sizeof(T), alignment));
   }
 
   void deallocate(T* data, std::size_t count) noexcept {
-    heap_ ? heap_->deallocate(data, count * sizeof(T)) : ::operator delete(data, alignment);
+    heap_ ? detail::shm::deallocate_in(*heap_, data, count * sizeof(T)) : ::operator delete(data, alignment);
   }
 
   template <class U>
@@ -71,3 +88,7 @@ class allocator {
 };
 
 }  // namespace lockstep::host
+
+#ifndef LOCKSTEP_SEPARATE_COMPILATION
+#include "lockstep/detail/api/host.ipp"
+#endif

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 #include <utility>
 #include <vector>
 
@@ -37,13 +36,12 @@ class mean_metric {
   template <class Transport>
   mean_metric merged(const communicator<Transport>& world, detail::call_site site = detail::call_site::here()) const {
     mean_metric all = *this;
-    auto& link = detail::channel_of(world);
-    if (link.size() == 1) return all;
-    const tensor_view words = host_view(all.totals_.data(), sizeof totals_ / sizeof(std::int64_t), dtype::i64);
-    detail::run_bridged(world, link.stream(), words, words, [&](detail::slice data, detail::slice) {
-      link.all_reduce({detail::purpose::metrics, site}, data, reduce_op::sum);
-    });
-    link.check();
+    if (world.size() == 1) return all;
+    detail::call_options<typename Transport::stream_type> call(site.file, site.line);
+    call.reason = detail::purpose::metrics;
+    world.all_reduce(host_view(all.totals_.data(), sizeof totals_ / sizeof(std::int64_t), dtype::i64), reduce_op::sum,
+                     call);
+    world.check(site);
     return all;
   }
 
@@ -59,23 +57,24 @@ class mean_metric {
 
 /// Every rank's predictions, on every rank, by rising sample index and with each index once (that of
 /// the lowest rank, where padding repeated it). `values` holds the same number of elements for each
-/// of `indices`. Every rank must call it, and it blocks.
+/// of `indices`. Every rank must call it; it blocks, and all throw if the numbers differ.
 template <class Transport, class Index, class T>
 std::vector<T> gather_in_order(const communicator<Transport>& world, const std::vector<Index>& indices,
                                const std::vector<T>& values, detail::call_site site = detail::call_site::here()) {
   const detail::call_options<typename communicator<Transport>::stream_type> call(site.file, site.line);
-  using extent = std::array<std::size_t, 2>;
-  const std::vector<extent> extents = world.all_gather_value(extent{indices.size(), values.size()}, call);
-  world.check();
+  using extent = std::array<std::size_t, 3>;
+  const std::vector<extent> extents = world.all_gather_value(
+      extent{static_cast<std::size_t>(world.job().rank().value()), indices.size(), values.size()}, call);
+  world.check(site);
 
   std::size_t width = 0;
   std::size_t samples = 0;
   std::vector<std::size_t> index_counts;
   std::vector<std::size_t> value_counts;
-  for (const auto& [rank_samples, rank_values] : extents) {
+  for (const auto& [job_rank, rank_samples, rank_values] : extents) {
     if (samples == 0 && rank_samples != 0) width = rank_values / rank_samples;
     if (rank_values != rank_samples * width) {
-      throw error(error_kind::usage, global_rank(static_cast<int>(index_counts.size())),
+      throw error(error_kind::usage, global_rank(static_cast<int>(job_rank)),
                   detail::concat("gather_in_order got ", rank_values, " values for ", rank_samples,
                                  " indices; give the same number for each index, on every rank"));
     }
@@ -87,7 +86,7 @@ std::vector<T> gather_in_order(const communicator<Transport>& world, const std::
   std::vector<T> all_values(samples * width);
   world.all_gather(indices, all_indices, index_counts, call);
   world.all_gather(values, all_values, value_counts, call);
-  world.check();
+  world.check(site);
 
   std::vector<std::pair<Index, std::size_t>> order(samples);
   for (std::size_t place = 0; place < samples; ++place) order[place] = {all_indices[place], place};

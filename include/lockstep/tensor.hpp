@@ -1,4 +1,4 @@
-// What the library knows of a user's tensor. A view owns nothing.
+// Your tensors as the library sees them: views, and the traits that make a view of your own type. All of it is local.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,8 @@
 #include <iterator>
 #include <string>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "lockstep/dtype.hpp"
 #include "lockstep/error.hpp"
@@ -17,7 +19,7 @@ namespace lockstep {
 
 enum class memory_kind : std::uint8_t { host, cuda };
 
-/// A dense run of elements, at any alignment. Make one with `host_view` or `device_view`.
+/// A dense run of elements, at any alignment. It owns nothing. Make one with `host_view` or `device_view`.
 class tensor_view {
  public:
   static constexpr std::size_t max_dimensions = 8;
@@ -194,30 +196,100 @@ tensor_view device_view(T* data, std::size_t size) noexcept {
   return device_view(data, size, detail::dtype_of<T>());
 }
 
+/// Specialise this once for each tensor type:
+///
+///     template <> struct lockstep::tensor_traits<my_tensor> {
+///       static auto view(my_tensor& t) { return lockstep::host_view(t.data(), t.size()); }
+///     };
+///
+/// That serves const tensors too, as read-only views; `view` must not change the tensor. An optional
+/// `static void create(my_tensor& gradient, const tensor_view& value)` allocates a gradient that is
+/// null on this rank when another rank used it.
+template <class T, class Enable = void>
+struct tensor_traits {};
+
+template <>
+struct tensor_traits<tensor_view> {
+  static tensor_view view(const tensor_view& tensor) noexcept { return tensor; }
+};
+
+template <class T, class Allocator>
+struct tensor_traits<std::vector<T, Allocator>, std::enable_if_t<detail::has_dtype<T>>> {
+  static tensor_view view(std::vector<T, Allocator>& tensor) noexcept {
+    return host_view(tensor.data(), tensor.size());
+  }
+  static void create(std::vector<T, Allocator>& gradient, const tensor_view& value) { gradient.resize(value.size()); }
+};
+
+template <class T, std::size_t Size>
+struct tensor_traits<std::array<T, Size>, std::enable_if_t<detail::has_dtype<T>>> {
+  static tensor_view view(std::array<T, Size>& tensor) noexcept { return host_view(tensor.data(), Size); }
+};
+
+// NOLINTBEGIN(*-avoid-c-arrays)
+template <class T, std::size_t Size>
+struct tensor_traits<T[Size], std::enable_if_t<detail::has_dtype<T>>> {
+  static tensor_view view(T (&tensor)[Size]) noexcept { return host_view(&tensor[0], Size); }
+};
+// NOLINTEND(*-avoid-c-arrays)
+
 namespace detail {
 
-inline bool is_row_major(const tensor_view& view) noexcept {
-  std::size_t expected = 1;
-  for (std::size_t i = view.dimensions(); i-- > 0; expected *= view.extent(i)) {
-    if (view.extent(i) > 1 && view.stride(i) != expected) return false;
-  }
-  return true;
-}
+template <class T>
+using plain_t = std::remove_cv_t<std::remove_reference_t<T>>;
 
-/// "fp32 [512, 784]", with the strides where they are not row-major.
-inline std::string describe(const tensor_view& view) {
-  std::string extents;
-  std::string strides;
-  for (std::size_t i = 0; i < view.dimensions(); ++i) {
-    extents += concat(i == 0 ? "" : ", ", view.extent(i));
-    strides += concat(i == 0 ? "" : ", ", view.stride(i));
-  }
-  return concat(name_of(view.type()), " [", extents, "]", is_row_major(view) ? "" : " with strides [" + strides + "]");
-}
+template <class T>
+using view_result_t = decltype(tensor_traits<T>::view(std::declval<T&>()));
 
-constexpr const char* describe(memory_kind memory) noexcept {
-  return memory == memory_kind::host ? "host memory" : "GPU memory";
+template <class T, class = void>
+inline constexpr bool is_tensor = false;
+template <class T>
+inline constexpr bool is_tensor<T, std::void_t<view_result_t<T>>> = true;
+
+template <class T, class = void>
+inline constexpr bool can_create = false;
+template <class T>
+inline constexpr bool
+    can_create<T, std::void_t<decltype(tensor_traits<T>::create(std::declval<T&>(), tensor_view{}))>> = true;
+
+/// Views a tensor through its traits. A const tensor gives a read-only view; a `tensor_view` is
+/// like a pointer, and stays as it is.
+template <class Tensor>
+tensor_view view_of(Tensor& tensor) {
+  using plain = std::remove_cv_t<Tensor>;
+  static_assert(
+      !std::is_pointer_v<plain>,
+      "a pointer has no size: pass lockstep::host_view(pointer, size) or lockstep::device_view(pointer, size)");
+  static_assert(is_tensor<plain> || std::is_pointer_v<plain>,
+                "lockstep does not know this tensor type: specialise lockstep::tensor_traits<T> with "
+                "`static auto view(T& t) { return lockstep::host_view(t.data(), t.size()); }`");
+  if constexpr (is_tensor<plain>) {
+    constexpr bool gives_view = std::is_convertible_v<view_result_t<plain>, tensor_view>;
+    static_assert(
+        gives_view,
+        "lockstep::tensor_traits<T>::view must return lockstep::host_view(...) or lockstep::device_view(...)");
+    if constexpr (gives_view) {
+      const tensor_view view = tensor_traits<plain>::view(const_cast<plain&>(tensor));
+      return std::is_const_v<Tensor> && !std::is_same_v<plain, tensor_view> ? view.as_read_only() : view;
+    } else {
+      return {};
+    }
+  } else {
+    return {};
+  }
 }
 
 }  // namespace detail
+
+/// A borrowed tensor, and its name in a file. Write it as `{"w", tensor}`.
+struct named_view {
+  /// `tensor` is anything with `tensor_traits`, and must outlive this.
+  template <class Tensor>
+  named_view(std::string tensor_name, Tensor& tensor) : name(std::move(tensor_name)), view(detail::view_of(tensor)) {}
+  named_view(std::string tensor_name, const tensor_view& tensor) : name(std::move(tensor_name)), view(tensor) {}
+
+  std::string name;
+  tensor_view view;
+};
+
 }  // namespace lockstep

@@ -1,5 +1,5 @@
 // Compiles as it stands. Each macro makes one mistake, for which meson.build gives the message that a user must see.
-#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/tensor.hpp"
 
 struct my_half {
   std::uint16_t bits;

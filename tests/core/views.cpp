@@ -3,7 +3,7 @@
 #include <type_traits>
 
 #include "lockstep/detail/base/slice.hpp"
-#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace {
 struct own_tensor {

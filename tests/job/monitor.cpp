@@ -128,7 +128,7 @@ TEST_CASE("a control exchange has a deadline") {
 }
 
 TEST_CASE("a job that an exception destroys tells the others") {
-  voice mute;
+  notifier mute;
   mute.silent = true;
   auto jobs = make_thread_jobs(2, {}, mute);
   try {

@@ -30,7 +30,7 @@ inline void feed_environment(std::string_view bytes) {
 inline void feed_hello(std::string_view bytes) {
   const rank_hello hello = decode_hello(bytes);
   expect(decode_hello(encode_hello(hello)).cpus == hello.cpus);
-  expect(assign_seats({hello}, 0).front().cores >= 1);
+  expect(assign_ranks({hello}, 0).front().cores >= 1);
 }
 
 /// All that a rank says to a coordinator, which must come to an end whatever it is.
@@ -41,7 +41,7 @@ inline void feed_coordinator(std::string_view bytes) {
     write_fully(ends.second.get(), said);
     links.emplace_back(std::move(ends.first), 16384);
   }
-  voice mute;
+  notifier mute;
   mute.silent = true;
   coordinator(std::move(links), 600, mute).serve();
 }

@@ -102,14 +102,15 @@ TEST_CASE("shares are disjoint, and keep hyperthreads and nodes together where t
 
 TEST_CASE("under another launcher, a rank's budget is its share of what it may use") {
   const std::vector<int> all{0, 1, 2, 3, 4, 5};
-  const auto seats = assign_seats({rank_on(1, all), rank_on(2, {0, 1}), rank_on(1, all), rank_on(2, {2}),
-                                   rank_on(1, all), rank_on(3, {0}), rank_on(3, {0}), rank_on(4, all, 4)},
-                                  0);
+  const auto assignments = assign_ranks({rank_on(1, all), rank_on(2, {0, 1}), rank_on(1, all), rank_on(2, {2}),
+                                         rank_on(1, all), rank_on(3, {0}), rank_on(3, {0}), rank_on(4, all, 4)},
+                                        0);
   std::string summary;
-  for (const rank_seat& seat : seats) summary += concat(seat.local_rank, "/", seat.local_size, ":", seat.cores, " ");
+  for (const rank_assignment& assignment : assignments)
+    summary += concat(assignment.local_rank, "/", assignment.local_size, ":", assignment.cores, " ");
   CHECK(summary == "0/3:2 0/2:2 1/3:2 1/2:1 2/3:2 0/2:0 1/2:0 0/1:4 ");
-  CHECK(seats[3].hosts == 4);
-  CHECK(seats[3].speaker == 1);
+  CHECK(assignments[3].hosts == 4);
+  CHECK(assignments[3].printing_rank == 1);
 }
 
 }  // namespace lockstep::detail

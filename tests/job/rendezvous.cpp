@@ -125,7 +125,7 @@ TEST_CASE("of two processes with one RANK, the second is turned away") {
   const std::size_t loser = ready(twins[0]) ? 0 : 1;
   CHECK(test::contains(test::message_of([&] { twins[loser].get(); }), "already has RANK 1"));
   const meeting last = start(2).get();
-  CHECK(last.seat.nonce == twins[1 - loser].get().seat.nonce);
+  CHECK(last.assignment.nonce == twins[1 - loser].get().assignment.nonce);
   CHECK(first.get().links.size() == 2);
 }
 

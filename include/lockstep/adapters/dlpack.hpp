@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "lockstep/detail/base/span.hpp"
-#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace lockstep {
 namespace detail {

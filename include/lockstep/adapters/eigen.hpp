@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "lockstep/detail/base/tensor_traits.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace lockstep {
 

@@ -18,7 +18,7 @@
 #include <vector>
 
 #include "lockstep/data_parallel.hpp"
-#include "lockstep/detail/rows/replicated_rows.hpp"
+#include "lockstep/sparse.hpp"
 
 namespace lockstep {
 namespace detail {

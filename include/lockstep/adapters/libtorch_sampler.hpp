@@ -74,7 +74,7 @@ class sampler final : public torch::data::samplers::Sampler<> {
     started_ = false;
   }
 
-  detail::seat place_;
+  detail::sampler_rank place_;
   batch_sampler batches_;
   std::size_t global_batch_;
   bool keeps_short_batch_;

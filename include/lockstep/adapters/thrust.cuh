@@ -6,8 +6,8 @@
 
 #include <type_traits>
 
-#include "lockstep/detail/base/tensor_traits.hpp"
 #include "lockstep/detail/device/cuda/dtypes.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace lockstep {
 namespace detail {

@@ -2,24 +2,34 @@
 #pragma once
 
 #include "lockstep/communicator.hpp"
+#include "lockstep/cuda/options.hpp"
+#include "lockstep/detail/api/communicator.ipp"
 #include "lockstep/detail/transport/nccl/transport.cuh"
 
 namespace lockstep::cuda {
 
 /// Only a template argument, as in `data_parallel<transport>`.
-using transport = detail::nccl_transport;
+struct transport {
+  using device_type = detail::cuda_device;
+  using stream_type = cudaStream_t;
+};
+
 using communicator = lockstep::communicator<transport>;
 
 /// Connects the job's ranks over NCCL, a GPU each, and makes this rank's GPU the thread's current one.
-/// Every rank must call it, and it blocks until all have. A world of one does not start NCCL.
-/// The last copy's destructor waits for queued collectives; destroy graphs that captured any before it.
+/// Every rank of the job must call it, and it blocks until all have. Throws if this rank has no GPU. A job of one does
+/// not start NCCL. The last copy's destructor waits for queued collectives; destroy graphs that captured any before it.
+///
+/// A GPU runs the calls of all its communicators in the order in which they were made. Ranks that share two
+/// communicators must therefore make their calls in the same order, also from different threads.
 inline communicator connect(job& ranks, const options& settings = {}) {
-  communicator world(ranks, settings);
+  communicator world = detail::connect_job<transport>(
+      ranks, [&](detail::group& members) { return std::make_unique<detail::nccl_transport>(members, settings); });
   world.set_stream(settings.stream);
   return world;
 }
 
-/// The number of this rank's GPU, as `cudaSetDevice` takes it.
-inline int device_of(const communicator& world) noexcept { return detail::channel_of(world).device().gpu(); }
+/// The number of this rank's GPU, as `cudaSetDevice` takes it. Local.
+inline int device_of(const communicator& world) noexcept { return detail::comm_of(world).device().gpu(); }
 
 }  // namespace lockstep::cuda

@@ -13,6 +13,7 @@
 
 #include "lockstep/communicator.hpp"
 #include "lockstep/data/loader.hpp"
+#include "lockstep/detail/api/communicator.ipp"
 #include "lockstep/detail/device/cuda/memory.hpp"
 #include "lockstep/detail/device/cuda/poll.hpp"
 
@@ -26,8 +27,9 @@ struct uploaded_batch {
   std::vector<tensor_view> tensors;
 };
 
-///     lockstep::cuda::loader on_gpu(world, host_loader, [](auto& data) { return std::tie(data.pixels, data.labels);
-///     }); for (auto& [batch, data, tensors] : on_gpu) ...
+///     const auto choose = [](auto& data) { return std::tie(data.pixels, data.labels); };
+///     lockstep::cuda::loader on_gpu(world, host_loader, choose);
+///     for (auto& [batch, data, tensors] : on_gpu) ...
 ///
 /// `choose(data)` gives a tuple or an array of host tensors. Their copies may be used by work queued on the
 /// communicator's stream, as it is when the loader is made, until the next batch is asked for.
@@ -41,7 +43,7 @@ class loader {
 
   loader(const lockstep::communicator<Transport>& world, Source& source, Choose choose)
       : world_(world), source_(source), choose_(std::move(choose)), consumer_(world.stream()) {
-    detail::make_current(link().device().gpu());
+    detail::make_current(comm().device().gpu());
     side_ = detail::make_urgent_stream();
     for (slot& each : slots_) {
       each.copied = detail::make_cuda_event();
@@ -56,15 +58,15 @@ class loader {
   ~loader() {
     if (in_use_ != nullptr) cudaEventRecord(in_use_->released.get(), consumer_);
     for (const slot& each : slots_) {
-      cudaStreamWaitEvent(link().device().queue(), each.copied.get(), 0);
-      cudaStreamWaitEvent(link().device().queue(), each.released.get(), 0);
+      cudaStreamWaitEvent(comm().device().queue(), each.copied.get(), 0);
+      cudaStreamWaitEvent(comm().device().queue(), each.released.get(), 0);
     }
   }
 
   /// Gives the next batch, or null at the end. It blocks until the batch after it is loaded on the host, and keeps
   /// the host within two batches of the copies. Exceptions arrive in their batch's turn.
   value_type* next() {
-    if (link().device().capturing(consumer_)) link().refuse("a graph cannot capture a loader; get the batch first");
+    if (comm().device().capturing(consumer_)) comm().refuse("a graph cannot capture a loader; get the batch first");
     if (in_use_ == nullptr) {
       stage(slots_[0]);
     } else {
@@ -94,11 +96,11 @@ class loader {
     std::exception_ptr failure;
   };
 
-  detail::channel<Transport>& link() const noexcept { return detail::channel_of(world_); }
+  detail::device_comm<typename Transport::device_type>& comm() const noexcept { return detail::comm_of(world_); }
 
   void await(cudaEvent_t event) const {
-    detail::poll_until([&] { return link().monitor().failed() || detail::is_complete(cudaEventQuery(event)); });
-    link().monitor().throw_if_failed();
+    detail::poll_until([&] { return comm().monitor().failed() || detail::is_complete(cudaEventQuery(event)); });
+    comm().monitor().throw_if_failed();
   }
 
   void stage(slot& target) noexcept {
@@ -120,15 +122,15 @@ class loader {
     std::size_t bytes = 0;
     for (const tensor_view& view : target.item->tensors) {
       if (view.memory() != memory_kind::host || (view.data() == nullptr && view.size() != 0)) {
-        link().refuse("a loader can copy only tensors that are in host memory; choose those");
+        comm().refuse("a loader can copy only tensors that are in host memory; choose those");
       }
       bytes += detail::round_up(view.size_bytes(), alignment);
     }
     await(target.copied.get());
     if (target.pinned.size() < bytes) {
       await(target.released.get());
-      target.on_gpu = link().device().allocate(bytes + bytes / 4);
-      target.pinned = link().device().allocate_host(bytes + bytes / 4);
+      target.on_gpu = comm().device().allocate(bytes + bytes / 4);
+      target.pinned = comm().device().allocate_host(bytes + bytes / 4);
     }
     std::size_t offset = 0;
     for (tensor_view& view : target.item->tensors) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <iterator>
 
+#include "lockstep/data/batch_sampler.hpp"
 #include "lockstep/detail/data/length_groups.hpp"
 
 namespace lockstep {
@@ -21,7 +22,7 @@ class length_grouped_sampler {
   template <class World, class Lengths>
   length_grouped_sampler(const World& world, const Lengths& lengths, std::size_t global_batch,
                          const sampler_options& options = {}, std::size_t batches_per_group = 50)
-      : plan_{detail::seat(world), detail::copy_lengths(detail::seat(world), lengths), options} {
+      : plan_{detail::sampler_rank(world), detail::copy_lengths(detail::sampler_rank(world), lengths), options} {
     if (batches_per_group == 0) plan_.place.refuse("batches_per_group is 0; it must be at least 1");
     steps_ = detail::batch_schedule(plan_.place, plan_.lengths->size(), global_batch, options).steps();
     plan_.samples = std::min<std::uint64_t>(plan_.lengths->size(), steps_ * global_batch);
@@ -58,8 +59,9 @@ class token_budget_sampler {
   template <class World, class Lengths>
   token_budget_sampler(const World& world, const Lengths& lengths, std::uint64_t global_tokens,
                        const token_budget_options& options = {})
-      : plan_{
-            detail::seat(world), detail::copy_lengths(detail::seat(world), lengths), {options.seed, options.shuffle}} {
+      : plan_{detail::sampler_rank(world),
+              detail::copy_lengths(detail::sampler_rank(world), lengths),
+              {options.seed, options.shuffle}} {
     if (options.group_samples == 0) plan_.place.refuse("group_samples is 0; it must be at least 1");
     plan_.samples = plan_.lengths->size();
     plan_.group_samples = options.group_samples;

@@ -15,8 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/data/batch.hpp"
 #include "lockstep/detail/base/data_waits.hpp"
+#include "lockstep/detail/data/loading.hpp"
 
 namespace lockstep {
 
@@ -34,43 +34,6 @@ struct loaded_batch {
   Batch batch;
   Data data;
 };
-
-namespace detail {
-
-struct end_of_batches {};
-
-/// Walks anything whose `next()` gives a pointer, and null at the end.
-template <class Source>
-class pulling_iterator {
- public:
-  explicit pulling_iterator(Source& source) : source_(&source), item_(source.next()) {}
-  auto& operator*() const noexcept { return *item_; }
-  auto* operator->() const noexcept { return item_; }
-  pulling_iterator& operator++() {
-    item_ = source_->next();
-    return *this;
-  }
-  bool operator==(end_of_batches /*end*/) const noexcept { return item_ == nullptr; }
-  bool operator!=(end_of_batches /*end*/) const noexcept { return item_ != nullptr; }
-
- private:
-  Source* source_;
-  typename Source::value_type* item_;
-};
-
-/// Call it while handling an exception, which it nests in an error that says where it came from.
-[[noreturn]] inline void rethrow_as_data_error(const seat& place, const std::string& context) {
-  std::string cause = "an exception that is no std::exception";
-  try {
-    throw;
-  } catch (const std::exception& failure) {
-    cause = failure.what();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): it keeps the default text, and is nested below
-  }
-  std::throw_with_nested(error(error_kind::data, global_rank(static_cast<int>(place.rank())), context + ": " + cause));
-}
-
-}  // namespace detail
 
 /// One pass over a sampler's epoch:
 ///
@@ -100,8 +63,8 @@ class loader {
         unclaimed_(std::as_const(batches_).begin()),
         fetch_(std::move(fetch)),
         collate_(std::move(collate)) {
-    using detail::span_listener_of;
-    listener_ = span_listener_of(job);
+    using detail::data_wait_listener_of;
+    listener_ = data_wait_listener_of(job);
     constexpr std::size_t limit = 4096;
     const std::size_t workers = options.workers.value_or(std::clamp<int>(job.threads() - 1, 0, 8));
     const std::size_t depth = options.depth.value_or(std::clamp<std::size_t>(2 * workers, 1, limit));
@@ -214,8 +177,8 @@ class loader {
     for (std::thread& worker : workers_) worker.join();
   }
 
-  detail::seat place_;
-  detail::span_listener* listener_ = nullptr;
+  detail::sampler_rank place_;
+  detail::data_wait_listener* listener_ = nullptr;
   Batches batches_;
   batch_iterator unclaimed_;
   Fetch fetch_;

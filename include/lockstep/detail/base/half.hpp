@@ -1,12 +1,9 @@
-// Storage types for 16-bit floats, for programs that have none of their own.
+// Conversions between the bits of 32-bit and 16-bit floats.
 #pragma once
 
 #include <cstdint>
 
-#include "lockstep/detail/base/bits.hpp"
-
-namespace lockstep {
-namespace detail {
+namespace lockstep::detail {
 
 // These use integer arithmetic, so flush-to-zero and -Ofast cannot change them.
 
@@ -45,24 +42,4 @@ constexpr std::uint16_t narrow_to_bf16(std::uint32_t bits) noexcept {
   return static_cast<std::uint16_t>(is_nan ? (bits >> 16U) | 0x40U : shift_rounding_to_even(bits, 16));
 }
 
-}  // namespace detail
-
-/// IEEE binary16. Conversions are explicit and round to nearest even.
-struct float16 {
-  std::uint16_t bits;
-
-  float16() = default;
-  explicit float16(float value) noexcept : bits(detail::narrow_to_f16(detail::bit_cast<std::uint32_t>(value))) {}
-  explicit operator float() const noexcept { return detail::bit_cast<float>(detail::widen_f16(bits)); }
-};
-
-/// The upper half of an IEEE binary32. Conversions are explicit and round to nearest even.
-struct bfloat16 {
-  std::uint16_t bits;
-
-  bfloat16() = default;
-  explicit bfloat16(float value) noexcept : bits(detail::narrow_to_bf16(detail::bit_cast<std::uint32_t>(value))) {}
-  explicit operator float() const noexcept { return detail::bit_cast<float>(std::uint32_t{bits} << 16U); }
-};
-
-}  // namespace lockstep
+}  // namespace lockstep::detail

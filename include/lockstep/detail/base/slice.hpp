@@ -6,8 +6,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "lockstep/detail/base/dtypes.hpp"
+#include "lockstep/detail/base/layout.hpp"
 #include "lockstep/detail/base/span.hpp"
-#include "lockstep/dtype.hpp"
 #include "lockstep/tensor.hpp"
 
 namespace lockstep::detail {
@@ -81,6 +82,13 @@ class partition {
 inline partition all_at(int owner, int ranks, std::size_t count, std::vector<std::size_t>& offsets) {
   offsets.assign(static_cast<std::size_t>(ranks) + 1, count);
   std::fill_n(offsets.begin(), owner + 1, 0);
+  return partition(offsets);
+}
+
+/// Shares of `stride` elements, cut off at `total`. It borrows `offsets`.
+inline partition strided(std::size_t stride, int ranks, std::size_t total, std::vector<std::size_t>& offsets) {
+  offsets.resize(static_cast<std::size_t>(ranks) + 1);
+  for (std::size_t rank = 0; rank < offsets.size(); ++rank) offsets[rank] = std::min(total, rank * stride);
   return partition(offsets);
 }
 

@@ -1,44 +1,34 @@
-// What saving and loading need of a communicator, without its type.
+// The members of a group as they save or load together.
 #pragma once
 
 #include <exception>
 #include <functional>
 #include <string>
-#include <type_traits>
 #include <vector>
 
-#include "lockstep/communicator.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
-#include "lockstep/job.hpp"
+#include "lockstep/detail/group/any_comm.hpp"
 
 namespace lockstep::detail {
 
 class file_team {
  public:
-  template <class Transport>
-  explicit file_team(const communicator<Transport>& world)
-      : job_(&world.job()), settle_([world] {
-          world.barrier();
-          world.check();
-        }) {
-    if constexpr (Transport::device_type::kind != memory_kind::host) {
-      auto& device = channel_of(world).device();
-      gpu_.download = [world, &device](void* host_to, const void* from, std::size_t bytes) {
-        device.enqueue(world.stream(), [&] { device.load(host_to, from, bytes); });
-      };
-      gpu_.upload = [world, &device](void* to, const void* host_from, std::size_t bytes) {
-        device.enqueue(world.stream(), [&] { device.store(to, host_from, bytes); });
-        device.wait();
-      };
-    }
+  /// Collective. Waits until every call so far is done and known to have matched, so that no file gets undefined
+  /// values.
+  file_team(any_comm& comm, call_site site) : group_(comm.group()), context_{purpose::checkpoint, site} {
+    comm.check(site);
+    all_do([] {});
+    if (comm.memory() == memory_kind::host) return;
+    gpu_.download = [&comm](void* host_to, const void* from, std::size_t bytes) {
+      comm.download(host_to, from, bytes);
+    };
+    gpu_.upload = [&comm](void* to, const void* host_from, std::size_t bytes) { comm.upload(to, host_from, bytes); };
   }
 
-  std::size_t rank() const noexcept { return static_cast<std::size_t>(job_->rank().value()); }
-  std::size_t size() const noexcept { return static_cast<std::size_t>(job_->size()); }
+  const group& members() const noexcept { return group_; }
+  std::size_t rank() const noexcept { return static_cast<std::size_t>(group_.rank()); }
+  std::size_t size() const noexcept { return static_cast<std::size_t>(group_.size()); }
   const gpu_copies& gpu() const noexcept { return gpu_; }
-
-  /// Waits until every collective so far is done and known to have matched, so that no file holds undefined values.
-  void settle() const { settle_(); }
 
   /// Runs `work` on every rank and gathers its answers. If it throws anywhere, all throw the lowest rank's error,
   /// so the ranks stay in step and the caller may train on.
@@ -51,12 +41,12 @@ class file_team {
     } catch (const std::exception& failure) {
       mine = concat("d", failure.what());
     }
-    std::vector<std::string> answers = state_of(*job_).control.all_gather(mine);
+    std::vector<std::string> answers = group_.all_gather(operation::exchange, context_, mine);
     for (std::size_t peer = 0; peer < answers.size(); ++peer) {
       const char outcome = answers[peer].front();
       answers[peer].erase(0, 1);
       if (outcome != '+') {
-        throw error(outcome == 'u' ? error_kind::usage : error_kind::data, global_rank(static_cast<int>(peer)),
+        throw error(outcome == 'u' ? error_kind::usage : error_kind::data, group_.job_rank(static_cast<int>(peer)),
                     answers[peer]);
       }
     }
@@ -76,8 +66,8 @@ class file_team {
   }
 
  private:
-  job* job_;
-  std::function<void()> settle_;
+  group& group_;
+  call_context context_;
   gpu_copies gpu_;
 };
 

@@ -138,10 +138,7 @@ inline std::uint64_t begin_save(const std::string& folder) {
   manifest next;
   if (!has_manifest(folder)) {
     make_folder(folder);
-    const std::string text = next.text();
-    atomic_file file(manifest::path_in(folder));
-    file.append(text.data(), text.size());
-    file.commit();
+    replace_file(manifest::path_in(folder), next.text());
   }
   for (const std::uint64_t old : saves_in(folder)) next.save = std::max(next.save, old);
   ++next.save;

@@ -11,13 +11,13 @@
 namespace lockstep::detail {
 
 /// `runs` runs of `length` elements, the first at `first` and each `stride` after the last. The part holds them packed.
-struct placement {
+struct part_layout {
   std::uint64_t first = 0;
   std::uint64_t length = 0;
   std::uint64_t stride = 0;
   std::uint64_t runs = 0;
 
-  static placement range(std::uint64_t first, std::uint64_t size) noexcept { return {first, size, size, 1}; }
+  static part_layout range(std::uint64_t first, std::uint64_t size) noexcept { return {first, size, size, 1}; }
 
   std::uint64_t size() const noexcept { return length * runs; }
 
@@ -42,7 +42,7 @@ struct placement {
 };
 
 /// False where two parts certainly share nothing, which spares reading most of them.
-inline bool may_overlap(const placement& a, const placement& b) noexcept {
+inline bool may_overlap(const part_layout& a, const part_layout& b) noexcept {
   if (a.size() == 0 || b.size() == 0) return false;
   if (a.place_of(a.size() - 1) < b.first || b.place_of(b.size() - 1) < a.first) return false;
   if (a.runs == 1 || b.runs == 1) return true;
@@ -53,7 +53,7 @@ inline bool may_overlap(const placement& a, const placement& b) noexcept {
 
 /// Calls `copy(index_in_from, index_in_to, count)` for whatever elements [begin, end) of `from` also belong to `to`.
 template <class Copy>
-void for_each_overlap(const placement& from, std::uint64_t begin, std::uint64_t end, const placement& to,
+void for_each_overlap(const part_layout& from, std::uint64_t begin, std::uint64_t end, const part_layout& to,
                       const Copy& copy) {
   for (std::uint64_t index = begin; index < end;) {
     const std::uint64_t run = std::min(end - index, from.length - index % from.length);

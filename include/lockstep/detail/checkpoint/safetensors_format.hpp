@@ -10,74 +10,15 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/detail/base/tensor_traits.hpp"
 #include "lockstep/detail/checkpoint/file.hpp"
+#include "lockstep/detail/checkpoint/state.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
 
-namespace lockstep {
+namespace lockstep::detail {
 
-/// A borrowed tensor, and its name in a file.
-struct named_view {
-  /// `tensor` is anything with `tensor_traits`, and must outlive this.
-  template <class Tensor>
-  named_view(std::string tensor_name, Tensor& tensor) : name(std::move(tensor_name)), view(detail::view_of(tensor)) {}
-  named_view(std::string tensor_name, const tensor_view& tensor) : name(std::move(tensor_name)), view(tensor) {}
-
-  std::string name;
-  tensor_view view;
-};
-
-namespace detail {
-
-using tensor_shape = std::vector<std::uint64_t>;
 using file_metadata = std::map<std::string, std::string>;
 
 inline constexpr const char* metadata_key = "__metadata__";
-
-inline const char* stored_name_of(dtype type) noexcept {
-  constexpr std::array<const char*, 12> names{"F64", "F32", "F16", "BF16", "I8",  "U8",
-                                              "I16", "U16", "I32", "U32",  "I64", "U64"};
-  return names[static_cast<std::size_t>(type)];
-}
-
-/// A tensor's dtype and shape, as a file gives them.
-struct tensor_form {
-  std::string type;
-  tensor_shape shape;
-
-  static tensor_form of(const tensor_view& view) {
-    tensor_form form{stored_name_of(view.type()), {}};
-    for (std::size_t axis = 0; axis < view.dimensions(); ++axis) form.shape.push_back(view.extent(axis));
-    return form;
-  }
-
-  /// The number of elements, or UINT64_MAX if that overflows.
-  std::uint64_t size() const noexcept {
-    if (std::count(shape.begin(), shape.end(), 0U) != 0) return 0;
-    std::uint64_t product = 1;
-    for (const std::uint64_t extent : shape) product = product > UINT64_MAX / extent ? UINT64_MAX : product * extent;
-    return product;
-  }
-
-  /// The bytes of an element, or 0 for a dtype that lockstep lacks.
-  std::size_t width() const noexcept {
-    for (int code = 0; code <= static_cast<int>(dtype::u64); ++code) {
-      if (type == stored_name_of(static_cast<dtype>(code))) return size_of(static_cast<dtype>(code));
-    }
-    return 0;
-  }
-
-  std::string text() const {
-    std::string extents;
-    for (const std::uint64_t extent : shape) extents += concat(extents.empty() ? "" : ", ", extent);
-    return concat(type, " [", extents, "]");
-  }
-
-  /// A flat tensor takes any shape of its size.
-  bool accepts(const tensor_form& stored) const noexcept {
-    return type == stored.type && (shape.size() <= 1 ? size() == stored.size() : shape == stored.shape);
-  }
-};
 
 [[noreturn]] inline void refuse_form(const std::string& path, const std::string& name, const tensor_form& stored,
                                      const tensor_form& wanted) {
@@ -240,7 +181,7 @@ inline file_digest write_safetensors(const std::string& path, std::vector<named_
   text.resize(round_up<std::size_t>(text.size(), 8), ' ');
   const std::uint64_t length = text.size();
 
-  atomic_file file(path);
+  output_file file(path);
   file.append(&length, sizeof length);
   file.append(text.data(), text.size());
   for (const named_view& tensor : tensors) append_tensor(file, tensor.view, gpu);
@@ -260,5 +201,4 @@ inline void read_safetensors(const std::string& path, const std::vector<named_vi
   }
 }
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

@@ -12,23 +12,9 @@
 #include "lockstep/detail/checkpoint/manifest.hpp"
 #include "lockstep/detail/checkpoint/part_layout.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
-
-/// A tensor that every rank holds, or this rank's part of a sharded one.
-struct state_item {
-  std::string name;
-  tensor_view view;
-  tensor_form whole;
-  placement place;
-  bool sharded = false;
-};
-
-/// What one rank saves and loads. All of it is borrowed.
-struct rank_state {
-  std::vector<state_item> items;
-  std::map<std::string, std::string*> blobs;
-};
 
 inline std::string blob_key(const std::string& name) { return "blob:" + name; }
 
@@ -45,7 +31,7 @@ inline std::string write_rank_state(const rank_state& state, const manifest& nex
       shared.emplace_back(item.name, item.view);
       continue;
     }
-    const placement& place = item.place;
+    const part_layout& place = item.place;
     report["parts"].push_back(
         nlohmann::json::array({item.name, item.whole.type, item.whole.shape, place.fingerprint()}));
     if (place.size() == 0) continue;
@@ -64,7 +50,8 @@ inline std::string write_rank_state(const rank_state& state, const manifest& nex
 }
 
 /// Fills in the manifest from every rank's report. Throws unless the parts of each sharded tensor tile it.
-inline void complete_manifest(manifest& next, const rank_state& state, const std::vector<std::string>& reports) {
+inline void complete_manifest(manifest& next, const rank_state& state, const std::vector<std::string>& reports,
+                              const group& members) {
   for (const state_item& item : state.items) {
     if (!item.sharded) next.tensors[item.name] = item.whole;
   }
@@ -79,14 +66,15 @@ inline void complete_manifest(manifest& next, const rank_state& state, const std
       const tensor_form form{part[1].get<std::string>(), part[2].get<tensor_shape>()};
       const auto [known, is_new] = next.tensors.emplace(name, form);
       if (!is_new && (fingerprints.count(name) == 0 || known->second.text() != form.text())) {
-        throw error(error_kind::usage, concat("rank ", rank, " holds \"", name, "\" as a part of ", form.text(),
+        throw error(error_kind::usage, concat("rank ", members.job_rank(static_cast<int>(rank)).value(), " holds \"",
+                                              name, "\" as a part of ", form.text(),
                                               ", which is not how a lower rank added it; add it alike on every rank"));
       }
       fingerprints[name] += part[3].get<std::uint64_t>();
     }
   }
   for (const auto& sum : fingerprints) {
-    if (sum.second != placement::range(0, next.tensors[sum.first].size()).fingerprint()) {
+    if (sum.second != part_layout::range(0, next.tensors[sum.first].size()).fingerprint()) {
       throw error(error_kind::usage, concat("the ranks' parts of \"", sum.first, "\" overlap or leave a gap; ",
                                             "each element must belong to exactly one rank"));
     }
@@ -136,7 +124,7 @@ class saved_state {
   struct piece {
     std::size_t file;
     safetensors_reader::entry stored;
-    placement place;
+    part_layout place;
   };
 
   /// Keeps a few files open: a job may have more ranks than a process may have descriptors.
@@ -149,19 +137,19 @@ class saved_state {
     const safetensors_reader& reader = open(file);
     if (file == 0) {
       for (const auto& each : reader.entries()) {
-        pieces_[each.first].push_back({file, each.second, placement::range(0, each.second.form.size())});
+        pieces_[each.first].push_back({file, each.second, part_layout::range(0, each.second.form.size())});
       }
       return;
     }
     for (const auto& each : reader.metadata()) {
       const auto numbers = nlohmann::json::parse(each.second).get<tensor_shape>();
-      const placement place{numbers.at(0), numbers.at(1), numbers.at(2), numbers.at(3)};
+      const part_layout place{numbers.at(0), numbers.at(1), numbers.at(2), numbers.at(3)};
       pieces_[each.first.substr(0, each.first.rfind('@'))].push_back({file, reader.entries().at(each.first), place});
     }
   }
 
   /// Copies what `from` holds of elements [first, first + count) of the part `wanted` into `to`.
-  void copy_overlap(const piece& from, const placement& wanted, std::byte* to, std::size_t first, std::size_t count) {
+  void copy_overlap(const piece& from, const part_layout& wanted, std::byte* to, std::size_t first, std::size_t count) {
     if (!may_overlap(from.place, wanted)) return;
     const std::size_t width = from.stored.form.width();
     const std::uint64_t last = from.place.count_before(wanted.place_of(first + count - 1) + 1);

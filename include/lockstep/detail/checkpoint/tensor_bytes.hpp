@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/base/layout.hpp"
 #include "lockstep/detail/checkpoint/file.hpp"
-#include "lockstep/tensor.hpp"
 
 namespace lockstep::detail {
 
@@ -44,7 +44,7 @@ void for_each_element(const tensor_view& view, const Visit& visit) {
   }
 }
 
-inline void append_tensor(atomic_file& file, const tensor_view& view, const gpu_copies& gpu) {
+inline void append_tensor(output_file& file, const tensor_view& view, const gpu_copies& gpu) {
   const bool permuted = !is_row_major(view);
   const std::size_t chunk = permuted ? view.size_bytes() : file_chunk_bytes;
   const std::size_t width = size_of(view.type());

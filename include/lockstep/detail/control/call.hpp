@@ -4,29 +4,15 @@
 #include <cstdint>
 #include <string>
 
+#include "lockstep/detail/base/call_site.hpp"
 #include "lockstep/detail/base/hash.hpp"
 #include "lockstep/detail/base/text.hpp"
 #include "lockstep/dtype.hpp"
 
-namespace lockstep {
-
-/// The mean of integers is their sum divided by the world size, rounded towards zero. Integer sums wrap.
-enum class reduce_op : std::uint8_t { sum, mean, min, max };
-
-namespace detail {
-
-/// Where the user's code made a call. It is a last, defaulted argument that errors quote.
-struct call_site {
-  const char* file = "";
-  int line = 0;
-
-  static constexpr call_site here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) noexcept {
-    return {file, line};
-  }
-};
+namespace lockstep::detail {
 
 enum class operation : std::uint8_t {
-  barrier,
+  // With a tensor.
   all_reduce,
   reduce,
   broadcast,
@@ -37,38 +23,22 @@ enum class operation : std::uint8_t {
   all_to_all,
   send,
   receive,
+  // Without.
+  barrier,
   replay,
+  // Exchanges of small data, over the control connections.
+  connect,
+  split,
+  check,
+  exchange,
 };
-
-/// On whose behalf a call is made. Equal calls for different purposes are a mismatch.
-enum class purpose : std::uint8_t {
-  user,
-  set_up,
-  step_begin,
-  bucket,
-  step_finish,
-  replica_check,
-  gradient_norm,
-  sharded_weights,
-  buffers,
-  metrics,
-  batch_norm,
-  sparse_rows,
-  sharded_table,
-  checkpoint,
-  report,
-};
-
-/// A tag's top byte numbers the job's communicators, so that equal calls on two of them differ.
-inline constexpr unsigned connection_shift = 56;
-inline constexpr std::uint64_t own_tag_mask = (std::uint64_t{1} << connection_shift) - 1;
 
 /// Plain data, without padding, that travels between ranks as it is.
 struct call_signature {
-  std::uint64_t sequence = 0;  ///< From 1, over a job's collectives. 0 for send and receive.
+  std::uint64_t sequence = 0;  ///< From 1, over a group's collectives. 0 for send and receive.
   std::uint64_t count = 0;     ///< Elements; 0 where ranks may differ.
   std::uint64_t tag = 0;       ///< Whatever else must agree: a bucket's index, a hash of uneven counts.
-  std::int32_t root = -1;      ///< The root, or the peer of a send or receive.
+  std::int32_t root = -1;      ///< The root, or the peer of a send or receive, as a rank of the job.
   operation kind = operation::barrier;
   purpose reason = purpose::user;
   reduce_op op = reduce_op::sum;
@@ -86,7 +56,17 @@ struct call {
   call_site site;
   /// Sums to 0 over the ranks exactly when the counts of an uneven all-to-all agree in pairs.
   std::uint64_t balance = 0;
+  int root = -1;  ///< The root or the peer, as an index in the group.
 };
+
+/// What a caller knows of a call beyond its arguments.
+struct call_context {
+  purpose reason = purpose::user;
+  call_site site;
+  std::uint64_t tag = 0;
+};
+
+constexpr bool has_tensor(operation kind) noexcept { return kind < operation::barrier; }
 
 constexpr bool is_collective(operation kind) noexcept { return kind != operation::send && kind != operation::receive; }
 
@@ -125,6 +105,10 @@ constexpr const char* name_of(operation kind) noexcept {
     case operation::send: return "send";
     case operation::receive: return "receive";
     case operation::replay: return "replay";
+    case operation::connect: return "the set-up of a communicator";
+    case operation::split: return "split";
+    case operation::check: return "check()";
+    case operation::exchange: return "an exchange";
   }
   return "an unknown call";
 }
@@ -151,9 +135,9 @@ constexpr const char* name_of(purpose reason) noexcept {
 }
 
 /// "all_reduce(sum, 8 x fp32) for gradient bucket 2".
-inline std::string describe(const call_signature& s) {
+LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s) {
   std::string text = name_of(s.kind);
-  if (s.kind != operation::barrier && s.kind != operation::replay) {
+  if (has_tensor(s.kind)) {
     text += reduces(s.kind) ? concat("(", name_of(s.op), ", ") : "(";
     if (s.count != 0 || s.kind != operation::all_to_all) text += concat(s.count, " x ");
     text += lockstep::name_of(s.type);
@@ -161,20 +145,16 @@ inline std::string describe(const call_signature& s) {
     text += ")";
   }
   if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
-  const std::uint64_t tag = s.tag & own_tag_mask;
-  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) {
-    text += concat(" ", tag);
-  } else if (tag != 0) {
-    text += s.reason == purpose::step_begin ? concat(" of model ", tag + 1) : concat(" [layout ", tag % 1000000, "]");
-  }
-  return s.tag == tag ? text : concat(text, " on communicator ", (s.tag >> connection_shift) + 1);
+  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", s.tag);
+  if (s.tag == 0) return text;
+  return s.reason == purpose::step_begin ? concat(text, " of model ", s.tag + 1)
+                                         : concat(text, " [layout ", s.tag % 1000000, "]");
 }
 
 /// The same, with "at train.cpp:42".
-inline std::string describe(const call& made) {
+LOCKSTEP_DETAIL_COLD inline std::string describe(const call& made) {
   const std::string text = describe(made.signature);
   return made.site.line == 0 ? text : concat(text, " at ", made.site.file, ":", made.site.line);
 }
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

@@ -1,57 +1,77 @@
-// The bounded record of one rank's calls. Communicators write it; the monitor's thread reads it.
+// The bounded record of one rank's calls in one group. The group writes it; the monitor's thread reads it.
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
-#include "lockstep/detail/control/call.hpp"
+#include "lockstep/detail/base/span.hpp"
+#include "lockstep/detail/control/status.hpp"
+#include "lockstep/detail/os/threads.hpp"
 
 namespace lockstep::detail {
 
-struct logged_call {
-  call made;
-  std::uint64_t serial = 0;        ///< From 1, over all of this rank's calls, send and receive included.
-  std::uint64_t running_hash = 0;  ///< Of every collective up to and including this one.
-};
-
-/// Thread-safe. It reads no clock: the monitor times a wait by seeing the same call in it twice.
+/// Thread-safe. It reads no clock: the coordinator times a wait by seeing the same call in it twice.
 class call_log {
  public:
   static constexpr std::size_t capacity = 1024;
 
-  /// Numbers a collective, records the call, and marks this rank as waiting in it.
-  std::uint64_t enter(call& made) {
+  /// `serials` counts the rank's calls in all of its groups.
+  call_log(const group_identity& identity, std::string label, std::atomic<std::uint64_t>& serials)
+      : identity_(identity), label_(std::move(label)), serials_(serials) {}
+
+  const group_identity& identity() const noexcept { return identity_; }
+  /// As in `group_status`.
+  const std::string& label() const noexcept { return label_; }
+
+  /// Numbers and records one collective, or sends and receives that are posted together. The calling thread then
+  /// counts as waiting in them.
+  void enter(span<call> together) {
+    const std::uint64_t first = serials_.fetch_add(together.size(), std::memory_order_relaxed) + 1;
     const std::lock_guard lock(mutex_);
-    if (is_collective(made.signature.kind)) {
-      made.signature.sequence = ++collectives_;
-      running_hash_ = fold_signature(running_hash_, made.signature);
+    for (std::size_t i = 0; i < together.size(); ++i) {
+      call& made = together[i];
+      std::uint64_t message_number = 0;
+      if (is_collective(made.signature.kind)) {
+        made.signature.sequence = ++collectives_;
+        running_hash_ = fold_signature(running_hash_, made.signature);
+      } else {
+        messages_.resize(static_cast<std::size_t>(identity_.size));
+        message_number = ++count_of(made, messages_);
+      }
+      ring_[++calls_ % capacity] = {made, first + i, first, running_hash_, collectives_, message_number};
     }
-    waiting_in_ = ++calls_;
-    ring_[calls_ % capacity] = {made, calls_, running_hash_};
-    return calls_;
+    waiting_thread_ = this_thread_id();
+    has_news_ = true;
   }
 
-  /// The host is no longer in the call that it entered last.
-  void leave() {
+  /// The host is no longer in the calls that it entered last.
+  void leave() noexcept {
     const std::lock_guard lock(mutex_);
-    waiting_in_ = 0;
+    waiting_thread_ = 0;
+    has_news_ = true;
   }
 
-  /// For a transport that returns before its work is done: the oldest call that has not completed.
-  void set_in_flight(const std::optional<logged_call>& oldest) {
+  /// For a transport that returns before its work is done: the oldest call that `gpu` has not completed.
+  /// It is `held_back` while an older call of another group keeps it from starting.
+  void set_in_flight(int gpu, const std::optional<logged_call>& oldest, bool held_back = false) noexcept {
     const std::lock_guard lock(mutex_);
+    has_news_ = has_news_ || in_flight_ || oldest || gpu != gpu_;
+    gpu_ = gpu;
     in_flight_ = oldest;
+    held_back_ = held_back;
   }
 
-  /// The call that holds this rank up, on its device or on the host.
-  std::optional<logged_call> waiting_in() const {
+  /// The group is gone, and will make no further call.
+  void close() noexcept {
     const std::lock_guard lock(mutex_);
-    if (in_flight_ || waiting_in_ == 0) return in_flight_;
-    return ring_[waiting_in_ % capacity];
+    closed_ = has_news_ = true;
   }
 
   /// The latest call, or one with serial 0.
@@ -66,25 +86,93 @@ class call_log {
     return collectives_;
   }
 
-  /// Up to `most` of the latest calls whose serial is above `after`, oldest first.
-  std::vector<logged_call> recent(std::size_t most, std::uint64_t after = 0) const {
+  /// The state now, with the calls since the last report. Nothing if there is no change.
+  LOCKSTEP_DETAIL_COLD std::optional<group_status> report() {
     const std::lock_guard lock(mutex_);
-    const auto count = std::min<std::uint64_t>({most, capacity, calls_ - std::min(after, calls_)});
-    std::vector<logged_call> calls;
-    calls.reserve(count);
-    for (std::uint64_t serial = calls_ - count + 1; serial <= calls_; ++serial)
-      calls.push_back(ring_[serial % capacity]);
-    return calls;
+    if (!std::exchange(has_news_, false)) return std::nullopt;
+    group_status status = status_with_last(calls_ - std::exchange(reported_, calls_));
+    if (!std::exchange(has_reported_label_, true)) status.label = label_;
+    return status;
+  }
+
+  /// The state now, with up to `most` of the latest calls.
+  LOCKSTEP_DETAIL_COLD group_status peek(std::size_t most) const {
+    const std::lock_guard lock(mutex_);
+    return status_with_last(most);
   }
 
  private:
+  LOCKSTEP_DETAIL_COLD group_status status_with_last(std::uint64_t most) const {
+    group_status status;
+    status.identity = identity_;
+    status.closed = closed_;
+    for (std::uint64_t at = calls_ - std::min<std::uint64_t>({most, capacity, calls_}); at < calls_;) {
+      status.calls.push_back(ring_[++at % capacity]);
+    }
+    member_progress& progress = status.progress;
+    progress.collectives = progress.started_collectives = collectives_;
+    progress.started_messages = messages_;
+    progress.gpu = gpu_;
+    if (in_flight_) {
+      rewind_to(*in_flight_, held_back_, progress);
+    } else if (waiting_thread_ != 0) {
+      progress.waiting_thread = waiting_thread_;
+      rewind_to(ring_[calls_ % capacity], false, progress);
+    }
+    return status;
+  }
+
+  /// Finds the calls that were posted with `current`, and takes those that have not started out of the counts.
+  LOCKSTEP_DETAIL_COLD void rewind_to(const logged_call& current, bool held_back, member_progress& progress) const {
+    for (std::uint64_t at = calls_; at > 0 && calls_ - at < capacity; --at) {
+      const logged_call& each = ring_[at % capacity];
+      if (each.batch < current.batch) break;
+      if (each.batch == current.batch && !held_back) {
+        progress.waiting.push_back(each);
+      } else if (each.message_number != 0) {
+        --count_of(each.made, progress.started_messages);
+      }
+    }
+    if (progress.waiting.empty() && !held_back) progress.waiting.push_back(current);  // It has left the ring.
+    std::reverse(progress.waiting.begin(), progress.waiting.end());
+    progress.started_collectives = current.collectives - (held_back && current.message_number == 0 ? 1 : 0);
+  }
+
+  static std::uint64_t& count_of(const call& message, std::vector<message_counts>& counts) noexcept {
+    message_counts& with_peer = counts[static_cast<std::size_t>(message.root)];
+    return message.signature.kind == operation::send ? with_peer.sent : with_peer.received;
+  }
+
+  const group_identity identity_;
+  const std::string label_;
+  std::atomic<std::uint64_t>& serials_;
+
   mutable std::mutex mutex_;
   std::vector<logged_call> ring_ = std::vector<logged_call>(capacity);
   std::uint64_t calls_ = 0;
   std::uint64_t collectives_ = 0;
   std::uint64_t running_hash_ = 0;
-  std::uint64_t waiting_in_ = 0;
+  std::vector<message_counts> messages_;
+  int waiting_thread_ = 0;
+  int gpu_ = -1;
   std::optional<logged_call> in_flight_;
+  bool held_back_ = false;
+  bool closed_ = false;
+  std::uint64_t reported_ = 0;
+  bool has_news_ = true;
+  bool has_reported_label_ = false;
+};
+
+/// Has the calling thread count as waiting in some calls while it lives.
+class logged_scope {
+ public:
+  logged_scope(call_log& log, span<call> together) : log_(log) { log.enter(together); }
+  logged_scope(const logged_scope&) = delete;
+  logged_scope& operator=(const logged_scope&) = delete;
+  ~logged_scope() { log_.leave(); }
+
+ private:
+  call_log& log_;
 };
 
 }  // namespace lockstep::detail

@@ -1,7 +1,9 @@
-// The hub of the control connections, on a thread of rank 0. It relays exchanges, and gives the one verdict.
+// The hub of the control connections, on a thread of rank 0. It relays the exchanges of every group, and
+// decides which cause of a failure came first.
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,8 +19,8 @@ constexpr double heartbeat_seconds = 0.1;
 class coordinator {
  public:
   /// `links[r]` leads to rank r's monitor, rank 0's included.
-  coordinator(std::vector<control_link> links, double timeout, voice out)
-      : members_(links.size()), diagnosis_(static_cast<int>(links.size()), timeout), voice_(out) {
+  coordinator(std::vector<control_link> links, double timeout, notifier out)
+      : members_(links.size()), diagnosis_(static_cast<int>(links.size()), timeout), notifier_(out) {
     for (std::size_t rank = 0; rank < links.size(); ++rank) members_[rank].link = std::move(links[rank]);
   }
 
@@ -30,33 +32,39 @@ class coordinator {
         examine();
       }
       if (cause_) {
-        give_verdict();
+        announce_failure();
       } else {
         send_to_all(message_kind::released);
       }
       // Closing a socket with unread data resets it, and the other end could lose our last message.
       listen_until(0.5, [](const member& m) { return !m.link.open(); });
     } catch (const std::exception& failure) {
-      voice_.warn(concat("the coordinator on rank 0 stopped: ", failure.what()));
+      notifier_.warn(concat("the coordinator on rank 0 stopped: ", failure.what()));
     }
-    for (member& m : members_) parting_words_.push_back(std::move(m.parting_words));
+    for (member& m : members_) exit_data_.push_back(std::move(m.exit_data));
     members_.clear();
   }
 
   /// After `serve`: what each rank sent as it left.
-  std::vector<std::string> take_parting_words() noexcept { return std::move(parting_words_); }
+  std::vector<std::string> take_exit_data() noexcept { return std::move(exit_data_); }
 
  private:
   struct member {
     control_link link;
-    std::string contribution;
-    std::string parting_words;
-    bool contributed = false;
+    std::string exit_data;
     bool answered = false;
   };
 
-  void send_to_all(message_kind kind, std::string_view body = {}, int descriptor = -1) {
-    for (member& m : members_) m.link.send(kind, body, descriptor);
+  /// A group's exchange, while some members have yet to contribute.
+  struct pending_exchange {
+    std::vector<std::string> parts;  // by index in the group
+    std::vector<int> ranks;          // those that have contributed
+    std::uint64_t running_hash = 0;
+    unique_fd descriptor;
+  };
+
+  void send_to_all(message_kind kind, std::string_view body = {}) {
+    for (member& m : members_) m.link.send(kind, body);
   }
 
   void listen(double seconds) {
@@ -93,16 +101,16 @@ class coordinator {
     switch (message.kind) {
       case message_kind::last_status: from.answered = true; [[fallthrough]];
       case message_kind::status: accuse(diagnosis_.observe(rank, decode_status(message.body, files_), now_)); break;
-      case message_kind::complaint: accuse(decode_fault(message.body)); break;
-      case message_kind::contribution: contribute(rank, from, message); break;
+      case message_kind::own_fault: accuse(decode_fault(message.body)); break;
+      case message_kind::contribution: contribute(rank, message); break;
       case message_kind::leaving: {
         const bool waits_for_all = wire_reader(message.body).get<bool>();
         wire_reader::require(!diagnosis_.has_left(rank));
-        from.parting_words = message.body.substr(1);
+        from.exit_data = message.body.substr(1);
         diagnosis_.mark_left(rank);
         ++left_;
         from.answered = true;
-        accuse(diagnosis_.examine(now_));
+        accuse(diagnosis_.find_early_exit());
         if (!cause_ && !waits_for_all) from.link.send(message_kind::released);
         break;
       }
@@ -110,46 +118,43 @@ class coordinator {
     }
   }
 
-  void contribute(int rank, member& from, control_message& message) {
+  void contribute(int rank, control_message& message) {
     wire_reader in(message.body);
-    const auto kind = in.get<exchange_kind>();
-    wire_reader::require(!from.contributed);
-    if (contributions_++ == 0) exchange_ = kind;
-    if (kind != exchange_) {
-      accuse(fault{error_kind::mismatch, rank,
-                   concat("is in ", name_of(kind), " while other ranks are at a different step, in ",
-                          name_of(exchange_), ": every rank must connect and check in the same order")});
+    const group_identity group = decode_identity(in);
+    wire_reader::require(static_cast<std::size_t>(group.size) <= members_.size());
+    pending_exchange& exchange = exchanges_[group.id];
+    const auto running_hash = in.get<std::uint64_t>();
+    const bool gathers = in.get<bool>();
+    if (exchange.parts.empty()) {
+      const auto size = static_cast<std::size_t>(group.size);
+      exchange = {std::vector<std::string>(size), {}, running_hash, {}};
     }
-    from.contribution = in.get_text();
-    from.contributed = true;
-    if (message.descriptor) descriptor_ = std::move(message.descriptor);
-    diagnosis_.enter_exchange(rank, kind, now_);
-    if (contributions_ == members_.size()) finish_exchange();
+    wire_reader::require(exchange.parts.size() == static_cast<std::size_t>(group.size));
+    // The heartbeats have found any difference that they hold; this covers calls that fell out of a log.
+    if (running_hash != exchange.running_hash) {
+      accuse(fault{error_kind::mismatch, -1,
+                   concat("rank ", exchange.ranks[0], " and rank ", rank, " made different calls before this one")});
+    }
+    exchange.parts[static_cast<std::size_t>(group.index)] = in.get_text();
+    exchange.ranks.push_back(rank);
+    if (message.descriptor) exchange.descriptor = std::move(message.descriptor);
+    if (exchange.ranks.size() < exchange.parts.size()) return;
+    answer(group.id, exchange, gathers ? exchange.parts.size() : 1);
+    exchanges_.erase(group.id);
   }
 
-  void finish_exchange() {
-    accuse(diagnosis_.examine(now_));
+  void answer(std::uint64_t group, const pending_exchange& exchange, std::size_t parts) {
     wire_writer outcome;
-    for (member& m : members_) {
-      if (exchange_ == exchange_kind::verify) {
-        // The heartbeats have found any difference that they hold; this covers calls that fell out of a log.
-        if (m.contribution != members_[0].contribution) {
-          accuse(fault{error_kind::mismatch, -1,
-                       concat("rank 0 and rank ", &m - members_.data(), " made different calls before check()")});
-        }
-      } else {
-        outcome.put_text(m.contribution);
-      }
-      m.contributed = false;
-    }
+    outcome.put(group);
+    for (std::size_t index = 0; index < parts; ++index) outcome.put_text(exchange.parts[index]);
     if (outcome.bytes().size() > largest_control_message) {
       accuse(fault{error_kind::usage, -1, "the ranks' set-up messages come to more than 64 MiB"});
     }
     if (cause_) return;
-    send_to_all(message_kind::outcome, outcome.bytes(), descriptor_.get());
-    descriptor_.reset();
-    contributions_ = 0;
-    diagnosis_.end_exchange();
+    for (const int rank : exchange.ranks) {
+      members_[static_cast<std::size_t>(rank)].link.send(message_kind::outcome, outcome.bytes(),
+                                                         exchange.descriptor.get());
+    }
   }
 
   /// The first cause stands: later ones are usually its effects.
@@ -160,15 +165,17 @@ class coordinator {
   void examine() {
     if (now_ < next_beat_) return;
     next_beat_ = now_ + heartbeat_seconds;
-    for (member& m : members_) {
-      if (!m.link.backlogged()) m.link.send(message_kind::heartbeat);
-    }
     accuse(diagnosis_.examine(now_));
+    for (std::size_t rank = 0; rank < members_.size(); ++rank) {
+      control_link& link = members_[rank].link;
+      const bool wants_threads = diagnosis_.needs_threads_of(static_cast<int>(rank));
+      if (!link.backlogged()) link.send(message_kind::heartbeat, wire_writer().put(wants_threads).bytes());
+    }
     if (cause_) return;
-    if (const auto warning = diagnosis_.warning(now_)) voice_.warn(*warning);
+    if (const auto warning = diagnosis_.warning(now_)) notifier_.warn(*warning);
   }
 
-  void give_verdict() {
+  void announce_failure() {
     // A bad file or argument is explained by its message; a list of calls would only bury it.
     const error_kind kind = cause_->kind;
     if (kind != error_kind::data && kind != error_kind::usage && kind != error_kind::launch) {
@@ -182,24 +189,22 @@ class coordinator {
       }
     }
     // Before any rank can exit, since another launcher may then end this process.
-    voice_.tell(cause_->as_error().what(), true);
-    send_to_all(message_kind::verdict, encode_fault(*cause_));
+    notifier_.tell(cause_->as_error().what(), true);
+    send_to_all(message_kind::job_failed, encode_fault(*cause_));
   }
 
   std::vector<member> members_;
-  std::vector<std::string> parting_words_;
+  std::vector<std::string> exit_data_;
   std::vector<pollfd> watched_;
   file_names files_;
   diagnosis diagnosis_;
-  voice voice_;
+  notifier notifier_;
   awake_clock clock_;
   double now_ = 0;
   double next_beat_ = 0;
   std::size_t left_ = 0;
   std::optional<fault> cause_;
-  exchange_kind exchange_{};
-  std::size_t contributions_ = 0;
-  unique_fd descriptor_;
+  std::map<std::uint64_t, pending_exchange> exchanges_;
 };
 
 }  // namespace lockstep::detail

@@ -3,73 +3,82 @@
 #pragma once
 
 #include <algorithm>
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/control/deadlock.hpp"
 #include "lockstep/detail/control/fault.hpp"
-#include "lockstep/detail/control/status.hpp"
 
 namespace lockstep::detail {
 
-/// What a control exchange is for. All ranks must agree on it.
-enum class exchange_kind : std::uint8_t { all_gather, broadcast, descriptor, verify };
-
-constexpr const char* name_of(exchange_kind kind) noexcept {
-  return kind == exchange_kind::verify ? "check()" : "the set-up of a communicator";
-}
-
-inline std::string differing_calls(int rank, const std::string& made, int other, const std::string& others) {
-  return concat("rank ", rank, " called ", made, ", but rank ", other, " called ", others,
-                "; every rank must make the same collectives in the same order");
-}
-
 class diagnosis {
  public:
-  diagnosis(int size, double timeout) : ranks_(static_cast<std::size_t>(size)), timeout_(timeout) {}
+  diagnosis(int size, double timeout) : timeout_(timeout) { job_.ranks.resize(static_cast<std::size_t>(size)); }
 
   /// Compares the new calls with those that other ranks have reported.
-  std::optional<fault> observe(int rank, const rank_status& status, double now) {
-    record& r = at(rank);
-    r.heard = now;
-    if (!status.waiting || !r.waiting || status.waiting->serial != r.waiting->serial) r.since = now;
-    r.waiting = status.waiting;
-    r.collectives = std::max(r.collectives, status.collectives);
+  LOCKSTEP_DETAIL_COLD std::optional<fault> observe(int rank, rank_status status, double now) {
+    rank_view& sender = job_.rank(rank);
+    sender.heard = now;
+    sender.rank_thread = status.rank_thread;
+    sender.active_threads = std::move(status.active_threads);
     std::optional<fault> found;
-    for (const logged_call& c : status.calls) {
-      if (r.last.size() == calls_shown) r.last.erase(r.last.begin());
-      r.last.push_back(c);
-      r.collectives = std::max(r.collectives, c.made.signature.sequence);
-      if (!found && c.made.signature.sequence != 0) found = compare(rank, c);
+    for (group_status& news : status.groups) {
+      group_view& group = group_of(news);
+      member_view& member = group.members[static_cast<std::size_t>(news.identity.index)];
+      const std::vector<logged_call>& waiting = news.progress.waiting;
+      if (waiting.empty() || !member.waits() || waiting[0].batch != member.progress.waiting[0].batch) {
+        member.waiting_since = now;
+      }
+      member.rank = rank;
+      member.closed = news.closed;
+      member.progress = std::move(news.progress);
+      sender.history.add(news.calls, group.label);
+      for (const logged_call& each : news.calls) {
+        if (!found && each.made.signature.sequence != 0) found = compare(group, rank, each);
+      }
     }
     return found;
   }
 
-  void enter_exchange(int rank, exchange_kind kind, double now) {
-    at(rank).exchange = kind;
-    at(rank).exchange_since = now;
-  }
-  void end_exchange() {
-    for (record& r : ranks_) r.exchange.reset();
-  }
+  void mark_left(int rank) { job_.rank(rank).left = true; }
+  void mark_lost(int rank) { job_.rank(rank).lost = true; }
+  bool has_left(int rank) const { return job_.rank(rank).left; }
 
-  void mark_left(int rank) { at(rank).left = true; }
-  void mark_lost(int rank) { at(rank).lost = true; }
-  bool has_left(int rank) const { return at(rank).left; }
-
-  /// Faults that no single message shows: a rank that left too soon, or one that passed the deadline.
-  std::optional<fault> examine(double now) {
-    forget_settled_calls();
-    if (auto found = find_deserter()) return found;
-    if (auto found = find_skipped_check()) return found;
+  /// Faults that no single message shows: a rank that left too soon, a deadlock, or a wait past the deadline.
+  LOCKSTEP_DETAIL_COLD std::optional<fault> examine(double now) {
+    if (auto found = find_early_exit()) return found;
+    forget_what_is_settled();
+    if (auto found = find_deadlock(now)) return found;
     auto found = find_stall(now, timeout_);
     if (found) found->text += deadline_hint;
     return found;
   }
 
+  /// A rank that has left, and that another still needs.
+  LOCKSTEP_DETAIL_COLD std::optional<fault> find_early_exit() const {
+    for (const auto& entry : job_.groups) {
+      if (auto found = find_early_exit(entry.second)) return found;
+    }
+    for (const waiter& each : job_.waiters()) {
+      for (const logged_call& awaited : each.calls()) {
+        if (awaited.message_number == 0) continue;
+        const member_view& peer = each.group->members[static_cast<std::size_t>(awaited.made.root)];
+        if (peer.rank >= 0 && has_left(peer.rank) && peer.is_late_for(awaited, each.index)) {
+          return early_exit(peer, each.rank(), each.describe(awaited));
+        }
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Whether the last `examine` found the rank in a deadlock, unless one of its threads can go on.
+  bool needs_threads_of(int rank) const noexcept {
+    return std::binary_search(suspects_.begin(), suspects_.end(), rank);
+  }
+
   /// Names a slow rank, at doubling intervals while the stall lasts.
-  std::optional<std::string> warning(double now) {
+  LOCKSTEP_DETAIL_COLD std::optional<std::string> warning(double now) {
     const auto found = find_stall(now, patience_for(timeout_));
     if (!found) warnings_ = 0;
     if (!found || (warnings_ != 0 && now < next_warning_)) return std::nullopt;
@@ -77,195 +86,210 @@ class diagnosis {
     return concat("warning: ", found->as_error().what(), "; the job fails after ", seconds_text(timeout_));
   }
 
-  bool anyone_waits_but(int rank) const {
-    for (int other = 0; other < size(); ++other) {
-      if (other != rank && at(other).waiting) return true;
+  LOCKSTEP_DETAIL_COLD bool anyone_waits_but(int rank) const {
+    for (const waiter& each : job_.waiters()) {
+      if (each.rank() != rank) return true;
     }
     return false;
   }
 
   /// Each rank's last calls, on lines that follow a cause. Ranks that did the same share an entry.
-  std::string history(int guilty) const {
-    std::vector<std::pair<std::string, std::vector<int>>> groups;
+  LOCKSTEP_DETAIL_COLD std::string history(int guilty) const {
+    std::vector<call_history> calls(job_.ranks.size());
+    for (std::size_t rank = 0; rank < calls.size(); ++rank) calls[rank] = job_.ranks[rank].history;
+    for (const waiter& each : job_.waiters()) {
+      calls[static_cast<std::size_t>(each.rank())].mark_waiting(each.calls(), each.group->label);
+    }
+    std::vector<std::string> entries;
+    std::array<std::vector<int>, entries_shown + 1> ranks_of_entry;
     bool any_calls = false;
     for (int rank = 0; rank < size(); ++rank) {
-      any_calls = any_calls || !at(rank).last.empty();
-      const std::string lines = history_of(at(rank));
-      auto group = std::find_if(groups.begin(), groups.end(), [&](const auto& g) { return g.first == lines; });
-      if (group == groups.end()) {
-        if (groups.size() >= groups_shown && rank != guilty) continue;
-        group = groups.insert(group, {lines, {}});
+      const rank_view& own = job_.rank(rank);
+      const call_history& last = calls[static_cast<std::size_t>(rank)];
+      any_calls = any_calls || !last.empty();
+      const std::string lines = concat(own.lost ? " (as last heard):" : own.left ? " (left):" : ":", last.text());
+      const auto entry = static_cast<std::size_t>(std::find(entries.begin(), entries.end(), lines) - entries.begin());
+      if (entry == entries.size()) {
+        if (entry >= entries_shown && rank != guilty) continue;
+        entries.push_back(lines);
       }
-      group->second.push_back(rank);
+      ranks_of_entry[entry].push_back(rank);
     }
     if (!any_calls) return {};
     std::string text;
-    std::size_t shown = 0;
-    for (const auto& [lines, members] : groups) {
-      text += concat("\n  last calls of ", name_ranks(members), lines);
-      shown += members.size();
+    std::size_t rest = calls.size();
+    for (std::size_t entry = 0; entry < entries.size(); ++entry) {
+      text += concat("\n  last calls of ", name_ranks(ranks_of_entry[entry]), entries[entry]);
+      rest -= ranks_of_entry[entry].size();
     }
-    return shown == ranks_.size() ? text : concat(text, "\n  and ", counted(ranks_.size() - shown, "other rank"));
+    return rest == 0 ? text : concat(text, "\n  and ", counted(rest, "other rank"));
   }
 
  private:
-  static constexpr std::size_t groups_shown = 16;
+  static constexpr std::size_t entries_shown = 16;
   static constexpr std::size_t most_unsettled_calls = std::size_t{1} << 16U;
-  /// What a rank sent just before it left may still be on its way.
-  static constexpr double delivery_seconds = 1.5;
+  /// Shorter waits are not searched for a deadlock.
+  static constexpr double suspicious_wait_seconds = 0.15;
+  /// Threads are listed one after another, so a deadlock counts only once several lists in a row agree.
+  static constexpr double confirmation_seconds = 0.4;
 
-  struct record {
-    std::uint64_t collectives = 0;
-    std::vector<logged_call> last;
-    std::optional<logged_call> waiting;
-    std::optional<exchange_kind> exchange;
-    double heard = 0;
-    double since = 0;
-    double exchange_since = 0;
-    bool left = false;
-    bool lost = false;
-  };
+  int size() const noexcept { return static_cast<int>(job_.ranks.size()); }
 
-  /// A collective that some ranks have reported and others have not yet.
-  struct unsettled_call {
-    logged_call first;
-    int first_rank = 0;
-    int reports = 0;
-    std::uint64_t balance = 0;
-  };
+  LOCKSTEP_DETAIL_COLD group_view& group_of(const group_status& news) {
+    const group_identity& identity = news.identity;
+    wire_reader::require(identity.is_from_split() ? identity.size <= size() : identity.size == size());
+    group_view& group = job_.groups[identity.id];
+    if (group.members.empty()) {
+      group.label = news.label;
+      group.members = std::vector<member_view>(static_cast<std::size_t>(identity.size));
+      for (int rank = 0; rank < size() && !identity.is_from_split(); ++rank) {
+        group.members[static_cast<std::size_t>(rank)].rank = rank;
+      }
+    }
+    wire_reader::require(group.members.size() == static_cast<std::size_t>(identity.size));
+    return group;
+  }
 
-  int size() const noexcept { return static_cast<int>(ranks_.size()); }
-  record& at(int rank) { return ranks_[static_cast<std::size_t>(rank)]; }
-  const record& at(int rank) const { return ranks_[static_cast<std::size_t>(rank)]; }
-
-  std::optional<fault> compare(int rank, const logged_call& mine) {
+  LOCKSTEP_DETAIL_COLD static std::optional<fault> compare(group_view& group, int rank, const logged_call& mine) {
     const std::uint64_t number = mine.made.signature.sequence;
-    auto& entry = unsettled_.try_emplace(number, unsettled_call{mine, rank}).first->second;
+    unsettled_call& entry = group.unsettled.try_emplace(number, unsettled_call{mine, rank}).first->second;
     entry.balance += mine.made.balance;
-    if (entry.first.running_hash != mine.running_hash) {
-      if (entry.first.made.signature == mine.made.signature) {
-        return fault{error_kind::mismatch, -1,
-                     concat("rank ", entry.first_rank, " and rank ", rank, " made different calls before collective ",
-                            number, ", ", describe(mine.made))};
-      }
-      return fault{error_kind::mismatch, -1,
-                   differing_calls(entry.first_rank, describe(entry.first.made), rank, describe(mine.made))};
+    const bool differs = entry.first.running_hash != mine.running_hash;
+    if (!differs && (++entry.reports < group.members.size() || entry.balance == 0)) return std::nullopt;
+    const std::string made = describe(mine.made) + in_group(group.label);
+    fault found{error_kind::mismatch, -1, {}};
+    if (!differs) {
+      found.text = concat("the counts of collective ", number, ", ", made,
+                          ", disagree: each rank must expect what the others send to it");
+    } else if (entry.first.made.signature == mine.made.signature) {
+      found.text = concat("rank ", entry.first_rank, " and rank ", rank, " made different calls before collective ",
+                          number, ", ", made);
+    } else {
+      found.text = concat("rank ", entry.first_rank, " called ", describe(entry.first.made), ", but rank ", rank,
+                          " called ", made, "; every rank must make the same collectives in the same order");
     }
-    if (++entry.reports < size() || entry.balance == 0) return std::nullopt;
-    return fault{error_kind::mismatch, -1,
-                 concat("the counts of collective ", number, ", ", describe(mine.made),
-                        ", disagree: each rank must expect what the others send to it")};
+    return found;
   }
 
-  void forget_settled_calls() {
-    std::uint64_t slowest = ranks_.front().collectives;
-    for (const record& r : ranks_) slowest = std::min(slowest, r.collectives);
-    unsettled_.erase(unsettled_.begin(), unsettled_.upper_bound(slowest));
-    // The running hash covers whatever is dropped here.
-    while (unsettled_.size() > most_unsettled_calls) unsettled_.erase(unsettled_.begin());
+  LOCKSTEP_DETAIL_COLD void forget_what_is_settled() {
+    for (auto entry = job_.groups.begin(); entry != job_.groups.end();) {
+      group_view& group = entry->second;
+      std::uint64_t slowest = UINT64_MAX;
+      bool finished = true;
+      for (const member_view& member : group.members) {
+        slowest = std::min(slowest, member.progress.collectives);
+        finished = finished && member.closed && member.progress.collectives == group.members[0].progress.collectives;
+      }
+      // The running hash covers whatever is dropped early.
+      auto& calls = group.unsettled;
+      while (!calls.empty() && (calls.begin()->first <= slowest || calls.size() > most_unsettled_calls)) {
+        calls.erase(calls.begin());
+      }
+      entry = finished ? job_.groups.erase(entry) : std::next(entry);
+    }
   }
 
-  std::string call_after(std::uint64_t collectives) const {
-    const auto next = unsettled_.upper_bound(collectives);
-    return next == unsettled_.end() ? "another collective" : describe(next->second.first.made);
+  LOCKSTEP_DETAIL_COLD static fault early_exit(const member_view& gone, int waiting_rank, const std::string& call) {
+    return {error_kind::rank_lost, gone.rank,
+            concat("left the job early, after ", counted(gone.progress.collectives, "collective"), ", but rank ",
+                   waiting_rank, " went on to ", call),
+            true};
   }
 
-  /// The other end of the send or receive that holds a rank up, or -1.
-  int awaited_peer(const record& r) const {
-    if (!r.waiting || is_collective(r.waiting->made.signature.kind)) return -1;
-    const int peer = r.waiting->made.signature.root;
-    return peer < size() ? peer : -1;
+  LOCKSTEP_DETAIL_COLD std::optional<fault> find_early_exit(const group_view& group) const {
+    const member_view* gone = nullptr;
+    for (const member_view& member : group.members) {
+      if (member.rank < 0 || !has_left(member.rank)) continue;
+      if (gone == nullptr || member.progress.collectives < gone->progress.collectives) gone = &member;
+    }
+    for (const member_view& member : group.members) {
+      if (gone == nullptr || member.progress.collectives <= gone->progress.collectives) continue;
+      const auto next = group.unsettled.upper_bound(gone->progress.collectives);
+      const std::string call = next == group.unsettled.end() ? "another collective" : describe(next->second.first.made);
+      return early_exit(*gone, member.rank, call + in_group(group.label));
+    }
+    return std::nullopt;
   }
 
-  std::optional<fault> find_deserter() const {
-    int first = -1;
+  LOCKSTEP_DETAIL_COLD std::optional<fault> find_deadlock(double now) {
+    wait_graph graph(job_, suspicious_wait_seconds);
+    suspects_.clear();
     for (int rank = 0; rank < size(); ++rank) {
-      if (at(rank).left && (first < 0 || at(rank).collectives < at(first).collectives)) first = rank;
+      if (graph.has_stuck_wait(rank)) suspects_.push_back(rank);
     }
-    const auto blame = [&](int deserter, int waiter, const std::string& wait) {
-      return fault{error_kind::rank_lost, deserter,
-                   concat("left the job early, after ", counted(at(deserter).collectives, "collective"), ", but rank ",
-                          waiter, " went on to ", wait),
-                   true};
-    };
-    for (int rank = 0; first >= 0 && rank < size(); ++rank) {
-      const record& r = at(rank);
-      if (r.collectives > at(first).collectives) return blame(first, rank, call_after(at(first).collectives));
-      if (r.exchange) return blame(first, rank, name_of(*r.exchange));
-      const int peer = awaited_peer(r);
-      if (!r.left && peer >= 0 && at(peer).left && r.heard - std::max(r.since, at(peer).heard) > delivery_seconds) {
-        return blame(peer, rank, describe(r.waiting->made));
-      }
-    }
-    return std::nullopt;
+    if (!suspects_.empty()) graph.allow_for_threads();
+    const wait_graph::cycle found = graph.find_cycle();
+    if (std::exchange(cycle_hash_, found.hash) != found.hash) cycle_since_ = now;
+    bool confirmed = !found.ranks.empty();
+    for (const int rank : found.ranks)
+      confirmed = confirmed && job_.rank(rank).heard - cycle_since_ >= confirmation_seconds;
+    if (!confirmed) return std::nullopt;
+    return fault{error_kind::mismatch, -1, found.text};
   }
 
-  std::optional<fault> find_skipped_check() const {
-    const auto checker =
-        std::find_if(ranks_.begin(), ranks_.end(), [](const record& r) { return r.exchange == exchange_kind::verify; });
-    for (int rank = 0; checker != ranks_.end() && rank < size(); ++rank) {
-      if (at(rank).collectives == checker->collectives) continue;
-      const bool ahead = at(rank).collectives > checker->collectives;
-      if (!ahead && at(rank).exchange != exchange_kind::verify) continue;
-      const auto other = static_cast<int>(checker - ranks_.begin());
-      const std::uint64_t common = std::min(at(rank).collectives, checker->collectives);
-      return fault{error_kind::mismatch, -1,
-                   differing_calls(ahead ? other : rank, "check()", ahead ? rank : other, call_after(common))};
-    }
-    return std::nullopt;
-  }
-
-  /// How long a rank is known to have waited. A silent rank's wait may have ended.
-  static double waited(const record& r) {
-    if (r.left) return 0;
-    return r.exchange ? r.heard - r.exchange_since : r.heard - r.since;
-  }
-
-  bool holds_up(int rank, const record& waiter) const {
-    const record& r = at(rank);
-    if (waiter.exchange) return !r.exchange;
-    if (awaited_peer(waiter) >= 0) return rank == awaited_peer(waiter);
-    const std::uint64_t number = waiter.waiting->made.signature.sequence;
-    return r.collectives < number || (r.waiting && r.waiting->made.signature.sequence < number);
-  }
-
-  std::optional<fault> find_stall(double now, double limit) const {
+  LOCKSTEP_DETAIL_COLD std::optional<fault> find_stall(double now, double limit) const {
     int quietest = 0;
-    int waiter = 0;
-    const auto silence = [&](int rank) { return at(rank).left ? 0 : now - at(rank).heard; };
+    const auto silence = [&](int rank) { return has_left(rank) ? 0 : now - job_.rank(rank).heard; };
     for (int rank = 1; rank < size(); ++rank) {
       if (silence(rank) > silence(quietest)) quietest = rank;
-      if (waited(at(rank)) > waited(at(waiter))) waiter = rank;
     }
-    const record& w = at(waiter);
-    if (silence(quietest) < limit && waited(w) < limit) return std::nullopt;
-    if (silence(quietest) >= std::min(limit, std::max(limit / 2, 1.0))) {
-      return fault{error_kind::timeout, quietest,
-                   concat("has not answered for ", seconds_text(silence(quietest)), ": ", silence_causes), true};
+    const std::vector<waiter> waiters = job_.waiters();
+    const waiter* longest = nullptr;
+    for (const waiter& each : waiters) {
+      if (job_.waited(each) >= limit && (longest == nullptr || job_.waited(each) > job_.waited(*longest)))
+        longest = &each;
     }
-    const std::string wait = concat("rank ", waiter, " has waited ", seconds_text(waited(w)), " in ",
-                                    w.exchange ? name_of(*w.exchange) : describe(w.waiting->made));
+    if (silence(quietest) < limit && longest == nullptr) return std::nullopt;
+    if (longest != nullptr && silence(quietest) < std::min(limit, std::max(limit / 2, 1.0)))
+      return stall_of(*longest, waiters);
+    return fault{error_kind::timeout, quietest,
+                 concat("has not answered for ", seconds_text(silence(quietest)), ": ", silence_causes), true};
+  }
+
+  static std::vector<int> ranks_holding_up(const waiter& held_up) {
     std::vector<int> late;
-    for (int rank = 0; rank < size(); ++rank) {
-      if (holds_up(rank, w)) late.push_back(rank);
+    for (std::size_t index = 0; index < held_up.group->members.size(); ++index) {
+      const int rank = held_up.group->members[index].rank;
+      if (rank >= 0 && held_up.held_up_by(index) != nullptr) late.push_back(rank);
     }
+    return late;
+  }
+
+  LOCKSTEP_DETAIL_COLD fault stall_of(const waiter& held_up, const std::vector<waiter>& waiters) const {
+    const std::string wait = concat("rank ", held_up.rank(), " has waited ", seconds_text(job_.waited(held_up)), " in ",
+                                    held_up.describe(held_up.calls()[0]));
+    const std::vector<int> late = ranks_holding_up(held_up);
     if (late.empty()) {
-      return fault{error_kind::timeout, -1,
-                   concat(wait, ", which every rank has entered: a device or the network is stuck")};
+      return {error_kind::timeout, -1,
+              concat(wait, ", which every rank has entered: a device or the network is stuck")};
     }
-    // A rank that itself waits for another is a victim, so name one that does not, if there is one.
-    const auto busy = std::find_if(late.begin(), late.end(), [&](int rank) { return !at(rank).waiting; });
-    return fault{error_kind::timeout, busy == late.end() ? late.front() : *busy,
-                 concat("is running but has not arrived; ", wait, late.size() > 1 ? " for " + name_ranks(late) : "")};
+    const std::string text =
+        concat("is running but has not arrived; ", wait, late.size() > 1 ? " for " + name_ranks(late) : "");
+    // A rank that itself waits is a victim, so the search goes on to those that hold it up, in any group.
+    std::vector<int> seen(job_.ranks.size());
+    std::vector<int> suspects = late;
+    for (std::size_t next = 0; next < suspects.size(); ++next) {
+      const int rank = suspects[next];
+      if (std::exchange(seen[static_cast<std::size_t>(rank)], 1) != 0) continue;
+      bool waits = false;
+      for (const waiter& each : waiters) {
+        if (each.rank() != rank) continue;
+        waits = true;
+        for (const int further : ranks_holding_up(each)) suspects.push_back(further);
+      }
+      if (waits) continue;
+      return {error_kind::timeout, rank, next < late.size() ? text : concat(text, ", and so indirectly for this rank")};
+    }
+    const bool in_cycle = needs_threads_of(late[0]);
+    return {error_kind::timeout, late[0],
+            concat(text, in_cycle ? "; they wait for each other, and no other thread has made the awaited call" : "")};
   }
 
-  static std::string history_of(const record& r) {
-    return concat(r.lost ? " (as last heard):" : r.left ? " (left):" : ":", list_calls(r.last, r.waiting));
-  }
-
-  std::vector<record> ranks_;
-  std::map<std::uint64_t, unsettled_call> unsettled_;
+  job_view job_;
   double timeout_;
+  std::vector<int> suspects_;
+  std::uint64_t cycle_hash_ = 0;
+  double cycle_since_ = 0;
   unsigned warnings_ = 0;
   double next_warning_ = 0;
 };

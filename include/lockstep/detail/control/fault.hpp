@@ -16,13 +16,13 @@ struct fault {
   error_kind kind = error_kind::system;
   int rank = -1;  ///< At fault, if one is.
   std::string text;
-  bool gone = false;   ///< That rank can say nothing more.
+  bool gone = false;   ///< That rank is dead, silent or has left, so it cannot print the cause.
   int thrown_on = -1;  ///< The rank whose program let this out as an exception, if one did.
 
   error as_error() const { return rank < 0 ? error(kind, text) : error(kind, global_rank(rank), text); }
 };
 
-/// An exception that names no rank is laid at `finder`'s door, unless ranks disagree and none is known to be right.
+/// An exception that names no rank is blamed on `finder`, unless ranks disagree and none is known to be right.
 inline fault fault_of(const std::exception& cause, int finder) {
   const auto* ours = dynamic_cast<const error*>(&cause);
   fault found{ours != nullptr ? ours->kind() : error_kind::rank_lost, finder, cause.what()};
@@ -45,10 +45,11 @@ inline fault decode_fault(std::string_view bytes) {
   return {in.get<error_kind>(), in.get<int>(), std::string(in.get_text()), in.get<bool>(), in.get<int>()};
 }
 
-/// "rank 3", or "ranks 0-2, 5", of ascending ranks.
+/// "rank 3", or "ranks 0-2, 5", in the order given. A long list is cut short.
 inline std::string name_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    if (text.size() > 100) return concat(text, " and ", ranks.size() - first, " more");
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
     text += concat(first == 0 ? "" : ", ", ranks[first]);
     if (last != first) text += concat("-", ranks[last]);

@@ -24,14 +24,14 @@ enum class message_kind : std::uint32_t {
   // From a rank's monitor to the coordinator.
   status,
   last_status,
-  complaint,
+  own_fault,
   contribution,
   leaving,
   // From the coordinator to a monitor.
   heartbeat,
   status_request,
   outcome,
-  verdict,
+  job_failed,
   released,
 };
 
@@ -78,7 +78,7 @@ class control_link {
       outgoing& next = outbox_.front();
       const ssize_t sent = send_some(next);
       if (sent < 0) {
-        // A broken socket stays open, since the other end's last words may still be unread.
+        // A broken socket stays open, since the other end's last message may still be unread.
         if (errno != EAGAIN && errno != EINTR) outbox_.clear();
         return;
       }

@@ -1,4 +1,4 @@
-// Each rank's end of the control connection: it sends heartbeats, and turns the verdict into an exception.
+// Each rank's end of the control connection: it sends heartbeats, and turns a failure of the job into an exception.
 #pragma once
 
 #include <sys/eventfd.h>
@@ -7,12 +7,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
 
+#include "lockstep/detail/control/call_log.hpp"
 #include "lockstep/detail/control/coordinator.hpp"
 #include "lockstep/detail/control/subscription.hpp"
 
@@ -21,29 +23,29 @@ namespace lockstep::detail {
 /// Thread-safe, but for `start` and `leave`.
 class monitor {
  public:
-  monitor(const call_log& calls, int rank, int size, double timeout, voice out)
-      : calls_(calls), rank_(rank), size_(size), timeout_(timeout), voice_(out) {}
+  monitor(int rank, int size, double timeout, notifier out)
+      : rank_(rank), size_(size), timeout_(timeout), notifier_(out) {}
   monitor(const monitor&) = delete;
   monitor& operator=(const monitor&) = delete;
   ~monitor() { leave(false); }
 
   /// Rank 0 passes its links to ranks 1 and up, in order; another rank passes its link to rank 0.
-  void start(std::vector<control_link> links, int speaker = 0, int deputy = 1) {
+  void start(std::vector<control_link> links, int printing_rank = 0, int backup_printing_rank = 1) {
     const std::lock_guard lock(mutex_);
-    if (started_ || verdict_) return;
-    voice_.speaker = speaker;
-    voice_.deputy = deputy;
+    if (started_ || first_cause_) return;
+    notifier_.printing_rank = printing_rank;
+    notifier_.backup_printing_rank = backup_printing_rank;
     wake_ = checked_fd(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event descriptor");
     if (rank_ == 0) {
       fd_pair ends = make_socket_pair();
       link_ = control_link(std::move(ends.first));
       links.emplace(links.begin(), std::move(ends.second));
-      coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, voice_);
-      hub_thread_ = start_service_thread("lockstep-hub", [this] { coordinator_->serve(); });
+      coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, notifier_);
+      hub_thread_ = start_service_thread("hub", [this] { coordinator_->serve(); });
     } else {
       link_ = std::move(links.front());
     }
-    thread_ = start_service_thread("lockstep-watch", [this] { watch(); });
+    thread_ = start_service_thread("watch", [this] { watch(); });
     watcher_ = thread_.get_id();
     started_ = true;
   }
@@ -64,15 +66,16 @@ class monitor {
   /// Why the job failed, once `failed()`. It waits a moment for the coordinator to say which cause came first.
   LOCKSTEP_DETAIL_COLD fault cause() const {
     std::unique_lock lock(mutex_);
-    if (halted_by_ && !complaint_ && !verdict_) return *halted_by_;
+    if (halted_by_ && !own_fault_ && !first_cause_) return *halted_by_;
     if (std::this_thread::get_id() != watcher_) {
-      changed_.wait_for(lock, std::chrono::seconds(2 * verdict_wait_seconds), [this] { return verdict_.has_value(); });
+      changed_.wait_for(lock, std::chrono::seconds(2 * answer_wait_seconds),
+                        [this] { return first_cause_.has_value(); });
     }
-    return verdict_ ? *verdict_ : *complaint_;
+    return first_cause_ ? *first_cause_ : *own_fault_;
   }
 
   /// Fails the job on every rank. It does not wait.
-  void report(const error& failure) noexcept { complain(fault_of(failure, size_ > 1 ? rank_ : -1)); }
+  void report(const error& failure) noexcept { report(fault_of(failure, size_ > 1 ? rank_ : -1)); }
 
   /// Fails the job, then throws its first cause, which may be another.
   [[noreturn]] void raise(const error& failure) {
@@ -89,18 +92,18 @@ class monitor {
     failed_.store(true, std::memory_order_release);
   }
 
-  void complain(const fault& found) noexcept {
+  void report(const fault& found) noexcept {
     std::unique_lock lock(mutex_);
-    if (complaint_ || verdict_) return;
-    complaint_ = found;
+    if (own_fault_ || first_cause_) return;
+    own_fault_ = found;
     failed_.store(true, std::memory_order_release);
-    if (started_ && !released_) return post(message_kind::complaint, encode_fault(found));
+    if (started_ && !released_) return post(message_kind::own_fault, encode_fault(found));
     settle(found, true);
     lock.unlock();
     on_failure_.run_once();
   }
 
-  void warn(std::string_view text) const noexcept { voice_.warn(text); }
+  void warn(std::string_view text) const noexcept { notifier_.warn(text); }
 
   /// Runs once, on the monitor's thread, or at once if the job has already failed.
   [[nodiscard]] subscription on_failure(std::function<void()> callback) { return {on_failure_, std::move(callback)}; }
@@ -111,14 +114,29 @@ class monitor {
     return {on_tick_, std::move(callback)};
   }
 
-  /// Collective. Returns once every rank is known to have made the same calls up to here.
-  void verify_calls() {
-    if (size_ == 1) return throw_if_failed();
-    exchange(exchange_kind::verify, wire_writer().put(calls_.last().running_hash).bytes());
+  /// The log of a new group, which heartbeats then report until it is closed.
+  std::shared_ptr<call_log> open_log(const group_identity& identity, std::string label) {
+    auto log = std::make_shared<call_log>(identity, std::move(label), serials_);
+    const std::lock_guard lock(mutex_);
+    if (identity.size > 1) logs_.push_back(log);
+    return log;
   }
 
-  /// Collective, one at a time. Blocks until the coordinator has every rank's part, and returns its answer.
-  control_message exchange(exchange_kind kind, std::string_view part, int descriptor = -1) {
+  /// Where ranks are threads: the calling thread runs this rank's body.
+  void set_rank_thread() {
+    const std::lock_guard lock(mutex_);
+    rank_thread_ = this_thread_id();
+  }
+
+  /// These threads belong to another library, and while they poll descriptors they are not about to call ours.
+  void set_event_loops(std::vector<int> threads) {
+    const std::lock_guard lock(mutex_);
+    event_loops_ = std::move(threads);
+  }
+
+  /// For the call that `log` has entered last, in a group of more than one. Blocks until the coordinator has every
+  /// member's part. Its answer holds the group's id, then all parts if it `gathers`, and else the first member's.
+  control_message exchange(const call_log& log, bool gathers, std::string_view part, int descriptor) {
     std::unique_lock lock(mutex_);
     if (!failed()) {
       if (!started_) {
@@ -126,46 +144,68 @@ class monitor {
                     "the ranks of this mpirun job are on several hosts and have not met: export MASTER_ADDR "
                     "(rank 0's host) to every rank, or call lockstep::mpi::connect or lockstep::mpi::meet first");
       }
-      post(message_kind::contribution, wire_writer().put(kind).put_text(part).bytes(), descriptor);
-      changed_.wait(lock, [this] { return outcome_ || verdict_; });
-      if (outcome_) return *std::exchange(outcome_, std::nullopt);
+      wire_writer out;
+      out.put(log.identity()).put(log.last().running_hash).put(gathers).put_text(part);
+      post(message_kind::contribution, out.bytes(), descriptor);
+      for (;; changed_.wait(lock)) {
+        for (auto each = outcomes_.begin(); each != outcomes_.end(); ++each) {
+          if (wire_reader(each->body).get<std::uint64_t>() != log.identity().id) continue;
+          control_message outcome = std::move(*each);
+          outcomes_.erase(each);
+          return outcome;
+        }
+        if (first_cause_) break;
+      }
     }
     lock.unlock();
     throw cause().as_error();
   }
 
   /// Tells the others that this rank is done. Rank 0 always waits for them, since it holds the coordinator.
-  /// It gets each rank's `words`.
-  std::vector<std::string> leave(bool wait_for_all, std::string_view words = {}) noexcept {
+  /// It gets each rank's `exit_data`.
+  std::vector<std::string> leave(bool wait_for_all, std::string_view exit_data = {}) noexcept {
     if (thread_.joinable()) {
       {
         const std::lock_guard lock(mutex_);
         if (!failed())
-          post(message_kind::leaving, concat(wire_writer().put(wait_for_all || rank_ == 0).bytes(), words));
+          post(message_kind::leaving, concat(wire_writer().put(wait_for_all || rank_ == 0).bytes(), exit_data));
       }
       thread_.join();
     }
     link_.close();
     if (hub_thread_.joinable()) hub_thread_.join();
-    return coordinator_ ? coordinator_->take_parting_words() : std::vector<std::string>();
+    return coordinator_ ? coordinator_->take_exit_data() : std::vector<std::string>();
   }
 
  private:
-  /// How long a rank that has complained waits for the verdict before it trusts its own.
-  static constexpr int verdict_wait_seconds = 2;
+  /// How long a rank that has reported a fault waits for the first cause before it takes its own for that.
+  static constexpr int answer_wait_seconds = 2;
+
+  /// With the mutex held.
+  std::string status() {
+    rank_status news;
+    news.rank_thread = rank_thread_;
+    if (lists_threads_) news.active_threads = list_active_threads(event_loops_);
+    for (auto log = logs_.begin(); log != logs_.end();) {
+      std::optional<group_status> group = (*log)->report();
+      log = group && group->closed ? logs_.erase(log) : log + 1;
+      if (group) news.groups.push_back(std::move(*group));
+    }
+    return encode_status(news);
+  }
 
   /// With the mutex held. A status goes first, so that the coordinator judges the message on current facts.
   void post(message_kind kind, std::string_view body, int descriptor = -1) {
-    link_.send(message_kind::status, encode_status(calls_, reported_));
+    link_.send(message_kind::status, status());
     link_.send(kind, body, descriptor);
     if (link_.backlogged()) ::eventfd_write(wake_.get(), 1);
   }
 
   /// With the mutex held.
-  void settle(const fault& found, bool aloud) {
-    if (verdict_) return;
-    voice_.tell(found.as_error().what(), aloud);
-    verdict_ = found;
+  void settle(const fault& found, bool print_here) {
+    if (first_cause_) return;
+    notifier_.tell(found.as_error().what(), print_here);
+    first_cause_ = found;
     failed_.store(true, std::memory_order_release);
     changed_.notify_all();
   }
@@ -173,15 +213,15 @@ class monitor {
   void watch() noexcept {
     awake_clock clock;
     std::unique_lock lock(mutex_);
-    for (double now = 0, next_beat = 0; !verdict_ && !released_;) {
+    for (double now = 0, next_beat = 0; !first_cause_ && !released_;) {
       // Only a hang-up is of interest on the launcher's socket.
       std::array<pollfd, 3> watched{link_.interest(), pollfd{wake_.get(), POLLIN, 0},
-                                    pollfd{failed() ? -1 : voice_.launcher_socket, 0, 0}};
+                                    pollfd{failed() ? -1 : notifier_.launcher_socket, 0, 0}};
       lock.unlock();
       poll_for(watched.data(), watched.size(), next_beat - now);
       now = clock.now();
       if (eventfd_t count = 0; watched[1].revents != 0) ::eventfd_read(wake_.get(), &count);
-      const bool orphaned = voice_.launcher_process != 0 && ::getppid() != voice_.launcher_process;
+      const bool orphaned = notifier_.launcher_process != 0 && ::getppid() != notifier_.launcher_process;
       if (orphaned || (watched[2].revents & POLLHUP) != 0)
         report(error(error_kind::rank_lost, "its launcher has died"));
       const bool beat = now >= next_beat;
@@ -191,7 +231,7 @@ class monitor {
       }
       lock.lock();
       try {
-        converse(now, beat);
+        exchange_messages(now, beat);
       } catch (const std::exception& failure) {
         settle(fault_of(failure, rank_), true);
       }
@@ -205,49 +245,49 @@ class monitor {
     try {
       if (!failed()) on_tick_.run();
     } catch (const std::exception& failure) {
-      complain(fault_of(failure, rank_));
+      report(fault_of(failure, rank_));
     }
   }
 
-  void converse(double now, bool beat) {
+  void exchange_messages(double now, bool beat) {
     link_.flush();
     while (auto message = link_.receive()) {
       heard_ = now;
       warned_ = false;
       handle(*message);
-      if (verdict_ || released_) return;
+      if (first_cause_ || released_) return;
     }
-    if (beat && !link_.backlogged()) link_.send(message_kind::status, encode_status(calls_, reported_));
+    if (beat && !link_.backlogged()) link_.send(message_kind::status, status());
     if (!halted_by_) running_at_ = now;
-    if (!complaint_) healthy_at_ = now;
-    if (!complaint_ && now - running_at_ > 1) post(message_kind::complaint, encode_fault(*(complaint_ = halted_by_)));
+    if (!own_fault_) healthy_at_ = now;
+    if (!own_fault_ && now - running_at_ > 1) post(message_kind::own_fault, encode_fault(*(own_fault_ = halted_by_)));
     if (!link_.open()) return lose_coordinator(error_kind::rank_lost, death_causes);
-    if (now - healthy_at_ > verdict_wait_seconds) return settle(*complaint_, true);
+    if (now - healthy_at_ > answer_wait_seconds) return settle(*own_fault_, true);
     if (now - heard_ < patience_for(timeout_)) return;
     const std::string silence = concat("has not answered for ", seconds_text(now - heard_), ": ", silence_causes);
     if (now - heard_ >= timeout_) return lose_coordinator(error_kind::timeout, silence + deadline_hint);
-    if (!std::exchange(warned_, true) && voice_.speaks(rank_, fault{error_kind::timeout, 0, {}, true})) {
+    if (!std::exchange(warned_, true) && notifier_.prints(rank_, fault{error_kind::timeout, 0, {}, true})) {
       warn(concat("warning: rank 0: ", silence, "; the job fails after ", seconds_text(timeout_)));
     }
   }
 
   void handle(control_message& message) {
     switch (message.kind) {
-      case message_kind::heartbeat: break;
-      case message_kind::status_request: link_.send(message_kind::last_status, encode_status(calls_, reported_)); break;
+      case message_kind::heartbeat: lists_threads_ = wire_reader(message.body).get<bool>(); break;
+      case message_kind::status_request: link_.send(message_kind::last_status, status()); break;
       case message_kind::outcome:
-        outcome_ = std::move(message);
+        outcomes_.push_back(std::move(message));
         changed_.notify_all();
         break;
-      case message_kind::verdict: {
+      case message_kind::job_failed: {
         const fault found = decode_fault(message.body);
-        // The coordinator has spoken for those that share rank 0's stderr.
-        settle(found, voice_.speaker != 0 && voice_.speaks(rank_, found));
+        // The coordinator has printed it for those that share rank 0's stderr.
+        settle(found, notifier_.printing_rank != 0 && notifier_.prints(rank_, found));
         break;
       }
       case message_kind::released:
         released_ = true;
-        if (complaint_) settle(*complaint_, true);
+        if (own_fault_) settle(*own_fault_, true);
         break;
       default: wire_reader::require(false);
     }
@@ -256,29 +296,33 @@ class monitor {
   /// Without the coordinator, a rank knows only its own calls.
   void lose_coordinator(error_kind kind, const std::string& text) {
     fault found{kind, 0, text, true};
-    if (const auto last = calls_.recent(calls_shown); !last.empty()) {
-      found.text += concat("\n  last calls of rank ", rank_, ":", list_calls(last, calls_.waiting_in()));
-    }
-    settle(found, voice_.speaks(rank_, found));
+    call_history last;
+    for (const auto& log : logs_) last.add(log->peek(call_history::calls_shown).calls, log->label());
+    for (const auto& log : logs_) last.mark_waiting(log->peek(0).progress.waiting, log->label());
+    if (!last.empty()) found.text += concat("\n  last calls of rank ", rank_, ":", last.text());
+    settle(found, notifier_.prints(rank_, found));
   }
 
-  const call_log& calls_;
   const int rank_;
   const int size_;
   const double timeout_;
-  voice voice_;
+  notifier notifier_;
   std::atomic<bool> failed_{false};
+  std::atomic<std::uint64_t> serials_{0};
   callback_list on_failure_;
   callback_list on_tick_;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   control_link link_;
-  std::uint64_t reported_ = 0;
+  std::vector<std::shared_ptr<call_log>> logs_;
+  int rank_thread_ = 0;
+  std::vector<int> event_loops_;
+  bool lists_threads_ = false;
   std::optional<fault> halted_by_;
-  std::optional<fault> complaint_;
-  std::optional<fault> verdict_;
-  std::optional<control_message> outcome_;
+  std::optional<fault> own_fault_;
+  std::optional<fault> first_cause_;
+  std::list<control_message> outcomes_;
   double heard_ = 0;
   double running_at_ = 0;
   double healthy_at_ = 0;

@@ -30,16 +30,16 @@ struct joining_notice {
   int waiting = 0;
 };
 
-struct voice {
+struct notifier {
   bool silent = false;
   int launcher_socket = -1;
   pid_t launcher_process = 0;  ///< This rank's parent, if a launcher started it.
-  /// The two lowest ranks that share this rank's stderr. The deputy speaks when the speaker is gone.
-  int speaker = 0;
-  int deputy = 1;
+  /// The two lowest ranks that share this rank's stderr. The first prints, and the second only when the first is gone.
+  int printing_rank = 0;
+  int backup_printing_rank = 1;
 
-  bool speaks(int rank, const fault& about) const noexcept {
-    return rank == (about.gone && about.rank == speaker ? deputy : speaker);
+  bool prints(int rank, const fault& about) const noexcept {
+    return rank == (about.gone && about.rank == printing_rank ? backup_printing_rank : printing_rank);
   }
 
   void warn(std::string_view text) const noexcept {
@@ -53,13 +53,13 @@ struct voice {
     }
   }
 
-  /// Our launcher hears every rank and prints the first cause. Without it, print only if `aloud`.
-  void tell(std::string_view cause, bool aloud) const noexcept {
+  /// Our launcher hears every rank and prints the first cause. Without it, print only if `print_here`.
+  void tell(std::string_view cause, bool print_here) const noexcept {
     if (launcher_socket >= 0) {
       const bool heard = ::send(launcher_socket, cause.data(), cause.size(), MSG_DONTWAIT | MSG_NOSIGNAL) >= 0;
       if (heard || errno == EAGAIN) return;  // A full socket already holds a cause.
     }
-    if (aloud) warn(cause);
+    if (print_here) warn(cause);
   }
 };
 

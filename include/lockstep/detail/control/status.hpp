@@ -1,4 +1,4 @@
-// A rank's heartbeat: the calls that it has made since the last one, and the call that holds it up.
+// A rank's heartbeat: for each of its groups, the calls made since the last one, and the calls that hold it up.
 #pragma once
 
 #include <cstdint>
@@ -7,21 +7,69 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/detail/control/call_log.hpp"
+#include "lockstep/detail/control/call.hpp"
 #include "lockstep/detail/control/wire.hpp"
 
 namespace lockstep::detail {
 
-struct rank_status {
+constexpr int most_ranks = 1 << 16;
+
+/// One member's name for a group. It is plain data, which travels as it is.
+struct group_identity {
+  std::uint64_t id = 0;  ///< The same on every member, and different in every other group.
+  int size = 1;
+  int index = 0;  ///< Of this member.
+
+  /// A `connect` numbers its group from 1, and its members are the job's ranks in order. A `split` hashes.
+  static constexpr std::uint64_t split_bit = std::uint64_t{1} << 63U;
+  bool is_from_split() const noexcept { return (id & split_bit) != 0; }
+};
+
+struct logged_call {
+  call made;
+  std::uint64_t serial = 0;          ///< From 1, over this rank's calls in all groups.
+  std::uint64_t batch = 0;           ///< The serial of the first call that was posted with this one.
+  std::uint64_t running_hash = 0;    ///< Of the group's collectives up to and including this call.
+  std::uint64_t collectives = 0;     ///< How many those are.
+  std::uint64_t message_number = 0;  ///< From 1, over the sends to its peer, or the receives from it.
+};
+
+struct message_counts {
+  std::uint64_t sent = 0;
+  std::uint64_t received = 0;
+};
+
+/// How far a member has come in a group. On a GPU, a call starts later than the host makes it.
+struct member_progress {
   std::uint64_t collectives = 0;
-  std::optional<logged_call> waiting;
+  std::uint64_t started_collectives = 0;
+  std::vector<message_counts> started_messages;  ///< By peer; empty before the first.
+  std::vector<logged_call> waiting;              ///< One collective, or sends and receives posted together.
+  int waiting_thread = 0;                        ///< 0 if it is the GPU that waits.
+  int gpu = -1;
+};
+
+struct group_status {
+  group_identity identity;
+  /// What errors call the group, or nothing for a job's first communicator. Only the first status has it.
+  std::string label;
+  bool closed = false;
+  member_progress progress;
   std::vector<logged_call> calls;
+};
+
+struct rank_status {
+  std::vector<group_status> groups;  ///< Those that have changed.
+  /// Where ranks are threads, the one that runs this rank's body; else 0.
+  int rank_thread = 0;
+  /// As `list_active_threads` gives them, when the coordinator has asked.
+  std::optional<std::vector<int>> active_threads;
 };
 
 /// Keeps other ranks' file names alive, since a `call_site` only points at one.
 class file_names {
  public:
-  const char* keep(std::string_view name) {
+  LOCKSTEP_DETAIL_COLD const char* keep(std::string_view name) {
     if (name.size() > 4096 || names_.size() >= 4096) return "?";
     return names_.emplace(name).first->c_str();
   }
@@ -30,63 +78,77 @@ class file_names {
   std::set<std::string> names_;
 };
 
-/// Describes the log from the call after `reported`, and advances that.
-inline std::string encode_status(const call_log& log, std::uint64_t& reported) {
-  wire_writer out;
+LOCKSTEP_DETAIL_COLD inline void encode_calls(const std::vector<logged_call>& calls, wire_writer& out) {
+  out.put(std::uint64_t{calls.size()});
   const char* file = nullptr;
-  const auto put_call = [&](const logged_call& c) {
-    out.put(c.made.signature).put(c.made.balance).put(c.serial).put(c.running_hash).put(c.made.site.line);
+  for (const logged_call& c : calls) {
+    out.put(c.made.signature).put(c.made.balance).put(c.made.root).put(c.made.site.line);
+    out.put(c.serial).put(c.batch).put(c.running_hash).put(c.collectives).put(c.message_number);
     out.put(c.made.site.file != file);
     if (c.made.site.file != file) out.put_text(c.made.site.file);
     file = c.made.site.file;
-  };
-  // Read first, so that the count never runs ahead of the calls that go with it.
-  const auto waiting = log.waiting_in();
-  out.put(log.collectives()).put(waiting.has_value());
-  if (waiting) put_call(*waiting);
-  for (const logged_call& c : log.recent(call_log::capacity, reported)) {
-    put_call(c);
-    reported = c.serial;
+  }
+}
+
+LOCKSTEP_DETAIL_COLD inline std::vector<logged_call> decode_calls(wire_reader& in, int group_size, file_names& files) {
+  std::vector<logged_call> calls;
+  const char* file = "";
+  for (auto left = in.get<std::uint64_t>(); left != 0; --left) {
+    logged_call c;
+    in.read(c.made.signature).read(c.made.balance).read(c.made.root).read(c.made.site.line);
+    in.read(c.serial).read(c.batch).read(c.running_hash).read(c.collectives).read(c.message_number);
+    wire_reader::require(c.message_number == 0 || (c.made.root >= 0 && c.made.root < group_size));
+    if (in.get<bool>()) file = files.keep(in.get_text());
+    c.made.site.file = file;
+    calls.push_back(c);
+  }
+  return calls;
+}
+
+inline group_identity decode_identity(wire_reader& in) {
+  const auto identity = in.get<group_identity>();
+  wire_reader::require(identity.index >= 0 && identity.index < identity.size && identity.size <= most_ranks);
+  return identity;
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string encode_status(const rank_status& status) {
+  wire_writer out;
+  out.put(status.rank_thread).put(status.active_threads.has_value());
+  if (status.active_threads) out.put_list(*status.active_threads);
+  for (const group_status& group : status.groups) {
+    const member_progress& progress = group.progress;
+    out.put(group.identity).put_text(group.label).put(group.closed);
+    out.put(progress.collectives).put(progress.started_collectives).put(progress.waiting_thread).put(progress.gpu);
+    out.put_list(progress.started_messages);
+    encode_calls(progress.waiting, out);
+    encode_calls(group.calls, out);
   }
   return out.bytes();
 }
 
-inline rank_status decode_status(std::string_view bytes, file_names& files) {
+LOCKSTEP_DETAIL_COLD inline rank_status decode_status(std::string_view bytes, file_names& files) {
   wire_reader in(bytes);
-  const char* file = "";
-  const auto get_call = [&] {
-    logged_call c;
-    c.made.signature = in.get<call_signature>();
-    c.made.balance = in.get<std::uint64_t>();
-    c.serial = in.get<std::uint64_t>();
-    c.running_hash = in.get<std::uint64_t>();
-    c.made.site.line = in.get<int>();
-    if (in.get<bool>()) file = files.keep(in.get_text());
-    c.made.site.file = file;
-    return c;
-  };
   rank_status status;
-  status.collectives = in.get<std::uint64_t>();
-  if (in.get<bool>()) status.waiting = get_call();
-  while (!in.done()) status.calls.push_back(get_call());
+  in.read(status.rank_thread);
+  if (in.get<bool>()) status.active_threads = in.get_list<int>();
+  while (!in.done()) {
+    group_status group;
+    member_progress& progress = group.progress;
+    group.identity = decode_identity(in);
+    group.label = in.get_text();
+    in.read(group.closed).read(progress.collectives).read(progress.started_collectives);
+    in.read(progress.waiting_thread).read(progress.gpu);
+    progress.started_messages = in.get_list<message_counts>();
+    progress.waiting = decode_calls(in, group.identity.size, files);
+    group.calls = decode_calls(in, group.identity.size, files);
+    status.groups.push_back(std::move(group));
+  }
   return status;
 }
 
-/// How many of a rank's calls an error shows.
-constexpr std::size_t calls_shown = 3;
-
-/// One indented line for each call. A device may be held up in a call that its host made long before.
-inline std::string list_calls(const std::vector<logged_call>& last, const std::optional<logged_call>& waiting) {
-  if (last.empty()) return " none";
-  std::string text;
-  const auto add = [&](const logged_call& c) {
-    const std::uint64_t number = c.made.signature.sequence;
-    text += concat("\n    ", number == 0 ? "" : concat("#", number, " "), describe(c.made),
-                   waiting && waiting->serial == c.serial ? "  <- in this call" : "");
-  };
-  if (waiting && waiting->serial < last.front().serial) add(*waiting);
-  for (const logged_call& c : last) add(c);
-  return text;
+/// " in the group of ranks 0-2 (split at train.cpp:7)", or nothing for a group without a label.
+LOCKSTEP_DETAIL_COLD inline std::string in_group(const std::string& label) {
+  return label.empty() ? label : " in " + label;
 }
 
 }  // namespace lockstep::detail

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include "lockstep/error.hpp"
 
@@ -23,6 +24,11 @@ class wire_writer {
     put(std::uint64_t{text.size()});
     bytes_ += text;
     return *this;
+  }
+
+  template <class Plain>
+  wire_writer& put_list(const std::vector<Plain>& values) {
+    return put_text({reinterpret_cast<const char*>(values.data()), values.size() * sizeof(Plain)});
   }
 
   const std::string& bytes() const noexcept { return bytes_; }
@@ -48,6 +54,20 @@ class wire_reader {
   }
 
   std::string_view get_text() { return take(get<std::uint64_t>()); }
+
+  template <class Plain>
+  wire_reader& read(Plain& value) {
+    value = get<Plain>();
+    return *this;
+  }
+
+  template <class Plain>
+  std::vector<Plain> get_list() {
+    const std::string_view bytes = get_text();
+    std::vector<Plain> values(bytes.size() / sizeof(Plain));
+    if (!values.empty()) bytes.copy(reinterpret_cast<char*>(values.data()), values.size() * sizeof(Plain));
+    return values;
+  }
 
   bool done() const noexcept { return rest_.empty(); }
 

@@ -10,14 +10,14 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/data/batch_sampler.hpp"
+#include "lockstep/detail/data/batch_schedule.hpp"
 
 namespace lockstep::detail {
 
 using length_table = std::shared_ptr<const std::vector<std::uint32_t>>;
 
 template <class Lengths>
-length_table copy_lengths(const seat& place, const Lengths& lengths) {
+length_table copy_lengths(const sampler_rank& place, const Lengths& lengths) {
   auto table = std::make_shared<std::vector<std::uint32_t>>();
   for (const auto& length : lengths) {
     if (static_cast<std::uint64_t>(static_cast<std::int64_t>(length)) > UINT32_MAX) {
@@ -30,7 +30,7 @@ length_table copy_lengths(const seat& place, const Lengths& lengths) {
 }
 
 struct length_plan {
-  seat place;
+  sampler_rank place;
   length_table lengths;
   sampler_options options;
   std::uint64_t samples = 0;  ///< In an epoch, after any are dropped.

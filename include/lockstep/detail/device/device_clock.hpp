@@ -1,4 +1,4 @@
-// Lends a device's events to the job's step timer.
+// Lends a device's events to a group's step timer.
 #pragma once
 
 #include <cstddef>
@@ -17,17 +17,15 @@ class device_clock final : public event_clock {
   device_clock(Device& device, step_timer& timer) noexcept : device_(device), timer_(timer) {}
   device_clock(const device_clock&) = delete;
   device_clock& operator=(const device_clock&) = delete;
-  ~device_clock() { timer_.detach(*this); }
+  ~device_clock() { timer_.detach(); }
 
-  /// Makes the events, and takes the timer over from any other communicator's clock.
+  /// Makes the events, and starts the timer. Call it once.
   void start() {
     constexpr std::size_t steps = on_host ? 1 : 6;
     constexpr std::size_t spans = on_host ? step_record::timeline_capacity / 2 : 128;
     while (events_.size() < step_timer::events_for(steps, spans)) events_.push_back(device_.make_event());
     timer_.attach(*this, steps, spans);
   }
-
-  bool has_started() const noexcept { return !events_.empty(); }
 
   bool record(std::size_t event, const void* stream) noexcept override {
     try {

@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "lockstep/communicator.hpp"
 #include "lockstep/detail/engine/bound_model.hpp"
+#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
 
@@ -42,40 +42,27 @@ inline void require_same_layout(const bound_model& model) {
   }
 }
 
-/// Collective, and blocks. Fails the job in the name of the first rank whose lines differ from rank 0's.
-template <class Transport>
-void require_agreement(const communicator<Transport>& world, const std::string& lines, call_site site) {
-  channel<Transport>& link = channel_of(world);
-  if (link.size() == 1) return;
+/// Collective, and blocks. Fails the job in the name of the first member whose lines differ from the first one's.
+inline void require_agreement(group& members, const std::string& lines, call_site site) {
   const call_context context{purpose::set_up, site};
-  const std::array<std::uint64_t, 2> mine{fold_text(0, lines), lines.size()};
-  std::vector<std::uint64_t> all(2 * static_cast<std::size_t>(link.size()));
-  std::vector<std::size_t> offsets;
-  run_bridged(world, link.stream(), view_of(mine), view_of(all), [&](slice in, slice out) {
-    link.all_gather(context, in.data, out, strided(2, link.size(), all.size(), offsets));
-  });
-  link.check();
+  const std::vector<std::string> hashes =
+      members.all_gather(operation::exchange, context, wire_writer().put(fold_text(0, lines)).bytes());
+  int odd = 1;
+  while (odd < members.size() && hashes[static_cast<std::size_t>(odd)] == hashes[0]) ++odd;
+  if (odd == members.size()) return;
 
-  std::size_t odd = 1;
-  while (2 * odd < all.size() && all[2 * odd] == all[0]) ++odd;
-  if (2 * odd == all.size()) return;
-
-  const auto lines_of = [&](std::size_t rank) {
-    std::string text = lines;
-    text.resize(all[2 * rank + 1]);
-    const tensor_view bytes = host_view(text.data(), text.size(), dtype::u8);
-    run_bridged(world, link.stream(), bytes, bytes,
-                [&](slice data, slice) { link.broadcast(context, data, static_cast<int>(rank)); });
-    return text;
-  };
-  const std::string usual = lines_of(0);
-  const std::string differing = lines_of(odd);
-  std::size_t at = 0;
-  while (std::string_view(&usual[at]) == std::string_view(&differing[at]))
-    at += std::string_view(&usual[at]).size() + 1;
-  link.monitor().raise(
-      error(error_kind::mismatch, global_rank(static_cast<int>(odd)),
-            concat("has ", &differing[at], ", where rank 0 has ", &usual[at],
+  const bool is_shown = members.rank() == 0 || members.rank() == odd;
+  const std::vector<std::string> all = members.all_gather(operation::exchange, context, is_shown ? lines : "");
+  const char* usual = all[0].c_str();
+  const char* differing = all[static_cast<std::size_t>(odd)].c_str();
+  while (std::string_view(usual) == differing) {
+    const std::size_t length = std::string_view(usual).size() + 1;
+    usual += length;
+    differing += length;
+  }
+  members.monitor().raise(
+      error(error_kind::mismatch, members.job_rank(odd),
+            concat("has ", differing, ", where rank ", members.job_rank(0).value(), " has ", usual, members.suffix(),
                    "; every rank must add the same tensors in the same order, with the same options")));
 }
 

@@ -14,7 +14,7 @@ namespace lockstep::detail {
 class bound_model {
  public:
   bound_model(parameters list, global_rank rank, memory_kind memory)
-      : entries_(std::move(entries_of(list))), rank_(rank), memory_(memory) {
+      : entries_(std::move(access::state(list))), rank_(rank), memory_(memory) {
     for (const parameter_entry& entry : entries_.trained) {
       const tensor_view value = view_from(entry, entry.value);
       const tensor_view gradient = view_from(entry, entry.gradient);

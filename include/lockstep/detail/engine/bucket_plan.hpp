@@ -90,17 +90,4 @@ inline void slices_of(const bucket& planned, span<const slice> tensors, std::vec
   }
 }
 
-/// How many elements of a bucket each rank owns when it is sharded; the last ranks may have fewer.
-inline std::size_t shard_stride(std::size_t count, int ranks) noexcept {
-  const std::size_t stride = divide_rounding_up(count, static_cast<std::size_t>(ranks));
-  return stride < 1024 ? stride : round_up<std::size_t>(stride, 32);
-}
-
-/// Shares of `stride` elements, cut off at `total`. It borrows `offsets`.
-inline partition strided(std::size_t stride, int ranks, std::size_t total, std::vector<std::size_t>& offsets) {
-  offsets.resize(static_cast<std::size_t>(ranks) + 1);
-  for (std::size_t rank = 0; rank < offsets.size(); ++rank) offsets[rank] = std::min(total, rank * stride);
-  return partition(offsets);
-}
-
 }  // namespace lockstep::detail

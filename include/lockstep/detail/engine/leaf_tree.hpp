@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "lockstep/detail/engine/bucket_reduction.hpp"
 #include "lockstep/detail/engine/gradient_sums.hpp"
-#include "lockstep/detail/group/device_comm.hpp"
 
 namespace lockstep::detail {
 
@@ -33,39 +33,45 @@ void push_node(std::vector<tree_node>& stack, tree_node node, const Add& add) {
 }
 
 /// `add_leaf` and `reduce` run inside a task.
-template <class Transport>
-class leaf_tree {
+template <class Device>
+class leaf_tree final : public bucket_reduction {
  public:
   /// `leaves` is a power of two, and at least the world size.
-  leaf_tree(channel<Transport>& link, const bucket_plan& plan, std::size_t leaves) : link_(link), plan_(plan) {
-    const auto ranks = static_cast<std::size_t>(link.size());
+  leaf_tree(device_comm<Device>& comm, const bucket_plan& plan, shard_map& shards, std::size_t leaves,
+            step_numbers* numbers)
+      : comm_(comm), plan_(plan), shards_(shards), leaves_(leaves), numbers_(numbers) {
+    const auto ranks = static_cast<std::size_t>(comm.size());
     std::size_t depth = 0;
     std::size_t nodes = 0;
     subtrees_.resize(ranks);
     for (std::size_t rank = 0; rank < ranks; ++rank) {
-      for (auto leaf = share_begin(leaves, rank, ranks); leaf < share_begin(leaves, rank + 1, ranks); ++leaf) {
-        if (static_cast<int>(rank) == link.rank()) depth = std::max(depth, subtrees_[rank].size() + 1);
+      for (auto leaf = leaf_begin(static_cast<int>(rank)); leaf < leaf_begin(static_cast<int>(rank) + 1); ++leaf) {
+        if (static_cast<int>(rank) == comm.rank()) depth = std::max(depth, subtrees_[rank].size() + 1);
         push_node(subtrees_[rank], {leaf, 1}, [](std::size_t, std::size_t) {});
       }
       rounds_ = std::max(rounds_, subtrees_[rank].size());
       nodes += subtrees_[rank].size();
     }
-    for (std::size_t level = 0; level < depth; ++level) sums_.emplace_back(link.device(), plan);
+    for (std::size_t level = 0; level < depth; ++level) sums_.emplace_back(comm.device(), plan);
     std::size_t part_bytes = 256;
     for (const bucket& each : plan) {
-      part_bytes = std::max(part_bytes, shard_stride(each.count, link.size()) * size_of(arithmetic_type(each.type)));
+      part_bytes = std::max(part_bytes, shards.stride(each.count) * size_of(arithmetic_type(each.type)));
     }
-    parts_ = link.device().allocate(nodes * part_bytes);
+    parts_ = comm.device().allocate(nodes * part_bytes);
   }
 
-  std::size_t memory_bytes() const noexcept { return parts_.size() + sums_.size() * sums_[0].memory_bytes(); }
+  /// This rank adds leaves [first_leaf, end_leaf).
+  std::size_t first_leaf() const noexcept { return leaf_begin(comm_.rank()); }
+  std::size_t end_leaf() const noexcept { return leaf_begin(comm_.rank() + 1); }
+
+  std::size_t memory_bytes() const noexcept override { return parts_.size() + sums_.size() * sums_[0].memory_bytes(); }
 
   /// `*scale` turns the gradients into the leaf's sum. Where it is exactly 1 or 0, a right leaf is
   /// added straight to its sibling; otherwise the product must be rounded first, as on other world sizes.
   void add_leaf(std::size_t leaf, bool is_first, span<const slice> gradients, const double* scale,
                 bool scale_is_exact) {
     if (is_first) stack_.clear();
-    auto& device = link_.device();
+    auto& device = comm_.device();
     const tree_node node{leaf, 1};
     const bool joins_sibling = scale_is_exact && !stack_.empty() && stack_.back().is_left_sibling_of(node);
     const std::size_t place = stack_.size();
@@ -80,12 +86,11 @@ class leaf_tree {
     });
   }
 
-  /// Finishes the tree for one bucket. Returns `*scale` times its root, the same on every rank.
-  slice reduce(const call_context& context, std::size_t index, const double* scale) {
+  /// Finishes the tree for one bucket. The gradients were added leaf by leaf, so it only writes to them.
+  void reduce(const call_context& context, std::size_t index, slice_list gradients) override {
     const slice whole = sums_[0][index];
-    const partition owners =
-        strided(shard_stride(whole.count, link_.size()), link_.size(), whole.count, owner_offsets_);
-    const slice own = owners.part_of(whole, link_.rank());
+    const partition owners = shards_.owners(whole.count);
+    const slice own = owners.part_of(whole, comm_.rank());
     collect_subtrees(context, index, owners);
 
     stack_.clear();
@@ -99,18 +104,22 @@ class leaf_tree {
       }
     }
     // Adding to zeros turns -0 into +0: its sign would depend on which empty leaves were passed over.
-    link_.device().fill(own.data, 0, own.bytes());
-    link_.device().pack(only(held_[0]), own, scale, pack_mode::add);
-    link_.all_gather(context, own.data, whole, owners);
-    return whole;
+    comm_.device().fill(own.data, 0, own.bytes());
+    comm_.device().pack(only(held_[0]), own, &numbers_->scale, pack_mode::add);
+    comm_.all_gather(context, own.data, whole, owners);
+    comm_.device().unpack(whole, gradients, {nullptr, &numbers_->non_finite});
   }
 
  private:
-  void add(const slice& to, const slice& from) { link_.device().pack(only(from), to, nullptr, pack_mode::add); }
+  std::size_t leaf_begin(int rank) const noexcept {
+    return share_begin(leaves_, static_cast<std::uint64_t>(rank), static_cast<std::uint64_t>(comm_.size()));
+  }
+
+  void add(const slice& to, const slice& from) { comm_.device().pack(only(from), to, nullptr, pack_mode::add); }
 
   /// In round k, every rank that has a k-th subtree deals it out to the owners.
   void collect_subtrees(const call_context& context, std::size_t index, partition owners) {
-    const std::size_t length = owners.count(link_.rank());
+    const std::size_t length = owners.count(comm_.rank());
     slice next{parts_.data(), 0, sums_[0][index].type};
     received_.clear();
     for (std::size_t round = 0; round < rounds_; ++round) {
@@ -120,24 +129,26 @@ class leaf_tree {
         received_offsets_.push_back(received_offsets_.back() + (round < held.size() ? length : 0));
       }
       next.count = received_offsets_.back();
-      const bool sends = round < subtrees_[static_cast<std::size_t>(link_.rank())].size();
-      link_.all_to_all(context, sends ? sums_[round][index] : slice{nullptr, 0, next.type},
-                       sends ? owners : all_at(0, link_.size(), 0, empty_offsets_), next, partition(received_offsets_));
+      const bool sends = round < subtrees_[static_cast<std::size_t>(comm_.rank())].size();
+      comm_.all_to_all(context, sends ? sums_[round][index] : slice{nullptr, 0, next.type},
+                       sends ? owners : all_at(0, comm_.size(), 0, empty_offsets_), next, partition(received_offsets_));
       next.data = next.at(next.count);
     }
   }
 
-  channel<Transport>& link_;
+  device_comm<Device>& comm_;
   const bucket_plan& plan_;
+  shard_map& shards_;
+  std::size_t leaves_;
+  step_numbers* numbers_;
   std::vector<std::vector<tree_node>> subtrees_;  // what each rank holds once it has added all its leaves
   std::size_t rounds_ = 0;
-  std::vector<gradient_sums<typename Transport::device_type>> sums_;  // one for each place on the stack
-  typename Transport::device_type::memory parts_;
+  std::vector<gradient_sums<Device>> sums_;  // one for each place on the stack
+  typename Device::memory parts_;
   std::vector<tree_node> stack_;
   std::vector<slice> slices_;
   std::vector<slice> received_;
   std::vector<slice> held_;
-  std::vector<std::size_t> owner_offsets_;
   std::vector<std::size_t> received_offsets_;
   std::vector<std::size_t> empty_offsets_;
 };

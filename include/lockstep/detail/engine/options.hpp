@@ -1,4 +1,4 @@
-// The choices that a data_parallel is made with. Every rank must make the same ones.
+// Checks a data_parallel's options, and works out what follows from them.
 #pragma once
 
 #include <cstddef>
@@ -9,32 +9,9 @@
 
 #include "lockstep/detail/base/hash.hpp"
 #include "lockstep/detail/engine/bucket_plan.hpp"
-#include "lockstep/parameters.hpp"
+#include "lockstep/step.hpp"
 
-namespace lockstep {
-
-/// What happens when a rank's weights have come to differ from rank 0's.
-enum class on_drift : std::uint8_t { warn, fail, ignore };
-
-enum class buffer_mode : std::uint8_t { copy, mean };
-
-struct data_parallel_options {
-  /// 0 lets the library choose.
-  std::size_t bucket_bytes = 0;
-  /// Slots in the order in which backward finishes them. Those left out follow, last added first.
-  std::vector<slot> order;
-  /// fp32, fp16 or bf16: how gradients other than fp64 travel over NCCL and MPI. By default fp16, and
-  /// on MPI bf16 too, is widened to fp32. Shared memory has no wire, and always sums in fp32 or wider.
-  std::optional<dtype> wire_type;
-  /// ZeRO-1: each rank gets and updates only its `shards`, then calls `gather_weights`.
-  bool shard_optimizer = false;
-  /// Above 0, reproducible mode with this many leaves: a power of two, at least the world size.
-  std::size_t leaves = 0;
-  /// Weights are compared after the first step, and then after every 64.
-  on_drift replica_check = on_drift::warn;
-};
-
-namespace detail {
+namespace lockstep::detail {
 
 /// Small buckets cost the host almost nothing and overlap more finely; NCCL needs large ones for its bandwidth.
 inline std::size_t bucket_bytes_for(const data_parallel_options& options, memory_kind memory) noexcept {
@@ -93,5 +70,4 @@ inline std::string describe_options(const data_parallel_options& options, const 
                 options.replica_check == on_drift::ignore ? "off" : "on", '\0');
 }
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

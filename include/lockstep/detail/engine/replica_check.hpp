@@ -1,4 +1,4 @@
-// Notices when a rank's weights have come to differ from rank 0's, without ever waiting for a GPU.
+// Notices when a rank's weights have come to differ from the first member's, without ever waiting for a GPU.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +10,33 @@
 
 namespace lockstep::detail {
 
-template <class Transport>
+template <class Device>
 class replica_check {
  public:
-  using device_type = typename Transport::device_type;
-
   /// One read of the weights in this many steps is well under 1% of them, and leaves a GPU 36 steps
   /// to answer if a drift is to be named within 100.
   static constexpr std::uint64_t period = 64;
 
-  replica_check(channel<Transport>& link, const bound_model& model, on_drift action)
-      : link_(link), model_(model), action_(link.size() == 1 || model.size() == 0 ? on_drift::ignore : action) {
+  replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action)
+      : comm_(comm), model_(model), action_(comm.size() == 1 || model.size() == 0 ? on_drift::ignore : action) {
     if (action_ == on_drift::ignore) return;
-    checksums_ = link.device().allocate(2 * bytes());
-    copy_ = link.device().allocate_host(2 * bytes());
-    copied_.emplace(link.device().make_event());
+    checksums_ = comm.device().allocate(2 * bytes());
+    copy_ = comm.device().allocate_host(2 * bytes());
+    copied_.emplace(comm.device().make_event());
     warned_.resize(model.size());
     values_.reserve(model.size());
   }
 
-  /// Once a step, on every rank, while the weights are at rest.
-  void step(typename device_type::stream_type stream, call_site site) {
-    device_type& device = link_.device();
+  /// Between any two steps, on every rank, while the weights are at rest. `steps` have finished since set-up.
+  void after(std::uint64_t steps, typename Device::stream_type stream, call_site site) {
+    Device& device = comm_.device();
     if (action_ == on_drift::ignore || device.capturing(stream)) return;
-    if (++steps_ % period == 1) {
+    if (steps >= next_due_) {
+      next_due_ = steps + period;
       // A host that is a whole period ahead of its GPU still takes part, but keeps the older answer.
       compare_if_copied();
       model_.current_values(values_);
-      device.enqueue(stream, [&] { start(site); });
+      device.enqueue(stream, [&] { start(steps, site); });
     }
     compare_if_copied();
   }
@@ -45,20 +44,20 @@ class replica_check {
  private:
   std::size_t bytes() const noexcept { return model_.size() * sizeof(std::uint64_t); }
 
-  void start(call_site site) {
-    device_type& device = link_.device();
+  void start(std::uint64_t steps, call_site site) {
+    Device& device = comm_.device();
     auto* const own = static_cast<std::uint64_t*>(checksums_.data());
     device.checksum(values_, own);
     device.copy(own + model_.size(), own, bytes());
-    link_.broadcast({purpose::replica_check, site}, {own + model_.size(), model_.size(), dtype::u64}, 0);
+    comm_.broadcast({purpose::replica_check, site}, {own + model_.size(), model_.size(), dtype::u64}, 0);
     if (pending_step_ != 0) return;
     device.copy(copy_.data(), own, 2 * bytes());
     device.record(*copied_);
-    pending_step_ = steps_;
+    pending_step_ = steps;
   }
 
   void compare_if_copied() {
-    if (pending_step_ == 0 || !link_.device().reached(*copied_)) return;
+    if (pending_step_ == 0 || !comm_.device().reached(*copied_)) return;
     const std::uint64_t step = std::exchange(pending_step_, 0);
     const auto* const own = static_cast<const std::uint64_t*>(copy_.data());
     std::size_t first = 0;
@@ -70,22 +69,22 @@ class replica_check {
     }
     if (drifted == 0) return;
     const error drift(
-        error_kind::mismatch, global_rank(link_.rank()),
+        error_kind::mismatch, comm_.group().job_rank(),
         concat("parameter '", model_.entry(first).name, "'", drifted > 1 ? concat(" (and ", drifted - 1, " more)") : "",
-               " differs from rank 0's by step ", step,
+               " differs from rank ", comm_.group().job_rank(0).value(), "'s by step ", step, comm_.group().suffix(),
                "; apply the same update on every rank, and call `rebind` after changing weights by hand"));
-    if (action_ == on_drift::fail) link_.monitor().raise(drift);
-    link_.monitor().warn(drift.what());
+    if (action_ == on_drift::fail) comm_.monitor().raise(drift);
+    comm_.monitor().warn(drift.what());
   }
 
-  channel<Transport>& link_;
+  device_comm<Device>& comm_;
   const bound_model& model_;
   on_drift action_;
-  std::uint64_t steps_ = 0;
+  std::uint64_t next_due_ = 1;
   std::uint64_t pending_step_ = 0;
-  typename device_type::memory checksums_;  // this rank's, then rank 0's
-  typename device_type::memory copy_;
-  std::optional<typename device_type::event> copied_;
+  typename Device::memory checksums_;  // this rank's, then rank 0's
+  typename Device::memory copy_;
+  std::optional<typename Device::event> copied_;
   std::vector<slice> values_;
   std::vector<bool> warned_;
 };

@@ -8,7 +8,7 @@
 #include "lockstep/detail/engine/bound_model.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
 
-namespace lockstep::detail::reporting {
+namespace lockstep::detail {
 
 struct zero_count {
   std::uint32_t seen;
@@ -36,14 +36,14 @@ struct count_zeros_program {
 };
 
 /// It never waits for a GPU: a count is read in a later step, once it has arrived.
-template <class Transport>
+template <class Device>
 class zero_probe {
  public:
   /// Borrows the model, until the next call.
-  void bind(channel<Transport>& link, const bound_model& model, typename Transport::device_type::stream_type stream) {
-    link_ = &link;
+  void bind(device_comm<Device>& comm, const bound_model& model, typename Device::stream_type stream) {
+    comm_ = &comm;
     model_ = &model;
-    auto& device = link.device();
+    auto& device = comm.device();
     watched_ = 0;
     for (std::size_t index = 0; index < model.size(); ++index) {
       if (watched_ < most_watched) {
@@ -65,9 +65,9 @@ class zero_probe {
   }
 
   /// After a step, while the gradients hold its result.
-  LOCKSTEP_DETAIL_COLD void look(std::uint64_t seed, typename Transport::device_type::stream_type stream) {
+  LOCKSTEP_DETAIL_COLD void look(std::uint64_t seed, typename Device::stream_type stream) {
     if (is_awaited_) return;
-    auto& device = link_->device();
+    auto& device = comm_->device();
     device.enqueue(stream, [&] {
       for (std::size_t at = 0; at < watched_; ++at) {
         const slice gradient = model_->gradient(largest_[at]);
@@ -84,25 +84,27 @@ class zero_probe {
 
   bool is_awaited() const noexcept { return is_awaited_; }
 
-  LOCKSTEP_DETAIL_COLD void collect(training_facts& facts) {
-    if (!link_->device().reached(copied_)) return;
+  LOCKSTEP_DETAIL_COLD void collect() {
+    if (!comm_->device().reached(copied_)) return;
     is_awaited_ = false;
-    facts.numbers.sparse_bytes = 0;
+    std::uint64_t sparse_bytes = 0;
+    std::string_view name;
+    float zero_share = 0;
     for (std::size_t at = watched_; at-- > 0;) {
       const zero_count count = static_cast<const zero_count*>(arrived_.data())[at];
       if (count.seen == 0 || 10 * count.zeros < 9 * count.seen) continue;
-      facts.numbers.sparse_bytes += bytes_of(largest_[at]);
-      facts.numbers.zero_share = static_cast<float>(count.zeros) / static_cast<float>(count.seen);
-      facts.sparse_parameter = model_->entry(largest_[at]).name;
+      sparse_bytes += bytes_of(largest_[at]);
+      zero_share = static_cast<float>(count.zeros) / static_cast<float>(count.seen);
+      name = model_->entry(largest_[at]).name;
     }
+    comm_->record().note_sparse(sparse_bytes, name, zero_share);
   }
 
-  /// So that `collect` need not allocate.
-  void reserve_name(std::string& name) const {
-    for (std::size_t at = 0; at < watched_; ++at) {
-      const std::size_t length = model_->entry(largest_[at]).name.size();
-      if (length > name.capacity()) name.reserve(length);
-    }
+  /// Of the parameters that it watches.
+  std::size_t longest_name() const noexcept {
+    std::size_t longest = 0;
+    for (std::size_t at = 0; at < watched_; ++at) longest = std::max(longest, model_->entry(largest_[at]).name.size());
+    return longest;
   }
 
  private:
@@ -112,14 +114,14 @@ class zero_probe {
     return model_->trained()[index].count * size_of(model_->trained()[index].type);
   }
 
-  channel<Transport>* link_ = nullptr;
+  device_comm<Device>* comm_ = nullptr;
   const bound_model* model_ = nullptr;
   std::array<std::size_t, most_watched> largest_{};
   std::size_t watched_ = 0;
-  typename Transport::device_type::memory counts_;
-  typename Transport::device_type::memory arrived_;
-  typename Transport::device_type::event copied_{};
+  typename Device::memory counts_;
+  typename Device::memory arrived_;
+  typename Device::event copied_{};
   bool is_awaited_ = false;
 };
 
-}  // namespace lockstep::detail::reporting
+}  // namespace lockstep::detail

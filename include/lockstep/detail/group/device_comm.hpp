@@ -1,139 +1,169 @@
-// Numbers and records each call, and hands it to the transport. A world of one never gets that far.
+// A group on a device: it numbers, logs and times each call, and hands it to the transport.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <utility>
-#include <vector>
 
-#include "lockstep/detail/base/slice.hpp"
-#include "lockstep/detail/control/call_log.hpp"
 #include "lockstep/detail/device/device_clock.hpp"
-#include "lockstep/job.hpp"
+#include "lockstep/detail/group/any_comm.hpp"
+#include "lockstep/detail/group/message_batch.hpp"
 
 namespace lockstep::detail {
 
-struct call_context {
-  purpose reason = purpose::user;
-  call_site site;
-  std::uint64_t tag = 0;
-};
-
-/// The operations are called inside a task of the device, with the device's memory.
-template <class Transport>
-class channel {
+/// The collectives are called inside a task of the device, with the device's memory. In a group of one they never
+/// reach the transport.
+template <class Device>
+class device_comm final : public any_comm {
  public:
-  using device_type = typename Transport::device_type;
-  using stream_type = typename device_type::stream_type;
+  using stream_type = typename Device::stream_type;
 
-  template <class... Arguments>
-  explicit channel(lockstep::job& job, Arguments&&... arguments)
-      : job_(job),
-        state_(state_of(job)),
-        rank_(job.rank().value()),
-        size_(job.size()),
-        transport_(job, std::forward<Arguments>(arguments)...) {}
+  /// `connect(group&)` gives the group's transport.
+  template <class Connect>
+  device_comm(std::unique_ptr<detail::group> members, const Connect& connect)
+      : any_comm(std::move(members)), transport_(connect(group())) {}
 
-  lockstep::job& job() const noexcept { return job_; }
-  detail::monitor& monitor() const noexcept { return state_.monitor; }
-  Transport& transport() noexcept { return transport_; }
-  device_type& device() noexcept { return transport_.device(); }
-  device_clock<device_type>& clock() noexcept { return clock_; }
-  int rank() const noexcept { return rank_; }
-  int size() const noexcept { return size_; }
+  detail::transport<Device>& transport() const noexcept { return *transport_; }
+  Device& device() const noexcept { return device_; }
+  argument_checks& arguments() noexcept { return arguments_; }
+  message_batch& messages() noexcept { return messages_; }
   stream_type stream() const noexcept { return stream_; }
   void set_stream(stream_type stream) noexcept { stream_ = stream; }
 
-  /// 0 for the first model bound to this connection, then 1, and so on.
+  /// 0 for the first model bound to this group, then 1, and so on.
   std::uint64_t number_binding() noexcept { return bindings_++; }
 
-  /// Throws a usage error in this rank's name. The job goes on if the caller catches it.
-  template <class... Pieces>
-  [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse(const Pieces&... pieces) const {
-    throw error(error_kind::usage, global_rank(rank_), concat(pieces...));
+  /// Outside a task, on every member. Blocks.
+  LOCKSTEP_DETAIL_COLD std::shared_ptr<device_comm> split(int colour, int key, call_site site) {
+    monitor().throw_if_failed();
+    device_.wait();
+    auto part = std::make_shared<device_comm>(group().split(colour, key, site),
+                                              [&](detail::group& members) { return transport_->split(members); });
+    part->set_stream(stream_);
+    return part;
   }
 
-  /// Outside a task: blocks until all calls so far are done and known to have matched.
-  void check() {
+  void check(call_site site) override {
     monitor().throw_if_failed();
-    device().wait();
-    if (size_ > 1) transport_.verify();
+    device_.wait();
+    if (size() > 1) transport_->verify(site);
+  }
+
+  memory_kind memory() const noexcept override { return Device::kind; }
+  bool capturing(const void* stream) const override {
+    return device_.capturing(*static_cast<const stream_type*>(stream));
+  }
+  std::size_t device_bytes_in_use() const override { return device_.memory_in_use(); }
+
+  void download(void* host_to, const void* from, std::size_t bytes) override {
+    device_.enqueue(stream_, [&] { device_.load(host_to, from, bytes); });
+  }
+
+  void upload(void* to, const void* host_from, std::size_t bytes) override {
+    device_.enqueue(stream_, [&] { device_.store(to, host_from, bytes); });
+    device_.wait();
+  }
+
+  /// Outside a task: runs `work()` as one, on the user's tensors, which on a GPU may be in host memory.
+  template <class Work>
+  void run(stream_type stream, span<operand> operands, const Work& work) {
+    staging_.run(group(), device_, stream, operands, work);
+  }
+
+  /// The same for `work(inout)`.
+  template <class Work>
+  void run_in_place(stream_type stream, const tensor_view& inout, const Work& work) {
+    operand only{&inout, true, true};
+    run(stream, {&only, 1}, [&] { work(only.on_device); });
+  }
+
+  /// The same for `work(from, to)`.
+  template <class Work>
+  void run_from_to(stream_type stream, const tensor_view& from, const tensor_view& to, const Work& work) {
+    std::array<operand, 2> both{operand{&from, true, false}, operand{&to, false, true}};
+    run(stream, both, [&] { work(both[0].on_device, both[1].on_device); });
   }
 
   void barrier(const call_context& context) {
-    make(context, operation::barrier, {nullptr, 0, dtype::u8}, [&](const call& made) { transport_.barrier(made); });
+    make(group().call_of(context, operation::barrier, {nullptr, 0, dtype::u8}),
+         [&](const call& made) { transport_->barrier(made); });
   }
 
   void all_reduce(const call_context& context, slice inout, reduce_op op) {
-    make(context, operation::all_reduce, inout, [&](const call& made) { transport_.all_reduce(made, inout); }, op);
+    make(group().call_of(context, operation::all_reduce, inout, op),
+         [&](const call& made) { transport_->all_reduce(made, inout); });
   }
 
   void reduce(const call_context& context, slice inout, reduce_op op, int root) {
-    make(context, operation::reduce, inout, [&](const call& made) { transport_.reduce(made, inout); }, op, root);
+    make(group().call_of(context, operation::reduce, inout, op, root),
+         [&](const call& made) { transport_->reduce(made, inout); });
   }
 
   void broadcast(const call_context& context, slice inout, int root) {
-    const auto send = [&](const call& made) { transport_.broadcast(made, inout); };
-    make(context, operation::broadcast, inout, send, reduce_op::sum, root);
+    make(group().call_of(context, operation::broadcast, inout, reduce_op::sum, root),
+         [&](const call& made) { transport_->broadcast(made, inout); });
   }
 
   void reduce_scatter(const call_context& context, slice whole, void* mine, partition parts, reduce_op op) {
-    const auto send = [&](const call& made) { transport_.reduce_scatter(made, whole, mine, parts); };
-    if (!make(with_layout(context, parts), operation::reduce_scatter, whole, send, op)) copy(mine, whole.data, whole);
+    const auto perform = [&](const call& made) { transport_->reduce_scatter(made, whole, mine, parts); };
+    if (!make(group().call_of(with_layout(context, parts), operation::reduce_scatter, whole, op), perform))
+      copy(mine, whole.data, whole);
   }
 
   void all_gather(const call_context& context, const void* mine, slice whole, partition parts) {
-    const auto send = [&](const call& made) { transport_.all_gather(made, mine, whole, parts); };
-    if (!make(with_layout(context, parts), operation::all_gather, whole, send)) copy(whole.data, mine, whole);
+    const auto perform = [&](const call& made) { transport_->all_gather(made, mine, whole, parts); };
+    if (!make(group().call_of(with_layout(context, parts), operation::all_gather, whole), perform))
+      copy(whole.data, mine, whole);
   }
 
-  /// Also makes a gather or a scatter, as `kind` and `root` say. `agreed` is a count that all ranks share.
+  /// Also makes a gather or a scatter, as `kind` and `root` say.
   void all_to_all(const call_context& context, slice out, partition sent, slice in, partition received,
-                  operation kind = operation::all_to_all, int root = -1, std::size_t agreed = 0) {
-    std::uint64_t balance = 0;
-    for (int peer = 0; peer < size_; ++peer) {
-      balance += pair_hash(rank_, peer, sent.count(peer)) - pair_hash(peer, rank_, received.count(peer));
+                  operation kind = operation::all_to_all, int root = -1) {
+    call asked = group().call_of(context, kind, {nullptr, 0, out.type}, reduce_op::sum, root);
+    for (int peer = 0; peer < size(); ++peer) {
+      asked.balance += pair_hash(rank(), peer, sent.count(peer)) - pair_hash(peer, rank(), received.count(peer));
     }
-    const auto send = [&](const call& made) { transport_.all_to_all(made, out, sent, in, received); };
-    if (!make(context, kind, {nullptr, agreed, out.type}, send, reduce_op::sum, root, balance, out.bytes()))
-      copy(in.data, out.data, in);
+    const auto perform = [&](const call& made) { transport_->all_to_all(made, out, sent, in, received); };
+    if (!make({&asked, 1}, out.bytes(), [&] { perform(asked); })) copy(in.data, out.data, in);
   }
 
-  void send(const call_context& context, slice out, int peer) {
-    make(context, operation::send, out, [&](const call& made) { transport_.send(made, out); }, reduce_op::sum, peer);
-  }
-
-  void receive(const call_context& context, slice in, int peer) {
-    const auto take = [&](const call& made) { transport_.receive(made, in); };
-    make(context, operation::receive, in, take, reduce_op::sum, peer);
-  }
-
-  /// Logs a call on `data`'s count and dtype while `perform(call)` runs. False in a world of one.
-  /// `bytes` is what it moves, where that is not `data`.
-  template <class Perform>
-  bool make(const call_context& context, operation kind, const slice& data, const Perform& perform,
-            reduce_op op = reduce_op::sum, int root = -1, std::uint64_t balance = 0, std::size_t bytes = 0) {
+  /// Outside a task: posts what has been added to `messages()` together.
+  void send_receive(const call_context& context, stream_type stream) {
     monitor().throw_if_failed();
-    if (size_ == 1) return false;
-    const std::uint64_t tag = (context.tag & own_tag_mask) | number_ << connection_shift;
-    call made{{0, data.count, tag, root, kind, context.reason, op, data.type}, context.site, balance};
-    state_.calls.enter(made);
-    const leave_on_exit guard{state_.calls};
-    const bool may_hide = context.reason == purpose::bucket || context.reason == purpose::step_begin;
-    // A graph holds compute too.
-    const open_span timed = kind == operation::replay
-                                ? open_span{}
-                                : state_.timer.open(&clock_, may_hide ? span_kind::gradient_call : span_kind::call,
-                                                    nullptr, bytes != 0 ? bytes : data.bytes());
-    perform(made);
-    state_.timer.close(timed, nullptr);
-    return true;
+    run(stream, messages_.checked_operands(), [&] {
+      messages_.copy_own(device_);
+      const std::size_t bytes = messages_.prepare(context);
+      if (!messages_.calls().empty())
+        make(messages_.calls(), bytes, [&] { transport_->send_receive(messages_.transfers()); });
+    });
+  }
+
+  /// Logs and times a call while `perform(call)` runs. In a group of one it does neither, and returns false.
+  template <class Perform>
+  bool make(call asked, const Perform& perform) {
+    return make({&asked, 1}, asked.signature.count * size_of(asked.signature.type), [&] { perform(asked); });
   }
 
  private:
-  struct leave_on_exit {
-    call_log& calls;
-    ~leave_on_exit() { calls.leave(); }
-  };
+  template <class Perform>
+  bool make(span<call> together, std::size_t bytes, const Perform& perform) {
+    monitor().throw_if_failed();
+    if (size() == 1) return false;
+    const logged_scope logged(group().log(), together);
+    const open_span timed = start_span(together[0].signature, bytes);
+    perform();
+    record().timer().close(timed, nullptr);
+    return true;
+  }
+
+  open_span start_span(const call_signature& made, std::size_t bytes) noexcept {
+    if (made.kind == operation::replay) return {};  // A graph holds compute too.
+    const bool may_hide = made.reason == purpose::bucket || made.reason == purpose::step_begin;
+    return record().timer().open(may_hide ? span_kind::gradient_call : span_kind::call, nullptr, bytes);
+  }
+
+  void start_clock() override { clock_.start(); }
 
   static std::uint64_t pair_hash(int from, int to, std::size_t count) noexcept {
     return fold(static_cast<std::uint64_t>(from) << 32U | static_cast<std::uint64_t>(to), count);
@@ -148,28 +178,17 @@ class channel {
   }
 
   void copy(void* to, const void* from, const slice& extent) {
-    if (to != from && extent.count != 0) device().copy(to, from, extent.bytes());
+    if (to != from && extent.count != 0) device_.copy(to, from, extent.bytes());
   }
 
-  lockstep::job& job_;
-  job_state& state_;
-  int rank_;
-  int size_;
-  std::uint64_t number_ = state_.connections++;
-  std::uint64_t bindings_ = 0;
+  std::unique_ptr<detail::transport<Device>> transport_;
+  Device& device_ = transport_->device();
+  device_clock<Device> clock_{device_, record().timer()};
+  host_staging<Device> staging_;
+  argument_checks arguments_{group(), Device::kind};
+  message_batch messages_{group(), arguments_};
   stream_type stream_{};
-  Transport transport_;
-  device_clock<device_type> clock_{transport_.device(), state_.timer};
+  std::uint64_t bindings_ = 0;
 };
-
-/// Makes `memory` hold at least `bytes`, without keeping its contents. Returns its address.
-template <class Device>
-void* reserve(Device& device, typename Device::memory& memory, std::size_t bytes) {
-  if (memory.size() < bytes) {
-    memory = {};
-    memory = device.allocate(bytes);
-  }
-  return memory.data();
-}
 
 }  // namespace lockstep::detail

@@ -1,56 +1,159 @@
-// Small messages between all ranks, through rank 0. Transports use them to set themselves up.
+// Some of a job's ranks, with their own call log, their own record of steps, and a way to exchange small data.
+// Transports are built from a group, and use its exchanges to set themselves up.
 #pragma once
 
+#include <algorithm>
+#include <memory>
+#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "lockstep/detail/control/monitor.hpp"
+#include "lockstep/detail/base/slice.hpp"
+#include "lockstep/detail/group/job_runtime.hpp"
 
 namespace lockstep::detail {
 
-/// Every call is collective and blocks, under the deadline. It throws if the job fails. The parts of one
-/// exchange may come to 64 MiB.
-class control {
+/// For one thread at a time. The job must outlive it.
+///
+/// An exchange is a collective like any other: it is numbered, compared across the members and under the deadline.
+/// It goes through rank 0, blocks, and throws if the job fails. Its parts may come to 64 MiB.
+class group {
  public:
-  control(monitor& watcher, int rank, int size) noexcept : monitor_(watcher), rank_(rank), size_(size) {}
-
-  /// Every rank's part, in rank order.
-  std::vector<std::string> all_gather(std::string_view mine) { return gather_parts(exchange_kind::all_gather, mine); }
-
-  std::string broadcast(std::string_view from_rank0) {
-    return gather_parts(exchange_kind::broadcast, rank_ == 0 ? from_rank0 : std::string_view()).front();
+  /// Of all the job's ranks. Every rank makes its groups of this kind in the same order. It does not block.
+  LOCKSTEP_DETAIL_COLD static std::unique_ptr<group> of_job(job_runtime& job) {
+    const detail::membership& own = job.membership();
+    std::vector<int> members(static_cast<std::size_t>(own.size()));
+    std::iota(members.begin(), members.end(), 0);
+    const std::uint64_t number = job.number_connection();
+    return std::make_unique<group>(job, group_identity{number, own.size(), own.rank()}, std::move(members),
+                                   number == 1 ? "" : concat("communicator ", number));
   }
 
-  /// On one host only. Rank 0 keeps its descriptor, and every rank gets a copy of its own.
-  unique_fd share_descriptor(int fd_on_rank0) {
-    if (size_ == 1) return duplicate_fd(fd_on_rank0);
-    unique_fd copy = monitor_.exchange(exchange_kind::descriptor, {}, rank_ == 0 ? fd_on_rank0 : -1).descriptor;
+  LOCKSTEP_DETAIL_COLD group(job_runtime& job, const group_identity& identity, std::vector<int> members,
+                             const std::string& label)
+      : job_(job),
+        identity_(identity),
+        members_(std::move(members)),
+        log_(job.monitor().open_log(identity, label)),
+        record_(std::make_shared<group_record>(identity, label, job.membership().rank())) {}
+  group(const group&) = delete;
+  group& operator=(const group&) = delete;
+  ~group() { log_->close(); }
+
+  /// An exchange. Gives the members of this colour, ordered by key and then as they are here.
+  LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site) {
+    const std::vector<std::string> choices =
+        all_gather(operation::split, {purpose::user, site}, wire_writer().put(colour).put(key).bytes());
+    std::vector<std::pair<std::uint64_t, std::uint64_t>> order;
+    for (std::size_t index = 0; index < choices.size(); ++index) {
+      wire_reader in(choices[index]);
+      if (in.get<int>() != colour) continue;
+      order.emplace_back(static_cast<std::uint64_t>(std::int64_t{in.get<int>()} - INT32_MIN), index);
+    }
+    std::sort(order.begin(), order.end());
+    group_identity identity;
+    identity.id = fold(fold(identity_.id, ++splits_), static_cast<std::uint64_t>(colour)) | group_identity::split_bit;
+    identity.size = static_cast<int>(order.size());
+    std::vector<int> members(order.size());
+    for (std::size_t index = 0; index < order.size(); ++index) {
+      members[index] = members_[order[index].second];
+      if (job_rank() == members[index]) identity.index = static_cast<int>(index);
+    }
+    const std::string label =
+        concat("the group of ", name_ranks(members), " (split at ", site.file, ":", site.line, ")");
+    return std::make_unique<group>(job_, identity, std::move(members), label);
+  }
+
+  /// This member's index.
+  int rank() const noexcept { return identity_.index; }
+  int size() const noexcept { return identity_.size; }
+  /// Errors name ranks by these.
+  global_rank job_rank(int index) const noexcept { return global_rank(members_[static_cast<std::size_t>(index)]); }
+  global_rank job_rank() const noexcept { return job_rank(rank()); }
+  /// For the end of a message: " in the group of ...", or nothing for the job's first communicator.
+  std::string suffix() const { return in_group(log_->label()); }
+
+  job_runtime& job() const noexcept { return job_; }
+  const detail::membership& membership() const noexcept { return job_.membership(); }
+  detail::monitor& monitor() const noexcept { return job_.monitor(); }
+  call_log& log() const noexcept { return *log_; }
+  const std::shared_ptr<group_record>& record() const noexcept { return record_; }
+
+  /// Throws a usage error in this rank's name. The job goes on if the caller catches it.
+  template <class... Pieces>
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse(const Pieces&... pieces) const {
+    throw error(error_kind::usage, job_rank(), concat(pieces...));
+  }
+
+  /// A call on `data`'s count and dtype, not yet numbered. `root` is an index in the group.
+  call call_of(const call_context& context, operation kind, const slice& data, reduce_op op = reduce_op::sum,
+               int root = -1) const noexcept {
+    const int job_root = root < 0 ? -1 : job_rank(root).value();
+    return {{0, data.count, context.tag, job_root, kind, context.reason, op, data.type}, context.site, 0, root};
+  }
+
+  /// A transport says what it is, for the start-up line and the report.
+  LOCKSTEP_DETAIL_COLD void announce(std::string_view setting, int gpus_present = 0, std::uint64_t own_bytes = 0) {
+    record_->note_transport(concat(setting, job_.note().empty() ? "" : "; ", job_.note()), gpus_present, own_bytes);
+    job_.announce(setting, gpus_present);
+  }
+
+  /// An exchange. Gives every member's part, in order.
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> all_gather(operation kind, const call_context& context,
+                                                           std::string_view mine) {
+    return parts_of(exchange(kind, context, true, mine, -1));
+  }
+
+  /// An exchange. Gives the first member's part.
+  LOCKSTEP_DETAIL_COLD std::string broadcast(operation kind, const call_context& context, std::string_view mine) {
+    return parts_of(exchange(kind, context, false, rank() == 0 ? mine : std::string_view(), -1)).at(0);
+  }
+
+  /// An exchange. Returns once all members are known to have made the same calls up to here.
+  void verify_calls(call_site site) { broadcast(operation::check, {purpose::user, site}, {}); }
+
+  /// An exchange, on one host only. The first member keeps its descriptor, and every member gets a copy of its own.
+  LOCKSTEP_DETAIL_COLD unique_fd share_descriptor(int fd_on_first) {
+    if (size() == 1) return duplicate_fd(fd_on_first);
+    unique_fd copy = exchange(operation::connect, {}, false, {}, rank() == 0 ? fd_on_first : -1).descriptor;
     if (!copy) {
-      monitor_.raise(error(error_kind::system,
-                           "did not receive rank 0's descriptor: the ranks are on different hosts, or this one has "
-                           "too many open files (ulimit -n)"));
+      monitor().raise(error(error_kind::system,
+                            concat("did not receive rank ", job_rank(0).value(),
+                                   "'s descriptor: the ranks are on different hosts, or this one has too many open "
+                                   "files (ulimit -n)")));
     }
     return copy;
   }
 
  private:
-  std::vector<std::string> gather_parts(exchange_kind kind, std::string_view mine) {
-    monitor_.throw_if_failed();
-    if (size_ == 1) return {std::string(mine)};
+  LOCKSTEP_DETAIL_COLD control_message exchange(operation kind, const call_context& context, bool gathers,
+                                                std::string_view mine, int descriptor) {
+    monitor().throw_if_failed();
+    if (size() == 1) return {message_kind::outcome, wire_writer().put(identity_.id).put_text(mine).bytes(), {}};
     if (mine.size() > largest_control_message - 64) {
-      monitor_.raise(error(error_kind::usage, "a set-up message is larger than 64 MiB"));
+      monitor().raise(error(error_kind::usage, "a set-up message is larger than 64 MiB"));
     }
-    const control_message outcome = monitor_.exchange(kind, mine);
+    // The count keeps an exchange that gathers from matching one that does not.
+    call made = call_of(context, kind, {nullptr, gathers ? 1U : 0U, dtype::u8});
+    const logged_scope logged(*log_, {&made, 1});
+    return monitor().exchange(*log_, gathers, mine, descriptor);
+  }
+
+  LOCKSTEP_DETAIL_COLD static std::vector<std::string> parts_of(const control_message& outcome) {
     wire_reader in(outcome.body);
-    std::vector<std::string> parts(static_cast<std::size_t>(size_));
-    for (std::string& part : parts) part = in.get_text();
+    in.get<std::uint64_t>();
+    std::vector<std::string> parts;
+    while (!in.done()) parts.emplace_back(in.get_text());
     return parts;
   }
 
-  monitor& monitor_;
-  int rank_;
-  int size_;
+  job_runtime& job_;
+  const group_identity identity_;
+  const std::vector<int> members_;
+  const std::shared_ptr<call_log> log_;
+  const std::shared_ptr<group_record> record_;
+  std::uint64_t splits_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -1,66 +1,87 @@
-// Lets a GPU communicator take tensors in host memory, by carrying them to the device and back.
+// Lets a GPU communicator take tensors in host memory, by copying them to the device and back.
 #pragma once
 
 #include <cstring>
 
-#include "lockstep/detail/group/device_comm.hpp"
+#include "lockstep/detail/base/buffer.hpp"
+#include "lockstep/detail/base/slice.hpp"
+#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
 
-template <class Transport>
-class host_bridge {
- public:
-  using device_type = typename Transport::device_type;
+/// A tensor of a call, and what the call does with it.
+struct operand {
+  const tensor_view* view;
+  bool is_read;
+  bool is_written;
+  slice on_device = slice_of(*view);
 
-  /// Runs `work(in, out)` as a task on `stream`, on slices in the device's memory. `in` and `out` may
-  /// be the same tensor, or undefined. If either has to be carried, this blocks.
+  bool is_on_host() const noexcept { return view->defined() && view->memory() == memory_kind::host; }
+};
+
+template <class Device>
+class host_staging {
+ public:
+  /// Runs `work()` as a task on `stream`, with each operand's `on_device` in the device's memory.
+  /// If any has to be copied there, this blocks.
   template <class Work>
-  void run(channel<Transport>& link, typename device_type::stream_type stream, const tensor_view& in,
-           const tensor_view& out, const Work& work) {
-    device_type& device = link.device();
-    if constexpr (device_type::kind != memory_kind::host) {
-      if (is_carried(in) || is_carried(out)) return carry(link, stream, in, out, work);
+  void run(const group& members, Device& device, typename Device::stream_type stream, span<operand> operands,
+           const Work& work) {
+    if constexpr (Device::kind != memory_kind::host) {
+      for (const operand& each : operands) {
+        if (each.is_on_host()) return run_staged(members, device, stream, operands, work);
+      }
     }
-    device.enqueue(stream, [&] { work(slice_of(in), slice_of(out)); });
+    device.enqueue(stream, work);
   }
 
  private:
-  static bool is_carried(const tensor_view& view) noexcept {
-    return view.defined() && view.memory() == memory_kind::host;
+  static std::size_t room_for(const operand& each) noexcept {
+    return each.is_on_host() ? round_up<std::size_t>(each.view->size_bytes(), 256) : 0;
   }
 
   template <class Work>
-  void carry(channel<Transport>& link, typename device_type::stream_type stream, const tensor_view& in,
-             const tensor_view& out, const Work& work) {
-    device_type& device = link.device();
+  void run_staged(const group& members, Device& device, typename Device::stream_type stream, span<operand> operands,
+                  const Work& work) {
     if (device.capturing(stream)) {
-      link.refuse("a collective on host memory waits for the GPU, so a graph cannot capture it; pass a device_view");
+      members.refuse("a collective on host memory waits for the GPU, so a graph cannot capture it; pass a device_view");
     }
-    const bool in_place = &in == &out;
-    const std::size_t in_bytes = is_carried(in) ? in.size_bytes() : 0;
-    const std::size_t out_bytes = is_carried(out) ? out.size_bytes() : 0;
-    const std::size_t out_offset = in_place ? 0 : round_up<std::size_t>(in_bytes, 256);
-    const std::size_t bytes = round_up<std::size_t>(out_offset + out_bytes + 1, 4096);
-    auto* const on_device = static_cast<std::byte*>(reserve(device, scratch_, bytes));
-    if (pinned_.size() < bytes) pinned_ = device.allocate_host(bytes);
-    auto* const pinned = static_cast<std::byte*>(pinned_.data());
+    std::size_t bytes = 1;
+    for (const operand& each : operands) bytes += room_for(each);
+    bytes = round_up<std::size_t>(bytes, 4096);
+    auto* const on_device = static_cast<std::byte*>(on_device_.reserve(device, bytes));
+    auto* const pinned = static_cast<std::byte*>(pinned_.reserve(device, bytes));
 
-    slice from = slice_of(in);
-    slice to = slice_of(out);
-    if (is_carried(in)) from.data = on_device;
-    if (is_carried(out)) to.data = on_device + out_offset;
-    if (in_bytes != 0) std::memcpy(pinned, in.data(), in_bytes);
+    std::size_t offset = 0;
+    for (operand& each : operands) {
+      if (each.is_on_host()) each.on_device.data = on_device + offset;
+      offset += room_for(each);
+    }
+    // Calls `copy(view, its place in pinned memory, its place on the device)` for the host tensors with this use.
+    const auto for_each = [&](bool operand::* use, const auto& copy) {
+      for (const operand& each : operands) {
+        if (room_for(each) != 0 && each.*use)
+          copy(*each.view, pinned + (each.on_device.at(0) - on_device), each.on_device.data);
+      }
+    };
     device.enqueue(stream, [&] {
-      if (in_bytes != 0) device.copy(on_device, pinned, in_bytes);
-      work(from, to);
-      if (out_bytes != 0) device.copy(pinned + out_offset, to.data, out_bytes);
+      for_each(&operand::is_read, [&](const tensor_view& view, void* between, void* there) {
+        std::memcpy(between, view.data(), view.size_bytes());
+        device.copy(there, between, view.size_bytes());
+      });
+      work();
+      for_each(&operand::is_written, [&](const tensor_view& view, void* between, void* there) {
+        device.copy(between, there, view.size_bytes());
+      });
     });
     device.wait();
-    if (out_bytes != 0 && !out.read_only()) std::memcpy(out.data(), pinned + out_offset, out_bytes);
+    for_each(&operand::is_written, [](const tensor_view& view, void* between, void* /*there*/) {
+      if (!view.read_only()) std::memcpy(view.data(), between, view.size_bytes());
+    });
   }
 
-  typename device_type::memory scratch_;
-  typename device_type::memory pinned_;
+  growing_buffer<Device> on_device_;
+  growing_buffer<Device, true> pinned_;
 };
 
 }  // namespace lockstep::detail

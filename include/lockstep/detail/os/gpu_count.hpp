@@ -6,8 +6,7 @@
 
 #include "lockstep/detail/os/posix.hpp"
 
-namespace lockstep {
-namespace detail {
+namespace lockstep::detail {
 
 /// What the loaded driver counts, or -1 if it has not been initialised.
 inline int count_driver_devices(void* driver) noexcept {
@@ -16,32 +15,29 @@ inline int count_driver_devices(void* driver) noexcept {
   return get_count != nullptr && get_count(&count) == 0 ? count : -1;
 }
 
-}  // namespace detail
-
-/// The NVIDIA GPUs that this process may use: 0 without a driver, or if it does not answer within a minute.
-/// A short-lived child asks the driver, so CUDA stays uninitialised here. Not collective.
-inline int available_gpus() {
+/// A short-lived child asks the driver, so CUDA stays uninitialised here.
+inline int count_gpus() {
   constexpr const char* driver_name = "libcuda.so.1";
   void* const driver = ::dlopen(driver_name, RTLD_LAZY);
   if (driver == nullptr) return 0;
   // A child cannot use CUDA once its parent has started it.
-  int count = detail::count_driver_devices(driver);
+  int count = count_driver_devices(driver);
   if (count >= 0) return count;
-  detail::fd_pair answer = detail::make_pipe(O_NONBLOCK);
+  fd_pair answer = make_pipe(O_NONBLOCK);
   const pid_t child = ::fork();
-  if (child < 0) throw error(error_kind::system, "cannot start a process to count GPUs: " + detail::errno_text(errno));
+  if (child < 0) throw error(error_kind::system, "cannot start a process to count GPUs: " + errno_text(errno));
   if (child == 0) {
     const auto initialise = reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"));
-    if (initialise != nullptr && initialise(0) == 0) count = detail::count_driver_devices(driver);
+    if (initialise != nullptr && initialise(0) == 0) count = count_driver_devices(driver);
     ::_exit(::write(answer.second.get(), &count, sizeof count) < 0 ? 1 : 0);
   }
   answer.second.reset();
   pollfd readable{answer.first.get(), POLLIN, 0};
-  for (detail::awake_clock clock; readable.revents == 0 && clock.now() < 60;) detail::poll_for(&readable, 1, 0.5);
+  for (awake_clock clock; readable.revents == 0 && clock.now() < 60;) poll_for(&readable, 1, 0.5);
   if (::read(answer.first.get(), &count, sizeof count) < 0) ::kill(child, SIGKILL);
   while (::waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
   }
   return std::max(count, 0);
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::detail

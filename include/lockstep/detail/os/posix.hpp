@@ -1,9 +1,8 @@
-// Thin, owning wrappers over the few system calls that the job layer shares.
+// Thin, owning wrappers over the few system calls that several layers share.
 #pragma once
 
 #include <fcntl.h>
 #include <poll.h>
-#include <pthread.h>
 #include <sys/random.h>
 #include <unistd.h>
 
@@ -14,12 +13,10 @@
 #include <csignal>
 #include <cstdint>
 #include <ctime>
-#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <system_error>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -170,22 +167,6 @@ inline std::vector<std::string_view> split_text(std::string_view text, char sepa
   }
   parts.push_back(text);
   return parts;
-}
-
-/// A thread that takes none of the program's signals.
-inline std::thread start_service_thread(const char* name, std::function<void()> work) {
-  struct blocked_signals {
-    sigset_t before{};
-    blocked_signals() noexcept {
-      sigset_t all{};
-      ::sigfillset(&all);
-      ::pthread_sigmask(SIG_SETMASK, &all, &before);
-    }
-    ~blocked_signals() { ::pthread_sigmask(SIG_SETMASK, &before, nullptr); }
-  } const blocked;
-  std::thread thread(std::move(work));
-  ::pthread_setname_np(thread.native_handle(), name);
-  return thread;
 }
 
 }  // namespace lockstep::detail

@@ -7,13 +7,13 @@
 #include <string_view>
 
 #include "lockstep/detail/base/hash.hpp"
+#include "lockstep/detail/control/status.hpp"
 #include "lockstep/detail/rendezvous/slurm.hpp"
 
 namespace lockstep::detail {
 
 enum class launcher_kind : std::uint8_t { none, lockstep, torchrun, by_hand, open_mpi, hydra, slurm };
 
-constexpr int most_ranks = 1 << 16;
 constexpr int default_master_port = 29500;
 constexpr std::size_t longest_token = 1024;
 

@@ -16,11 +16,11 @@
 namespace lockstep::detail {
 
 /// Changes whenever a control message does.
-constexpr std::string_view protocol_greeting = "lockstep control 1";
+constexpr std::string_view protocol_greeting = "lockstep control 2";
 
 struct meeting {
   std::vector<control_link> links;  ///< As `monitor::start` takes them.
-  rank_seat seat;
+  rank_assignment assignment;
 };
 
 /// Takes as long wherever two tokens differ.
@@ -65,12 +65,12 @@ class reception {
       throw;
     }
     listeners_.clear();
-    const auto seats = assign_seats(roster_, random_word());
+    const auto assignments = assign_ranks(roster_, random_word());
     for (std::size_t rank = 1; rank < links_.size(); ++rank) {
-      links_[rank].send(message_kind::welcome, wire_writer().put(seats[rank]).bytes());
+      links_[rank].send(message_kind::welcome, wire_writer().put(assignments[rank]).bytes());
     }
     links_.erase(links_.begin());
-    return {std::move(links_), seats[0]};
+    return {std::move(links_), assignments[0]};
   }
 
  private:
@@ -184,7 +184,7 @@ inline std::optional<meeting> call_on_rank0(const socket_address& address, const
   }
   if (message->kind == message_kind::refusal) throw decode_fault(message->body).as_error();
   wire_reader::require(message->kind == message_kind::welcome);
-  meeting met{{}, wire_reader(message->body).get<rank_seat>()};
+  meeting met{{}, wire_reader(message->body).get<rank_assignment>()};
   link.set_limit(largest_control_message);
   met.links.push_back(std::move(link));
   return met;

@@ -78,8 +78,8 @@ class rendezvous {
 
   /// Ranks that turn out to share a host meet again at a Unix socket, which can carry shared memory.
   meeting settle(meeting met) {
-    if (launch_.local_size > 0 || met.seat.hosts > 1) return met;
-    return meet_on_this_host(concat(met.seat.nonce));
+    if (launch_.local_size > 0 || met.assignment.hosts > 1) return met;
+    return meet_on_this_host(concat(met.assignment.nonce));
   }
 
   meeting receive(std::vector<unique_fd> listeners, const std::string& place) {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "lockstep/detail/control/wire.hpp"
-#include "lockstep/detail/launch/placement.hpp"
+#include "lockstep/detail/os/topology.hpp"
 #include "lockstep/detail/rendezvous/environment.hpp"
 
 namespace lockstep::detail {
@@ -26,15 +26,15 @@ struct rank_hello {
 };
 
 /// Plain data, which travels as it is.
-struct rank_seat {
+struct rank_assignment {
   std::uint64_t nonce = 0;  ///< Random, and the same on every rank.
   int local_rank = 0;
   int local_size = 1;
   int hosts = 1;
   int host_cores = 1;  ///< That this host's ranks have between them.
   int cores = 1;       ///< This rank's share of those; 0 if there are too few to go round.
-  int speaker = 0;
-  int deputy = 1;
+  int printing_rank = 0;
+  int backup_printing_rank = 1;
   int unused = 0;
 };
 
@@ -78,14 +78,14 @@ inline rank_hello decode_hello(std::string_view bytes) {
 }
 
 /// `roster[r]` is rank r's. A processor that several ranks may use counts for each in part.
-inline std::vector<rank_seat> assign_seats(const std::vector<rank_hello>& roster, std::uint64_t nonce) {
+inline std::vector<rank_assignment> assign_ranks(const std::vector<rank_hello>& roster, std::uint64_t nonce) {
   std::map<std::uint64_t, std::vector<std::size_t>> hosts;
   std::map<std::uint64_t, std::vector<std::size_t>> outputs;
   for (std::size_t rank = 0; rank < roster.size(); ++rank) {
     hosts[roster[rank].host].push_back(rank);
     outputs[roster[rank].output].push_back(rank);
   }
-  std::vector<rank_seat> seats(roster.size());
+  std::vector<rank_assignment> assignments(roster.size());
   for (const auto& host : hosts) {
     const auto local_size = static_cast<int>(host.second.size());
     std::vector<int> users(most_cpus);
@@ -97,18 +97,18 @@ inline std::vector<rank_seat> assign_seats(const std::vector<rank_hello>& roster
     for (const std::size_t rank : host.second) {
       double share = 1e-6;
       for (const int cpu : roster[rank].cpus) share += 1.0 / users[static_cast<std::size_t>(cpu)];
-      const auto& chorus = outputs[roster[rank].output];
-      seats[rank] = {nonce,
-                     local_rank++,
-                     local_size,
-                     static_cast<int>(hosts.size()),
-                     std::min(cpus, roster[rank].quota),
-                     std::min(static_cast<int>(share), roster[rank].quota / local_size),
-                     static_cast<int>(chorus[0]),
-                     chorus.size() > 1 ? static_cast<int>(chorus[1]) : -1};
+      const auto& same_output = outputs[roster[rank].output];
+      assignments[rank] = {nonce,
+                           local_rank++,
+                           local_size,
+                           static_cast<int>(hosts.size()),
+                           std::min(cpus, roster[rank].quota),
+                           std::min(static_cast<int>(share), roster[rank].quota / local_size),
+                           static_cast<int>(same_output[0]),
+                           same_output.size() > 1 ? static_cast<int>(same_output[1]) : -1};
     }
   }
-  return seats;
+  return assignments;
 }
 
 }  // namespace lockstep::detail

@@ -6,9 +6,13 @@
 #include <cstddef>
 #include <vector>
 
-#include "lockstep/detail/report/rank_record.hpp"
+#include "lockstep/detail/report/format.hpp"
+#include "lockstep/detail/trace/group_record.hpp"
 
 namespace lockstep::detail::reporting {
+
+/// Only so many members of a group have a timeline.
+inline constexpr int timeline_ranks = 16;
 
 /// The parts of a step. Those before `hidden` add up to it.
 enum part : std::size_t { data, compute, optimizer, exposed, waiting, between, hidden, part_count };
@@ -56,6 +60,11 @@ struct breakdown {
   double data_on_slowest = 0;    ///< And its wait for data.
 
   int size() const noexcept { return static_cast<int>(ranks.size()); }
+  /// Everything here is by index in the group, and is shown by rank in the job.
+  int job_rank(std::size_t index) const noexcept {
+    return records[index].group.is_from_split() ? records[index].rank : static_cast<int>(index);
+  }
+  const std::string& label() const noexcept { return records[0].group_label; }
   const rank_facts& facts() const noexcept { return records[0].facts; }
   double communication() const noexcept { return mean.seconds[exposed] + hidden_on_slowest; }
   /// The part of communication that its bytes cost, and not the number of its calls.
@@ -138,7 +147,7 @@ LOCKSTEP_DETAIL_COLD inline void add_step(breakdown& job, std::size_t index, dou
   }
 }
 
-/// Takes every rank's record, in rank order.
+/// Takes the record of each member of a group, in order.
 LOCKSTEP_DETAIL_COLD inline breakdown break_down(std::vector<rank_record> records) {
   keep_common_steps(records);
   breakdown job;

@@ -27,7 +27,7 @@ h1{font-size:22px;margin:0}h2{font-size:16px;margin:20px 0 6px}p{margin:4px 0}sm
 .key{display:inline-block;margin-right:14px;font-size:12px}.key i{display:inline-block;width:10px;height:10px;margin-right:4px}
 i{color:#000}.p0{background:#e69f00}.p1{background:#8ecdf0}.p2{background:#3cb896}.p3{background:#ea7a3c}
 .p4{background:#d99bbd}.p5{background:#bbb}.p6{background:#0072b2}
-.wide{overflow-x:auto}table{border-collapse:collapse;white-space:nowrap;font-size:13px}
+.wide{overflow-x:auto}hr{margin:32px 0}table{border-collapse:collapse;white-space:nowrap;font-size:13px}
 td,th{padding:2px 9px;text-align:right;border-bottom:1px solid #8884}
 </style>
 <h1>Step report</h1>
@@ -35,20 +35,11 @@ td,th{padding:2px 9px;text-align:right;border-bottom:1px solid #8884}
 
 class page {
  public:
-  LOCKSTEP_DETAIL_COLD static std::string of(const breakdown& job, const std::vector<finding>& findings) {
-    page made(job);
-    made.add({page_head, "<p>", headline(job), "<br><small>", text(job.records[0].setting), "</small></p>\n"});
-    for (const finding& each : findings) {
-      made.add({"<div class=\"finding ", each.kind, "\"><p><b>", each.kind, ":</b> ", text(each.text), ".</p><p>",
-                text(each.advice), "</p></div>\n"});
-    }
-    if (job.timed_steps != 0) {
-      made.bars();
-      made.steps();
-      made.figures();
-      made.outlook();
-    }
-    return made.out_ + "</html>\n";
+  /// A section for each group.
+  LOCKSTEP_DETAIL_COLD static std::string of(const std::vector<breakdown>& groups) {
+    std::string out = page_head;
+    for (const breakdown& each : groups) out += concat(&each == groups.data() ? "" : "<hr>\n", page(each).section());
+    return out + "</html>\n";
   }
 
  private:
@@ -70,11 +61,26 @@ class page {
     add({"\">", label, "</i>"});
   }
 
+  LOCKSTEP_DETAIL_COLD std::string section() {
+    add({"<p>", text(headline(job_)), "<br><small>", text(job_.records[0].setting), "</small></p>\n"});
+    for (const finding& each : verdict::on(job_)) {
+      add({"<div class=\"finding ", each.kind, "\"><p><b>", each.kind, ":</b> ", text(each.text), ".</p><p>",
+           text(each.advice), "</p></div>\n"});
+    }
+    if (job_.timed_steps != 0) {
+      bars();
+      steps();
+      figures();
+      outlook();
+    }
+    return std::move(out_);
+  }
+
   LOCKSTEP_DETAIL_COLD void bars() {
     add({"<h2>The mean step</h2>\n"});
     for (std::size_t rank = 0; rank < job_.ranks.size(); ++rank) {
       const step_means& times = job_.ranks[rank];
-      add({"<div class=row><span>rank ", rank, "</span><div class=track>"});
+      add({"<div class=row><span>rank ", job_.job_rank(rank), "</span><div class=track>"});
       double left = 0;
       for (std::size_t each = 0; each < hidden; ++each) {
         const double share = times.share(static_cast<part>(each));
@@ -95,7 +101,7 @@ class page {
     add({"\n<h2>Timeline <small>steps ", laid.spans.front().span.step, " to ", laid.spans.back().span.step, ", ",
          duration(laid.seconds), "</small></h2>\n"});
     for (std::size_t rank = 0; rank < laid.ranks; ++rank) {
-      add({"<div class=row><span>rank ", rank, "</span><div class=\"track steps\">"});
+      add({"<div class=row><span>rank ", job_.job_rank(rank), "</span><div class=\"track steps\">"});
       for (const placed_span& each : laid.spans) {
         if (each.rank != rank) continue;
         block(colours[static_cast<std::size_t>(each.span.kind) % colours.size()], ratio(each.start, laid.seconds),
@@ -117,7 +123,7 @@ class page {
     add({"<th>moved<th>lockstep<th>process", job_.facts().gpus != 0 ? "<th>GPU" : ""});
     for (std::size_t rank = 0; rank < job_.ranks.size(); ++rank) {
       const rank_facts& facts = job_.records[rank].facts;
-      add({"\n<tr><td title=\"", text(job_.records[rank].host), "\">", rank});
+      add({"\n<tr><td title=\"", text(job_.records[rank].host), "\">", job_.job_rank(rank)});
       for (const double seconds : job_.ranks[rank].seconds) cell(seconds > 0 ? duration(seconds) : "0");
       cell(byte_count(job_.ranks[rank].bytes));
       cell(byte_count(static_cast<double>(facts.library_bytes)));

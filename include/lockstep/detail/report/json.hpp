@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/report/forecast.hpp"
@@ -49,7 +50,10 @@ class json_writer {
 LOCKSTEP_DETAIL_COLD inline void write_rank(json_writer& out, const breakdown& job, std::size_t rank) {
   const step_means& times = job.ranks[rank];
   const rank_facts& facts = job.records[rank].facts;
-  out.open(nullptr, '{').whole("rank", rank).text("host", job.records[rank].host).real("step_seconds", times.total);
+  out.open(nullptr, '{')
+      .real("rank", job.job_rank(rank), 0)
+      .text("host", job.records[rank].host)
+      .real("step_seconds", times.total);
   out.open("seconds", '{');
   for (std::size_t each = 0; each < part_count; ++each) out.real(part_names[each].key, times.seconds[each]);
   out.close('}').real("bytes_per_step", times.bytes, 0).real("weight_per_step", times.weight, 2);
@@ -57,18 +61,14 @@ LOCKSTEP_DETAIL_COLD inline void write_rank(json_writer& out, const breakdown& j
   out.whole("device", facts.device_bytes).close('}').close('}');
 }
 
-LOCKSTEP_DETAIL_COLD inline std::string report_json(const breakdown& job, const std::vector<finding>& findings) {
-  json_writer out;
-  out.open(nullptr, '{')
-      .whole("version", 1)
-      .whole("world_size", job.ranks.size())
-      .text("setting", job.records[0].setting);
+LOCKSTEP_DETAIL_COLD inline void write_group(json_writer& out, const breakdown& job) {
+  out.text("group", job.label()).whole("world_size", job.ranks.size()).text("setting", job.records[0].setting);
   out.whole("steps", job.facts().steps).whole("timed_steps", job.timed_steps).whole("pauses", job.pauses);
   out.real("paused_share", job.paused_share, 4)
       .real("step_seconds", job.mean.total)
       .real("calls_per_step", job.calls, 2);
   out.real("latency_seconds", job.latency).real("bytes_per_second", job.bandwidth(), 0).open("verdict", '[');
-  for (const finding& each : findings) {
+  for (const finding& each : verdict::on(job)) {
     out.open(nullptr, '{').text("kind", each.kind).literal("rank", each.rank < 0 ? "null" : concat(each.rank));
     out.real("share", each.share, 4).text("text", each.text).text("advice", each.advice).close('}');
   }
@@ -79,31 +79,48 @@ LOCKSTEP_DETAIL_COLD inline std::string report_json(const breakdown& job, const 
     out.open(nullptr, '{').real("world_size", each.ranks, 0).real("step_seconds", each.step_seconds);
     out.real("efficiency", each.efficiency, 4).real("scaled_efficiency", each.scaled_efficiency, 4).close('}');
   }
+  out.close(']');
+}
+
+/// The one that has trained for longest, among those of the whole job if there are any.
+LOCKSTEP_DETAIL_COLD inline const breakdown& main_group(const std::vector<breakdown>& groups) noexcept {
+  const auto weight = [](const breakdown& each) {
+    return std::pair(!each.records[0].group.is_from_split(), each.mean.total * static_cast<double>(each.facts().steps));
+  };
+  const breakdown* found = groups.data();
+  for (const breakdown& each : groups) found = weight(each) > weight(*found) ? &each : found;
+  return *found;
+}
+
+/// The top level describes the main group, as it did when a job had one record. `groups` is not empty.
+LOCKSTEP_DETAIL_COLD inline std::string report_json(const std::vector<breakdown>& groups) {
+  json_writer out;
+  write_group(out.open(nullptr, '{').whole("version", 1), main_group(groups));
+  out.open("groups", '[');
+  for (const breakdown& each : groups) {
+    write_group(out.open(nullptr, '{'), each);
+    out.close('}');
+  }
   return out.close(']').close('}').finish();
 }
 
-/// Each rank is a process with two threads, since calls may run beside the program.
-LOCKSTEP_DETAIL_COLD inline std::string trace_json(const breakdown& job) {
+/// Each rank is a process with two threads for each group, since calls may run beside the program.
+LOCKSTEP_DETAIL_COLD inline void write_events(json_writer& out, const breakdown& job, std::size_t group_number) {
   const timeline laid = lay_out(job, step_record::sample_capacity);
-  json_writer out;
-  out.open(nullptr, '{')
-      .open("otherData", '{')
-      .text("setting", job.records[0].setting)
-      .close('}')
-      .open("traceEvents", '[');
   const auto open_event = [&](const char* name, const char* phase, std::size_t rank, bool is_call) {
     // Trace viewers take process 0 for the kernel.
-    out.open(nullptr, '{').text("name", name).text("ph", phase).whole("pid", 2 * rank + 1);
-    out.whole("tid", 2 * rank + (is_call ? 2 : 1));
+    const std::size_t process = 2 * static_cast<std::size_t>(job.job_rank(rank)) + 1;
+    out.open(nullptr, '{').text("name", name).text("ph", phase).whole("pid", process);
+    out.whole("tid", 2 * group_number * most_ranks + process + (is_call ? 1 : 0));
   };
   const auto name_track = [&](const char* what, std::size_t rank, bool is_call, std::string_view name) {
     open_event(what, "M", rank, is_call);
     out.open("args", '{').text("name", name).close('}').close('}');
   };
   for (std::size_t rank = 0; rank < laid.ranks; ++rank) {
-    name_track("process_name", rank, false, concat("rank ", rank, " on ", job.records[rank].host));
-    name_track("thread_name", rank, false, "program");
-    name_track("thread_name", rank, true, "communication");
+    name_track("process_name", rank, false, concat("rank ", job.job_rank(rank), " on ", job.records[rank].host));
+    name_track("thread_name", rank, false, "program" + in_group(job.label()));
+    name_track("thread_name", rank, true, "communication" + in_group(job.label()));
   }
   for (const auto& [rank, span, start] : laid.spans) {
     // Both ends are rounded to nanoseconds, so that a span which ends with its step still lies inside it.
@@ -114,6 +131,13 @@ LOCKSTEP_DETAIL_COLD inline std::string trace_json(const breakdown& job) {
     if (span.is_call()) out.real("bytes", span.bytes, 0);
     out.close('}').close('}');
   }
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string trace_json(const std::vector<breakdown>& groups) {
+  json_writer out;
+  out.open(nullptr, '{').open("otherData", '{').text("setting", main_group(groups).records[0].setting).close('}');
+  out.open("traceEvents", '[');
+  for (std::size_t number = 0; number < groups.size(); ++number) write_events(out, groups[number], number);
   return out.close(']').close('}').finish();
 }
 

@@ -12,7 +12,8 @@
 namespace lockstep::detail::reporting {
 
 LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
-  std::string line = concat(counted(job.size(), "rank"), ", ", counted(job.facts().steps, "step"));
+  std::string line =
+      concat(counted(job.size(), "rank"), in_group(job.label()), ", ", counted(job.facts().steps, "step"));
   if (job.timed_steps == 0) return line;
   append(line, {", ", duration(job.mean.total), " a step (mean of ", job.timed_steps, " timed"});
   if (job.pauses != 0)
@@ -63,7 +64,7 @@ LOCKSTEP_DETAIL_COLD inline void append_table(std::string& out, const breakdown&
   const bool all = job.size() <= 4;
   if (!all) append_row(out, "mean", job.mean);
   for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
-    if (all || rank == least || rank == most) append_row(out, concat(rank), job.ranks[rank]);
+    if (all || rank == least || rank == most) append_row(out, concat(job.job_rank(rank)), job.ranks[rank]);
   }
 }
 

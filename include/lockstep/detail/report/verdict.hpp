@@ -7,21 +7,9 @@
 #include <vector>
 
 #include "lockstep/detail/report/breakdown.hpp"
+#include "lockstep/step_report.hpp"
 
-namespace lockstep {
-
-/// One conclusion of a step report.
-struct finding {
-  /// "idle-devices", "oversubscribed", "loader-starved", "straggler", "unequal-work", "sparse-gradients",
-  /// "communication-bound", "replicated-optimizer" or "pauses"; or, alone, "healthy" or "unmeasured".
-  std::string kind;
-  int rank = -1;       ///< The rank that it is about, or -1 for the whole job.
-  double share = 0;    ///< The figure behind it: the part of a step, or of the devices, that is lost. From 0 to 1.
-  std::string text;    ///< What was measured.
-  std::string advice;  ///< What to change. It may be empty.
-};
-
-namespace detail::reporting {
+namespace lockstep::detail::reporting {
 
 class verdict {
  public:
@@ -33,7 +21,7 @@ class verdict {
   }
 
  private:
-  // Shares of a step, or for `queued` of the time, from which each rule speaks.
+  // A rule reports once its cost reaches this share of a step. `queued_limit` is a share of the whole run.
   static constexpr double queued_limit = 0.25;
   static constexpr double data_limit = 0.15;
   static constexpr double waiting_limit = 0.15;
@@ -77,7 +65,8 @@ class verdict {
   using words = std::initializer_list<text_piece>;
 
   LOCKSTEP_DETAIL_COLD void add(const char* kind, int rank, double share, words text, words advice) {
-    found_.push_back({kind, rank, std::min(share, 1.0), join_pieces(text), join_pieces(advice)});
+    found_.push_back({kind, rank < 0 ? -1 : job_.job_rank(static_cast<std::size_t>(rank)), std::min(share, 1.0),
+                      join_pieces(text), join_pieces(advice)});
     for (std::size_t at = found_.size() - 1; at > causes_ && found_[at].share > found_[at - 1].share; --at) {
       std::swap(found_[at], found_[at - 1]);
     }
@@ -103,7 +92,7 @@ class verdict {
     }
     // One rank may well fill the cores with threads of its own.
     const double busy = ratio(facts_.busy_cores, facts_.host_cores);
-    if (facts_.gpus == 0 && job_.size() == 1 && facts_.host_cores > 1 && busy < 0.6) {
+    if (facts_.gpus == 0 && job_.size() == 1 && facts_.local_ranks == 1 && facts_.host_cores > 1 && busy < 0.6) {
       add("idle-devices", -1, 1 - busy,
           {"the only rank kept ", decimal(facts_.busy_cores, 1), " of ", facts_.host_cores, " cores busy"},
           {launch, facts_.host_cores, "."});
@@ -117,7 +106,7 @@ class verdict {
       if (own.gpus != 0 || wanted <= own.host_cores) continue;
       const bool many_ranks = own.local_ranks > own.host_cores;
       add("oversubscribed", -1, 1 - own.host_cores / wanted,
-          {"the host of rank ", rank, " runs ", counted(own.local_ranks, "rank"), " of ",
+          {"the host of rank ", job_.job_rank(rank), " runs ", counted(own.local_ranks, "rank"), " of ",
            counted(own.threads, "thread"), " on ", counted(own.host_cores, "core")},
           {many_ranks ? "Start no more ranks on it than " : "Unset OMP_NUM_THREADS, or set it to ",
            many_ranks ? own.host_cores : own.host_cores / own.local_ranks, "."});
@@ -127,7 +116,7 @@ class verdict {
     const rank_facts& own = job_.records[rank].facts;
     if (own.queued_share < queued_limit) return false;
     add("oversubscribed", static_cast<int>(rank), own.queued_share,
-        {"rank ", rank, " stood ready without a core for ", percent(own.queued_share), " of the time"},
+        {"rank ", job_.job_rank(rank), " stood ready without a core for ", percent(own.queued_share), " of the time"},
         {"Keep BLAS, OpenMP and loader threads to job.threads(), which is ", own.threads,
          ", and look for other busy programs on its host."});
     return true;
@@ -139,8 +128,8 @@ class verdict {
     const step_means& times = all ? mean_ : job_.ranks[rank];
     if (times.share(data) < limit) return;
     add("loader-starved", all ? -1 : static_cast<int>(rank), times.share(data),
-        {all ? "the job" : concat("rank ", rank), " waits for data for ", percent(times.share(data)), " of a step (",
-         duration(times.seconds[data]), ")"},
+        {all ? "the job" : concat("rank ", job_.job_rank(rank)), " waits for data for ", percent(times.share(data)),
+         " of a step (", duration(times.seconds[data]), ")"},
         {"Give the loader more workers, or make samples cheaper to fetch: decode them once, keep them on a local "
          "disk."});
   }
@@ -155,7 +144,8 @@ class verdict {
                  {"Evaluate, log and save less often, or make them cheaper."});
     }
     add("straggler", rank, job_.paused_share,
-        {"rank ", rank, " (", job_.records[static_cast<std::size_t>(rank)].host, ") holds up the others in ", cost},
+        {"rank ", job_.job_rank(static_cast<std::size_t>(rank)), " (",
+         job_.records[static_cast<std::size_t>(rank)].host, ") holds up the others in ", cost},
         {"Look for work that only it does now and then, such as evaluating or saving; share it out or do it less "
          "often."});
   }
@@ -184,17 +174,18 @@ class verdict {
     // Extra samples are the cause if they account for half of the delay.
     if (job_.weight_on_slowest > other_weight * (1 + lost / (1 - std::min(lost, 0.9)) / 2)) {
       add("unequal-work", culprit, lost,
-          {culprit < 0 ? "each step's slowest rank" : concat("rank ", rank), " has ", decimal(job_.weight_on_slowest),
-           " samples or tokens to the others' ", decimal(other_weight), ", and they wait for ", percent(lost),
-           " of a step"},
+          {culprit < 0 ? "each step's slowest rank" : concat("rank ", job_.job_rank(rank)), " has ",
+           decimal(job_.weight_on_slowest), " samples or tokens to the others' ", decimal(other_weight),
+           ", and they wait for ", percent(lost), " of a step"},
           {balance});
     } else if (culprit < 0) {
       add("unequal-work", -1, lost,
           {"ranks wait for ", percent(lost), " of a step for the slowest, which changes from step to step"}, {balance});
     } else {
       add("straggler", culprit, lost,
-          {"rank ", rank, " (", job_.records[rank].host, ") works ", duration(slow.work()), " a step to the others' ",
-           duration(of_others(mean_.work(), slow.work())), ", and they wait for ", percent(lost), " of a step"},
+          {"rank ", job_.job_rank(rank), " (", job_.records[rank].host, ") works ", duration(slow.work()),
+           " a step to the others' ", duration(of_others(mean_.work(), slow.work())), ", and they wait for ",
+           percent(lost), " of a step"},
           {"Look for work that only it does, such as logging, and for a slower, hotter or shared device."});
     }
   }
@@ -248,5 +239,4 @@ class verdict {
   std::size_t causes_ = SIZE_MAX;  // findings that stay in front
 };
 
-}  // namespace detail::reporting
-}  // namespace lockstep
+}  // namespace lockstep::detail::reporting

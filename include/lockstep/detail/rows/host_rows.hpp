@@ -58,11 +58,6 @@ class row_engine<host_device> {
     }
   }
 
-  template <class Work>
-  void for_each(const Work& work, std::size_t n) const noexcept {
-    for (std::size_t i = 0; i < n; ++i) work(i);
-  }
-
  private:
   static constexpr std::size_t rows_ahead = 12;
 

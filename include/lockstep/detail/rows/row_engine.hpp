@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "lockstep/detail/base/attributes.hpp"
-#include "lockstep/dtype.hpp"
+#include "lockstep/detail/base/dtypes.hpp"
 
 namespace lockstep::detail {
 
@@ -78,7 +78,6 @@ struct row_merge {
 ///     void group(const row_keys&, std::size_t n, const row_groups& out);
 ///     void merge(const row_merge&);
 ///     void gather(Source source, std::size_t n, std::size_t row_bytes, void* out);  // row i from source(i)
-///     void for_each(Work work, std::size_t n);                                       // work(i)
 ///
 /// A `Source` also has `address_bits()`: its base addresses or-ed together, from which a GPU picks its word size.
 template <class Device>

@@ -4,27 +4,17 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
-#include "lockstep/communicator.hpp"
+#include "lockstep/detail/engine/weight_check.hpp"
+#include "lockstep/detail/group/device_comm.hpp"
 #include "lockstep/detail/rows/host_rows.hpp"
 #include "lockstep/step.hpp"
 
-namespace lockstep {
-
-/// The rows that a step touched, merged and weighted. The views are of the library's memory, on the communicator's
-/// device, and stay valid until the next call on the object that gave them.
-struct sparse_rows {
-  std::size_t count = 0;
-  tensor_view indices;  ///< `count` different uint64 row numbers, rising.
-  tensor_view values;   ///< `count` rows, in fp32 (fp64 for a table of fp64). The caller may change them.
-  double total_weight = 0;
-  std::size_t bytes_received = 0;  ///< The gradient values that reached this rank from others.
-};
-
-namespace detail {
+namespace lockstep::detail {
 
 /// What a rank tells each other rank before any rows travel.
 struct row_header {
@@ -89,39 +79,16 @@ struct derive_row_scale {
   }
 };
 
-/// Device memory that only grows, with room to spare, so that steps soon stop allocating.
 template <class Device>
-class growing_memory {
- public:
-  /// The contents are lost if it grows.
-  template <class T = char>
-  T* fit(Device& device, std::size_t count) {
-    const std::size_t bytes = count * sizeof(T);
-    if (memory_.size() < bytes) reserve(device, memory_, bytes + bytes / 4);
-    return static_cast<T*>(memory_.data());
-  }
-
-  row_groups fit_groups(Device& device, std::size_t n) {
-    auto* wide = fit<std::uint64_t>(device, 1 + n + (3 * n + 2) / 2);
-    auto* narrow = reinterpret_cast<std::uint32_t*>(wide + 1 + n);
-    return {wide, wide + 1, narrow, narrow + n + 1, narrow + 2 * n + 1};
-  }
-
- private:
-  typename Device::memory memory_;
-};
-
-template <class Transport>
 class row_exchange {
  public:
-  using device_type = typename Transport::device_type;
-  using options = call_options<typename device_type::stream_type>;
+  using stream_type = typename Device::stream_type;
   static constexpr std::size_t max_indices = INT32_MAX;
 
   /// The rows are dealt to `ways` owners: 1, or the world size.
-  row_exchange(communicator<Transport> world, purpose reason, std::string name, std::uint64_t rows, std::size_t width,
-               dtype type, int ways)
-      : world_(std::move(world)),
+  row_exchange(std::shared_ptr<device_comm<Device>> comm, purpose reason, std::string name, std::uint64_t rows,
+               std::size_t width, dtype type, int ways)
+      : comm_(std::move(comm)),
         engine_(device()),
         reason_(reason),
         name_(std::move(name)),
@@ -138,11 +105,11 @@ class row_exchange {
     for (std::size_t rank = 0; rank <= ranks(); ++rank) header_offsets_.push_back(rank * row_header::words);
   }
 
-  channel<Transport>& link() const noexcept { return channel_of(world_); }
-  device_type& device() const noexcept { return link().device(); }
-  row_engine<device_type>& engine() noexcept { return engine_; }
-  std::size_t rank() const noexcept { return static_cast<std::size_t>(link().rank()); }
-  std::size_t ranks() const noexcept { return static_cast<std::size_t>(link().size()); }
+  device_comm<Device>& comm() const noexcept { return *comm_; }
+  Device& device() const noexcept { return comm().device(); }
+  row_engine<Device>& engine() noexcept { return engine_; }
+  std::size_t rank() const noexcept { return static_cast<std::size_t>(comm().rank()); }
+  std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm().size()); }
   std::uint64_t rows() const noexcept { return rows_; }
   std::uint64_t rows_per_way() const noexcept { return divide_rounding_up(rows_, ways_); }
   std::size_t width() const noexcept { return width_; }
@@ -153,7 +120,7 @@ class row_exchange {
 
   template <class... Pieces>
   [[noreturn]] void refuse(const Pieces&... pieces) const {
-    link().refuse("the table \"", name_, "\" ", pieces...);
+    comm().refuse("the table \"", name_, "\" ", pieces...);
   }
 
   void require_indices(const tensor_view& indices) const {
@@ -174,19 +141,13 @@ class row_exchange {
     }
   }
 
-  void require_weight(const weight& counts_as) const {
-    const weight_data& own = data_of(counts_as);
-    if (is_finite(own.amount) && own.amount >= 0 && is_finite(own.loss_scale) && own.loss_scale > 0) return;
-    refuse("got the weight ", own.amount, " and the loss scale ", own.loss_scale,
-           "; a weight must be finite and at least 0, and a loss scale finite and above 0");
-  }
+  void require_weight(const weight_data& own) const { require_valid(own, comm(), Device::kind); }
 
   /// Runs `work` as a task, in which the calls below may be made.
   template <class Work>
-  void run(const options& call, const Work& work) {
-    const auto stream = call.stream.value_or(link().stream());
+  void run(stream_type stream, call_site site, const Work& work) {
     if (device().capturing(stream)) refuse("reads row counts on the host, so it cannot be part of a CUDA graph");
-    context_ = {reason_, call.site, tag_};
+    context_ = {reason_, site, tag_};
     device().enqueue(stream, work);
   }
 
@@ -194,7 +155,7 @@ class row_exchange {
   /// If any rank has an index out of range, every rank throws.
   row_groups announce(const tensor_view& indices) {
     const row_keys keys{indices.data(), indices.type(), rows_, ways_, rows_per_way()};
-    const row_groups groups = groups_.fit_groups(device(), indices.size());
+    const row_groups groups = fit_groups(groups_, indices.size());
     engine_.group(keys, indices.size(), groups);
 
     auto* headers = device_headers_.template fit<row_header>(device(), headers_.size());
@@ -205,9 +166,9 @@ class row_exchange {
                             rows_,
                             width_,
                             static_cast<std::uint64_t>(type_)};
-    engine_.for_each(write_row_header{keys, groups, common, headers}, ranks());
+    device().run_each(ranks(), write_row_header{keys, groups, common, headers});
     const partition parts(header_offsets_);
-    link().all_to_all(context_, {headers, parts.total(), dtype::u64}, parts,
+    comm().all_to_all(context_, {headers, parts.total(), dtype::u64}, parts,
                       {headers + ranks(), parts.total(), dtype::u64}, parts);
     device().load(headers_.data(), headers, headers_.size() * sizeof(row_header));
     for (std::size_t peer = 0; peer < ranks(); ++peer) check_header(peer);
@@ -220,17 +181,17 @@ class row_exchange {
   /// Groups `n` uint64 keys from `base` on, which are known to be in range.
   row_groups regroup(const std::uint64_t* keys, std::size_t n, std::uint64_t base) {
     if (n > max_indices) refuse("got ", n, " rows from all ranks; the limit is ", max_indices, " a call");
-    const row_groups groups = regrouped_.fit_groups(device(), n);
+    const row_groups groups = fit_groups(regrouped_, n);
     engine_.group({keys, dtype::u64, rows_per_way(), 1, rows_per_way(), base}, n, groups);
     return groups;
   }
 
   /// Adds up the ranks' weights, and returns a merge of `values` at this rank's scale, with no range or target yet.
-  row_merge weighted_merge(const row_groups& groups, const tensor_view& values, const weight& counts_as) {
+  row_merge weighted_merge(const row_groups& groups, const tensor_view& values, const weight_data& own) {
     auto* numbers = numbers_.template fit<row_weights>(device(), 1);
-    device().run(offer_row_weight{numbers, data_of(counts_as)});
-    link().all_reduce(context_, {&numbers->total, 1, dtype::f64}, reduce_op::sum);
-    device().run(derive_row_scale{numbers, data_of(counts_as)});
+    device().run(offer_row_weight{numbers, own});
+    comm().all_reduce(context_, {&numbers->total, 1, dtype::f64}, reduce_op::sum);
+    device().run(derive_row_scale{numbers, own});
     return {groups, 0, 0, width_, values.data(), values.type(), &numbers->scale, nullptr, sum_type()};
   }
 
@@ -245,8 +206,8 @@ class row_exchange {
   sparse_rows result(const row_groups& groups, std::size_t count, void* values, std::size_t rows_received) {
     double total = 0;
     device().load(&total, &numbers_.template fit<row_weights>(device(), 1)->total, sizeof total);
-    return {count, tensor_view(groups.keys, count, dtype::u64, device_type::kind).as_read_only(),
-            tensor_view(values, count * width_, sum_type(), device_type::kind), total, rows_received * sum_row_bytes()};
+    return {count, tensor_view(groups.keys, count, dtype::u64, Device::kind).as_read_only(),
+            tensor_view(values, count * width_, sum_type(), Device::kind), total, rows_received * sum_row_bytes()};
   }
 
   /// The offsets of rows, as offsets of their elements.
@@ -257,14 +218,19 @@ class row_exchange {
   }
 
  private:
+  row_groups fit_groups(growing_buffer<Device>& buffer, std::size_t n) {
+    auto* wide = buffer.template fit<std::uint64_t>(device(), 1 + n + (3 * n + 2) / 2);
+    auto* narrow = reinterpret_cast<std::uint32_t*>(wide + 1 + n);
+    return {wide, wide + 1, narrow, narrow + n + 1, narrow + 2 * n + 1};
+  }
+
   void require_memory(const char* role, const tensor_view& view) const {
     if (view.size() == 0) return;
     if (view.data() == nullptr) refuse("got a null pointer for ", view.size(), " elements of ", role);
-    if (view.memory() != device_type::kind) {
-      refuse("got ", role, " in ", describe(view.memory()), ", but its communicator works on ",
-             describe(device_type::kind));
+    if (view.memory() != Device::kind) {
+      refuse("got ", role, " in ", describe(view.memory()), ", but its communicator works on ", describe(Device::kind));
     }
-    if (device_type::kind != memory_kind::host &&
+    if (Device::kind != memory_kind::host &&
         reinterpret_cast<std::uintptr_t>(view.data()) % size_of(view.type()) != 0) {
       refuse("got ", role, " at an address that a GPU cannot read as ", name_of(view.type()),
              "; align it to its element");
@@ -274,14 +240,15 @@ class row_exchange {
   void check_header(std::size_t peer) const {
     const row_header& first = headers_[ranks()];
     const row_header& header = headers_[ranks() + peer];
-    const global_rank guilty(static_cast<int>(peer));
+    const global_rank guilty = comm().group().job_rank(static_cast<int>(peer));
     if (header.rows != first.rows || header.width != first.width || header.type != first.type) {
       const auto form = [](const row_header& h) {
         return concat(h.rows, " rows of ", h.width, " x ", name_of(static_cast<dtype>(h.type)));
       };
-      link().monitor().raise(error(error_kind::mismatch, guilty,
-                                   concat("the table \"", name_, "\" has ", form(header), ", but on rank 0 ",
-                                          form(first), "; give every rank the size of the whole table")));
+      comm().monitor().raise(error(
+          error_kind::mismatch, guilty,
+          concat("the table \"", name_, "\" has ", form(header), ", but on rank ", comm().group().job_rank(0).value(),
+                 " ", form(first), "; give every rank the size of the whole table")));
     }
     if (header.bad_position == row_header::none) return;
     const std::string index = static_cast<dtype>(header.index_type) == dtype::u64
@@ -292,8 +259,8 @@ class row_exchange {
                        "\", which has ", counted(rows_, "row"), "; no rows were sent"));
   }
 
-  communicator<Transport> world_;
-  row_engine<device_type> engine_;
+  std::shared_ptr<device_comm<Device>> comm_;
+  row_engine<Device> engine_;
   purpose reason_;
   std::string name_;
   std::uint64_t tag_;
@@ -304,11 +271,10 @@ class row_exchange {
   call_context context_;
   std::vector<row_header> headers_;  // those sent, then those received
   std::vector<std::size_t> header_offsets_;
-  growing_memory<device_type> device_headers_;
-  growing_memory<device_type> groups_;
-  growing_memory<device_type> regrouped_;
-  growing_memory<device_type> numbers_;
+  growing_buffer<Device> device_headers_;
+  growing_buffer<Device> groups_;
+  growing_buffer<Device> regrouped_;
+  growing_buffer<Device> numbers_;
 };
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

@@ -10,8 +10,7 @@
 
 #include "lockstep/detail/rows/row_exchange.hpp"
 
-namespace lockstep {
-namespace detail {
+namespace lockstep::detail {
 
 /// The rows of this rank's shard that others asked for.
 struct requested_rows {
@@ -47,55 +46,40 @@ struct looked_up_rows {
   }
 };
 
-}  // namespace detail
-
-/// Rank r owns rows r, r + W, r + 2W and so on, which keeps the load even when rows are sorted by frequency.
-/// The caller keeps those rows, packed, with their optimizer state beside them; this object routes lookups to the
-/// owners and gradients back. Its own memory follows the rows touched. On a GPU, include <lockstep/cuda/rows.cuh>.
-template <class Transport>
-class sharded_table {
-  using exchange = detail::row_exchange<Transport>;
-  using tensor = const detail::any_tensor&;
-
+/// All that a `sharded_table` does, once for each device. sparse.hpp gives the contract of each call.
+template <class Device>
+class sharded_rows {
  public:
-  /// `rows` is of the whole table. It does not communicate; the first `lookup` checks that ranks agree.
-  sharded_table(const communicator<Transport>& world, std::string name, std::uint64_t rows, std::size_t width,
-                dtype type = dtype::f32)
-      : exchange_(world, detail::purpose::sharded_table, std::move(name), rows, width, type, world.size()) {}
+  using stream_type = typename Device::stream_type;
 
-  /// How many rows this rank owns, which may be none.
-  std::size_t local_rows() const noexcept {
-    return (exchange_.rows() + exchange_.ranks() - 1 - exchange_.rank()) / exchange_.ranks();
-  }
-  /// Which row of the table is this rank's row `local`.
-  std::uint64_t global_row(std::size_t local) const noexcept { return local * exchange_.ranks() + exchange_.rank(); }
+  sharded_rows(const std::shared_ptr<device_comm<Device>>& comm, std::string name, std::uint64_t rows,
+               std::size_t width, dtype type)
+      : exchange_(comm, purpose::sharded_table, std::move(name), rows, width, type, comm->size()) {}
 
-  /// Fills `out` with the table's row for each of `indices`, which may repeat. `shard` is this rank's `local_rows()`
-  /// rows. All three are borrowed. Every rank must call it, with indices or without. It waits for a GPU to count the
-  /// rows. An index out of range makes every rank throw, and the job may go on.
-  void lookup(tensor shard, tensor indices, tensor out, const typename exchange::options& call = {}) {
+  void lookup(const tensor_view& shard, std::size_t local_rows, const tensor_view& indices, const tensor_view& out,
+              stream_type stream, call_site site) {
     exchange_.require_indices(indices);
-    require_table_rows("its shard", shard, local_rows());
+    require_table_rows("its shard", shard, local_rows);
     require_table_rows("the output", out, indices.size());
     if (out.read_only()) exchange_.refuse("must write to an output that is const; pass one that is not");
     looked_up_.reset();
-    exchange_.run(call, [&] {
+    exchange_.run(stream, site, [&] {
       route(indices);
       fetch(static_cast<const char*>(shard.data()), indices.size(), out.data());
     });
     looked_up_ = indices.size();
   }
 
-  /// Sends the owners `gradients`, one row for each index of the last `lookup`, and returns the merged gradients of
-  /// this rank's own rows, indexed as in its shard. Every rank must call it. It waits for a GPU to count the rows.
-  sparse_rows reduce(tensor gradients, const weight& counts_as, const typename exchange::options& call = {}) {
+  sparse_rows reduce(const tensor_view& gradients, const weight_data& counts_as, stream_type stream, call_site site) {
     if (!looked_up_) exchange_.refuse("got gradients, but no lookup has said whose they are; call lookup first");
     exchange_.require_rows("gradients", gradients, *looked_up_);
     exchange_.require_weight(counts_as);
     sparse_rows result;
-    exchange_.run(call, [&] { result = deliver(gradients, counts_as); });
+    exchange_.run(stream, site, [&] { result = deliver(gradients, counts_as); });
     return result;
   }
+
+  device_comm<Device>& comm() const noexcept { return exchange_.comm(); }
 
  private:
   void require_table_rows(const char* role, const tensor_view& view, std::size_t count) const {
@@ -130,28 +114,26 @@ class sharded_table {
     copy(keys_ + served_.back(), own_begin_, own_count_);
     copy(outgoing, 0, own_begin_);
     copy(outgoing + own_begin_, own_begin_ + own_count_, wanted_.back() - own_begin_);
-    exchange_.link().all_to_all(exchange_.context(), {outgoing, wanted_.back(), dtype::u64}, detail::partition(wanted_),
-                                {keys_, served_.back(), dtype::u64}, detail::partition(served_));
+    exchange_.comm().all_to_all(exchange_.context(), {outgoing, wanted_.back(), dtype::u64}, partition(wanted_),
+                                {keys_, served_.back(), dtype::u64}, partition(served_));
   }
 
   void fetch(const char* shard, std::size_t count, void* out) {
     const std::size_t row_bytes = exchange_.width() * size_of(exchange_.type());
     char* served = owner_rows_.fit(exchange_.device(), served_.back() * row_bytes);
     char* arrived = visiting_rows_.fit(exchange_.device(), wanted_.back() * row_bytes);
-    exchange_.engine().gather(detail::requested_rows{shard, keys_, first_key(), row_bytes}, served_.back(), row_bytes,
-                              served);
+    exchange_.engine().gather(requested_rows{shard, keys_, first_key(), row_bytes}, served_.back(), row_bytes, served);
     swap_rows(served, served_, arrived, wanted_, exchange_.type());
-    const detail::requested_rows own{shard, mine_.keys, first_key(), row_bytes};
-    exchange_.engine().gather(detail::looked_up_rows{own, arrived, mine_.group_of, own_begin_, own_count_}, count,
-                              row_bytes, out);
+    const requested_rows own{shard, mine_.keys, first_key(), row_bytes};
+    exchange_.engine().gather(looked_up_rows{own, arrived, mine_.group_of, own_begin_, own_count_}, count, row_bytes,
+                              out);
   }
 
-  sparse_rows deliver(const tensor_view& gradients, const weight& counts_as) {
-    detail::rank_facts& reported = detail::state_of(exchange_.link().job()).training.numbers;
-    reported.shards_optimizer |= !reported.has_replica;
+  sparse_rows deliver(const tensor_view& gradients, const weight_data& counts_as) {
+    exchange_.comm().record().note_sharded_table();
     auto& device = exchange_.device();
     const std::size_t row_bytes = exchange_.sum_row_bytes();
-    detail::row_merge merge = exchange_.weighted_merge(mine_, gradients, counts_as);
+    row_merge merge = exchange_.weighted_merge(mine_, gradients, counts_as);
     const auto merge_into = [&](void* out, std::size_t first, std::size_t count) {
       merge.out = out;
       merge.first = first;
@@ -170,7 +152,7 @@ class sharded_table {
     swap_rows(outgoing, wanted_, incoming, served_, merge.sum_type);
 
     // This rank's own gradients go straight to their places in the result, and the others' are added there.
-    const detail::row_groups all = exchange_.regroup(keys_, served_.back() + own_count_, first_key());
+    const row_groups all = exchange_.regroup(keys_, served_.back() + own_count_, first_key());
     const std::size_t count = exchange_.count_of(all);
     char* merged = merged_.fit(device, count * row_bytes);
     merge.places = all.group_of + served_.back();
@@ -183,17 +165,17 @@ class sharded_table {
   void swap_rows(void* out, const std::vector<std::size_t>& sent, void* in, const std::vector<std::size_t>& received,
                  dtype type) {
     if (exchange_.ranks() == 1) return;
-    const detail::partition out_parts = exchange_.in_elements(sent, sent_elements_);
-    const detail::partition in_parts = exchange_.in_elements(received, received_elements_);
-    exchange_.link().all_to_all(exchange_.context(), {out, out_parts.total(), type}, out_parts,
+    const partition out_parts = exchange_.in_elements(sent, sent_elements_);
+    const partition in_parts = exchange_.in_elements(received, received_elements_);
+    exchange_.comm().all_to_all(exchange_.context(), {out, out_parts.total(), type}, out_parts,
                                 {in, in_parts.total(), type}, in_parts);
   }
 
-  exchange exchange_;
+  row_exchange<Device> exchange_;
 
   // The route of the last lookup, which gradients take in reverse.
   std::optional<std::size_t> looked_up_;
-  detail::row_groups mine_;
+  row_groups mine_;
   std::size_t own_begin_ = 0;
   std::size_t own_count_ = 0;
   std::vector<std::size_t> wanted_;  // offsets, by owner, of the rows that this rank wants of others
@@ -202,10 +184,10 @@ class sharded_table {
 
   std::vector<std::size_t> sent_elements_;
   std::vector<std::size_t> received_elements_;
-  detail::growing_memory<typename exchange::device_type> key_memory_;
-  detail::growing_memory<typename exchange::device_type> owner_rows_;
-  detail::growing_memory<typename exchange::device_type> visiting_rows_;
-  detail::growing_memory<typename exchange::device_type> merged_;
+  growing_buffer<Device> key_memory_;
+  growing_buffer<Device> owner_rows_;
+  growing_buffer<Device> visiting_rows_;
+  growing_buffer<Device> merged_;
 };
 
-}  // namespace lockstep
+}  // namespace lockstep::detail

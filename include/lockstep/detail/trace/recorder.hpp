@@ -1,47 +1,47 @@
-// What the step report knows of a rank besides its timings. The layers that learn each fact write it here.
+// The records of all groups in which one rank has timed steps. They outlive their groups, for the report at the end.
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "lockstep/detail/base/data_waits.hpp"
+#include "lockstep/detail/trace/group_record.hpp"
 
 namespace lockstep::detail {
 
-/// Plain data, which travels as it is.
-struct rank_facts {
-  std::uint64_t steps = 0;
-  std::uint64_t replayed_steps = 0;  ///< Graph replays, inside which nothing is timed.
-  std::uint64_t library_bytes = 0;   ///< The peaks of the library's buffers, the process and the device.
-  std::uint64_t process_bytes = 0;
-  std::uint64_t device_bytes = 0;
-  std::uint64_t sparse_bytes = 0;  ///< Of the large gradients that were found nearly all zero.
-  float zero_share = 0;            ///< Of the largest of those.
-  float busy_cores = 0;            ///< The process's CPU time over the time that has passed.
-  float queued_share = 0;          ///< Of that time, how much the stepping thread stood ready without a core.
-  std::int32_t local_ranks = 1;
-  std::int32_t host_cores = 1;
-  std::int32_t threads = 1;
-  std::int32_t gpus = 0;  ///< On this host; 0 when training on the CPU.
-  bool has_replica = false;
-  bool shards_optimizer = false;
-  bool has_wire = false;  ///< Whether a narrower `wire_type` would shrink the traffic.
-  bool overlaps = false;  ///< Whether the program calls `begin`.
-};
+/// Thread-safe. A wait for data counts in every record whose steps the waiting thread makes.
+class recorder final : public data_wait_listener {
+ public:
+  /// Beyond this many, the oldest record whose group is gone makes room.
+  static constexpr std::size_t most_records = 64;
 
-/// Seconds so far, by three clocks.
-struct clock_readings {
-  double wall = 0;
-  double process = 0;
-  double queued = 0;
-};
+  LOCKSTEP_DETAIL_COLD void keep(std::shared_ptr<group_record> record) {
+    const std::lock_guard lock(mutex_);
+    auto unused = records_.begin();
+    while (unused != records_.end() && unused->use_count() > 1) ++unused;
+    if (records_.size() >= most_records && unused != records_.end()) records_.erase(unused);
+    records_.push_back(std::move(record));
+  }
 
-struct training_facts {
-  rank_facts numbers;
-  std::string devices;
-  std::string transport;
-  std::string sparse_parameter;
-  std::uint64_t transport_bytes = 0;  ///< This rank's share of the transport's own buffers, where that is known.
-  std::string scheduler_file;         ///< Of the thread that set training up.
-  clock_readings at_start;
+  LOCKSTEP_DETAIL_COLD std::vector<std::shared_ptr<group_record>> records() const {
+    const std::lock_guard lock(mutex_);
+    return records_;
+  }
+
+  void begin(const data_wait& wait) noexcept override {
+    const std::lock_guard lock(mutex_);
+    for (const auto& record : records_) record->timer().begin_data_wait(wait);
+  }
+
+  void end(const data_wait& wait) noexcept override {
+    const std::lock_guard lock(mutex_);
+    for (const auto& record : records_) record->timer().end_data_wait(wait);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::vector<std::shared_ptr<group_record>> records_;
 };
 
 }  // namespace lockstep::detail

@@ -6,9 +6,11 @@
 #include <cstdint>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/base/data_waits.hpp"
+#include "lockstep/detail/base/open_span.hpp"
 #include "lockstep/detail/trace/step_record.hpp"
 
 namespace lockstep::detail {
@@ -27,16 +29,14 @@ class event_clock {
 };
 
 /// Thread-safe. In a step that is not timed, each operation but `end_step` is one atomic load.
-class step_timer final : public span_listener {
+class step_timer {
  public:
   /// Two for each span, the step's own included.
   static constexpr std::size_t events_for(std::size_t steps, std::size_t spans) noexcept { return 2 * steps * spans; }
 
-  /// From now on it times with `clock` alone: up to `spans` spans of a step, and `steps` steps not yet read.
+  /// Starts timing with `clock`: up to `spans` spans of a step, and `steps` steps not yet read.
   void attach(event_clock& clock, std::size_t steps, std::size_t spans) {
     const std::lock_guard lock(mutex_);
-    if (clock_ == &clock) return;
-    drop_clock();
     record_.reserve();
     unread_ = std::vector<unread_step>(steps);
     for (unread_step& each : unread_) each.spans.reserve(spans);
@@ -44,22 +44,26 @@ class step_timer final : public span_listener {
     clock_ = &clock;
   }
 
-  void detach(const event_clock& clock) noexcept {
+  /// Stops timing, before the clock is destroyed. What was recorded stays.
+  void detach() noexcept {
     const std::lock_guard lock(mutex_);
-    if (clock_ == &clock) drop_clock();
+    read_finished_steps();
+    timing_.store(false, std::memory_order_relaxed);
+    read_ = begun_ = 0;
+    clock_ = nullptr;
   }
 
-  /// A null `clock` stands for whichever is attached.
-  open_span open(const event_clock* clock, span_kind kind, const void* stream, std::size_t bytes = 0) noexcept {
-    return timing() ? open_timed(clock, kind, stream, bytes) : open_span{};
+  open_span open(span_kind kind, const void* stream, std::size_t bytes = 0) noexcept {
+    if (!timing()) return {};
+    const std::lock_guard lock(mutex_);
+    return open_locked(kind, stream, bytes);
   }
 
   /// A span that is still open when its step ends is left out, but for the reduction, which ends with it.
   void close(open_span span, const void* stream) noexcept {
     if (span.step == 0) return;
     const std::lock_guard lock(mutex_);
-    if (!timing() || current().sample.step != span.step) return;
-    if (clock_->record(event_of(begun_, span.index) + 1, stream)) current().spans[span.index].end = 0;
+    close_locked(span, stream);
   }
 
   void add_weight(double weight) noexcept {
@@ -69,9 +73,9 @@ class step_timer final : public span_listener {
   }
 
   /// Ends one step and begins the next. Returns how many have ended.
-  std::uint64_t end_step(const event_clock& clock, const void* stream) noexcept {
+  std::uint64_t end_step(const void* stream) noexcept {
     const std::lock_guard lock(mutex_);
-    if (clock_ != &clock) return steps_;
+    if (clock_ == nullptr) return steps_;
     if (timing() && clock_->record(event_of(begun_, 0) + 1, stream)) ++begun_;
     timing_.store(false, std::memory_order_relaxed);
     if (read_ != begun_) read_finished_steps();
@@ -91,8 +95,21 @@ class step_timer final : public span_listener {
   }
 
   // On the device's queue a wait for data counts only once the last step is done: a host that is ahead starves nothing.
-  open_span open_data_wait() noexcept override { return open(nullptr, span_kind::data, nullptr); }
-  void close_data_wait(open_span span) noexcept override { close(span, nullptr); }
+  void begin_data_wait(const data_wait& wait) noexcept {
+    if (!timing()) return;
+    const std::lock_guard lock(mutex_);
+    if (!timing() || data_span_.step == current().sample.step) return;  // One loader may feed another.
+    const open_span opened = open_locked(span_kind::data, nullptr, 0);
+    if (opened.step == 0) return;
+    data_span_ = opened;
+    data_wait_ = &wait;
+  }
+
+  void end_data_wait(const data_wait& wait) noexcept {
+    if (!timing()) return;
+    const std::lock_guard lock(mutex_);
+    if (data_wait_ == &wait) close_locked(std::exchange(data_span_, {}), nullptr);
+  }
 
  private:
   static constexpr float still_open = -1;
@@ -108,11 +125,9 @@ class step_timer final : public span_listener {
     return events_for(turn % unread_.size(), most_spans_) + 2 * span;
   }
 
-  void drop_clock() noexcept {
-    read_finished_steps();
-    timing_.store(false, std::memory_order_relaxed);
-    read_ = begun_ = 0;
-    clock_ = nullptr;
+  void close_locked(open_span span, const void* stream) noexcept {
+    if (!timing() || current().sample.step != span.step) return;
+    if (clock_->record(event_of(begun_, span.index) + 1, stream)) current().spans[span.index].end = 0;
   }
 
   void begin_step(std::uint64_t step, const void* stream) noexcept {
@@ -124,9 +139,8 @@ class step_timer final : public span_listener {
     timing_.store(true, std::memory_order_relaxed);
   }
 
-  open_span open_timed(const event_clock* clock, span_kind kind, const void* stream, std::size_t bytes) noexcept {
-    const std::lock_guard lock(mutex_);
-    if (!timing() || (clock != nullptr && clock != clock_)) return {};
+  open_span open_locked(span_kind kind, const void* stream, std::size_t bytes) noexcept {
+    if (!timing()) return {};
     // A thread that fetches ahead may wait as long as it likes.
     if (kind == span_kind::data && std::this_thread::get_id() != stepping_thread_) return {};
     unread_step& step = current();
@@ -177,6 +191,8 @@ class step_timer final : public span_listener {
   std::size_t read_ = 0;
   std::uint64_t steps_ = 0;
   std::thread::id stepping_thread_;
+  open_span data_span_;
+  const data_wait* data_wait_ = nullptr;
   step_record record_;
 };
 

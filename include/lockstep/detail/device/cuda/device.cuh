@@ -12,11 +12,11 @@
 #include <type_traits>
 
 #include "lockstep/detail/base/task.hpp"
+#include "lockstep/detail/control/monitor.hpp"
 #include "lockstep/detail/device/cuda/convert.cuh"
 #include "lockstep/detail/device/cuda/memory.hpp"
 #include "lockstep/detail/device/cuda/poll.hpp"
 #include "lockstep/detail/device/cuda/small_kernels.cuh"
-#include "lockstep/job.hpp"
 
 namespace lockstep::detail {
 
@@ -40,10 +40,9 @@ class cuda_device {
   using range = nvtx_range;
   static constexpr memory_kind kind = memory_kind::cuda;
 
-  cuda_device(lockstep::job& job, int gpu)
-      : monitor_(state_of(job).monitor),
-        rank_(job.rank()),
-        heap_(std::make_shared<cuda_heap>(gpu, state_of(job).ranks_are_threads && job.size() > 1)) {}
+  /// `shares_process` says that other ranks are threads of this process.
+  cuda_device(detail::monitor& job, global_rank rank, int gpu, bool shares_process)
+      : monitor_(job), rank_(rank), heap_(std::make_shared<cuda_heap>(gpu, shares_process)) {}
 
   int gpu() const noexcept { return heap_->gpu(); }
   cudaStream_t queue() const noexcept { return heap_->stream(); }

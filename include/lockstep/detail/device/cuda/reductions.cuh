@@ -1,4 +1,4 @@
-// The gradient norm and the replica checksum. This is the only header that includes CUB.
+// The gradient norm and the replica checksum. They need CUB, which is slow to compile.
 #pragma once
 
 #include <algorithm>

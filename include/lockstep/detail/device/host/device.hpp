@@ -8,13 +8,11 @@
 #include <memory>
 #include <new>
 
+#include "lockstep/detail/base/arguments.hpp"
 #include "lockstep/detail/device/host/reduce.hpp"
 #include "lockstep/detail/device/host/stream.hpp"
 
 namespace lockstep::detail {
-
-/// The caller's side of the host has no queue: its work is done when its call returns.
-struct no_stream {};
 
 class host_memory {
  public:

@@ -9,7 +9,6 @@
 #include <type_traits>
 
 #include "lockstep/detail/base/slice.hpp"
-#include "lockstep/detail/control/call.hpp"
 
 namespace lockstep::detail {
 

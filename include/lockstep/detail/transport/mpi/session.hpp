@@ -1,22 +1,27 @@
-// Starts MPI if the program has not, and makes sure that MPI and the job agree on who the ranks are.
+// A job's use of MPI: starting it if the program has not, checking that it agrees with the job on who the ranks are,
+// and keeping to the thread level that it has granted.
 #pragma once
 
 #include <mpi.h>
 
 #include <array>
+#include <atomic>
+#include <memory>
+#include <mutex>
 #include <string>
+#include <vector>
 
+#include "lockstep/detail/group/group.hpp"
 #include "lockstep/detail/transport/mpi/watchdog.hpp"
-#include "lockstep/job.hpp"
 
 namespace lockstep::detail {
 
-inline void check_mpi(job_state& state, int code, const char* function) {
+inline void check_mpi(monitor& job, int code, const char* function) {
   if (code == MPI_SUCCESS) return;
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
   MPI_Error_string(code, text.data(), &length);
-  state.monitor.raise(error(error_kind::system, concat(function, " failed: ", text.data())));
+  job.raise(error(error_kind::system, concat(function, " failed: ", text.data())));
 }
 
 inline bool mpi_is_finalized() noexcept {
@@ -25,56 +30,157 @@ inline bool mpi_is_finalized() noexcept {
   return finalized != 0;
 }
 
-inline void start_mpi(job_state& state) {
-  if (mpi_is_finalized()) {
-    state.monitor.raise(error(error_kind::launch,
-                              "MPI has been finalized, and cannot start twice: a program that runs several jobs must "
-                              "call MPI_Init_thread and MPI_Finalize itself"));
+/// One for each job of more than one rank, shared by all of its groups, and kept until the job ends.
+class mpi_session {
+ public:
+  /// On every rank. Afterwards MPI runs, `ranks` is known to match the job, and the job's monitor is watching.
+  static std::shared_ptr<mpi_session> join(job_runtime& job, MPI_Comm ranks) {
+    if (mpi_is_finalized()) {
+      job.monitor().raise(error(error_kind::launch,
+                                "MPI has been finalized, and cannot start twice: a program that runs several jobs must "
+                                "call MPI_Init_thread and MPI_Finalize itself"));
+    }
+    auto session = job.shared<mpi_session>("MPI", job);
+    require_same_ranks(job, ranks);
+    if (!job.has_met()) meet(job, ranks);
+    if (!session->is_kept_.exchange(true)) keep(session, job);
+    return session;
   }
-  int started = 0;
-  MPI_Initialized(&started);
-  if (started != 0) return;
-  if (!state.launch.under_mpirun() && state.launch.launcher != launcher_kind::slurm) {
-    state.monitor.raise(error(error_kind::launch,
-                              "CPU ranks on several hosts talk through MPI, and MPI did not start these: start the "
-                              "program with mpirun, or with srun --mpi=pmix"));
-  }
-  int provided = 0;
-  const mpi_watchdog deadline(state.monitor, "MPI_Init_thread");
-  check_mpi(state, MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
-  // MPI_Finalize waits for every rank, so after a failure it would never return.
-  state.after_success = [&state] {
-    const mpi_watchdog last_deadline(state.monitor, "MPI_Finalize");
-    if (!mpi_is_finalized()) MPI_Finalize();
-  };
-}
 
-/// Collective. Afterwards MPI runs, `ranks` is known to match the job, and the job's monitor is watching.
-inline void join_mpi(job_state& state, MPI_Comm ranks) {
-  // A rank that is missing here costs the others an exception; inside MPI's start it would cost them their process.
-  if (state.has_met()) state.control.broadcast({});
-  start_mpi(state);
-  int rank = -1;
-  int size = 0;
-  if (ranks != MPI_COMM_NULL) {
-    check_mpi(state, MPI_Comm_rank(ranks, &rank), "MPI_Comm_rank");
-    check_mpi(state, MPI_Comm_size(ranks, &size), "MPI_Comm_size");
+  explicit mpi_session(job_runtime& job) : monitor_(job.monitor()) {
+    int started = 0;
+    MPI_Initialized(&started);
+    const std::vector<int> programs_threads = started != 0 ? std::vector<int>() : list_threads();
+    if (started == 0) start(job);
+    MPI_Query_thread(&thread_level_);
+    // MPI's own threads must not be taken for ones that could end a deadlock. If the program has started MPI, they
+    // are known only by their polling.
+    std::vector<int> event_loops;
+    for (const int thread : list_threads()) {
+      if (thread != this_thread_id() && !has_thread(programs_threads, thread)) event_loops.push_back(thread);
+    }
+    monitor_.set_event_loops(std::move(event_loops));
   }
-  if (rank != state.launch.rank || size != state.launch.size) {
-    state.monitor.raise(error(
+
+  bool allows_threads() const noexcept { return thread_level_ == MPI_THREAD_MULTIPLE; }
+
+  /// Held around a group's MPI calls. It fails the job where MPI does not allow this thread in now.
+  class turn {
+   public:
+    explicit turn(mpi_session& session) : session_(session.allows_threads() ? nullptr : &session) {
+      if (session_ != nullptr) session_->enter();
+    }
+    turn(const turn&) = delete;
+    turn& operator=(const turn&) = delete;
+    ~turn() {
+      if (session_ != nullptr) session_->is_in_use_ = false;
+    }
+
+   private:
+    mpi_session* session_;
+  };
+
+ private:
+  /// MPI deletes the attributes of MPI_COMM_SELF first of all in MPI_Finalize, which the program may call at any time.
+  struct finalize_gate {
+    std::mutex mutex;
+    bool closed = false;
+
+    static int close(MPI_Comm /*self*/, int /*key*/, void* attribute, void* /*extra*/) {
+      const std::unique_ptr<std::shared_ptr<finalize_gate>> gate(
+          static_cast<std::shared_ptr<finalize_gate>*>(attribute));
+      const std::lock_guard lock((*gate)->mutex);
+      (*gate)->closed = true;
+      return MPI_SUCCESS;
+    }
+  };
+
+  void start(job_runtime& job) {
+    const launch_environment& launch = job.membership().launch();
+    if (!launch.under_mpirun() && launch.launcher != launcher_kind::slurm) {
+      monitor_.raise(error(error_kind::launch,
+                           "CPU ranks on several hosts talk through MPI, and MPI did not start these: start the "
+                           "program with mpirun, or with srun --mpi=pmix"));
+    }
+    int provided = 0;
+    const mpi_watchdog deadline(monitor_, "MPI_Init_thread");
+    check_mpi(monitor_, MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided), "MPI_Init_thread");
+    // MPI_Finalize waits for every rank, so after a failure it would never return.
+    job.exit_hooks().after_success([&watcher = monitor_] {
+      const mpi_watchdog last_deadline(watcher, "MPI_Finalize");
+      if (!mpi_is_finalized()) MPI_Finalize();
+    });
+  }
+
+  static void require_same_ranks(job_runtime& job, MPI_Comm ranks) {
+    int rank = -1;
+    int size = 0;
+    if (ranks != MPI_COMM_NULL) {
+      check_mpi(job.monitor(), MPI_Comm_rank(ranks, &rank), "MPI_Comm_rank");
+      check_mpi(job.monitor(), MPI_Comm_size(ranks, &size), "MPI_Comm_size");
+    }
+    if (rank == job.membership().rank() && size == job.membership().size()) return;
+    job.monitor().raise(error(
         error_kind::launch,
-        concat("is one of ", state.launch.size, " in the job, but rank ", rank, " of ", size,
+        concat("is one of ", job.membership().size(), " in the job, but rank ", rank, " of ", size,
                " in the MPI communicator: use the mpirun of the MPI library that the program was built with, or srun "
                "--mpi=pmix, and a communicator of all ranks in the same order")));
   }
-  if (state.has_met()) return;
-  state.meet_through([&](std::string& card) {
-    const mpi_watchdog deadline(state.monitor, "the MPI_Bcast by which the ranks meet");
-    auto length = static_cast<int>(card.size());
-    check_mpi(state, MPI_Bcast(&length, 1, MPI_INT, 0, ranks), "MPI_Bcast");
-    card.resize(static_cast<std::size_t>(length));
-    check_mpi(state, MPI_Bcast(card.data(), length, MPI_CHAR, 0, ranks), "MPI_Bcast");
-  });
-}
+
+  static void meet(job_runtime& job, MPI_Comm ranks) {
+    job.meet_through([&](std::string& address) {
+      const mpi_watchdog deadline(job.monitor(), "the MPI_Bcast by which the ranks meet");
+      auto length = static_cast<int>(address.size());
+      check_mpi(job.monitor(), MPI_Bcast(&length, 1, MPI_INT, 0, ranks), "MPI_Bcast");
+      address.resize(static_cast<std::size_t>(length));
+      check_mpi(job.monitor(), MPI_Bcast(address.data(), length, MPI_CHAR, 0, ranks), "MPI_Bcast");
+    });
+  }
+
+  /// A transfer can be complete here while its last acknowledgement still waits in one of MPI's queues, which only an
+  /// MPI call empties. Were this rank then to wait for the others outside MPI, all would wait for the deadline.
+  /// So the monitor's thread polls MPI for the rest of the job, where MPI allows that.
+  static void keep(const std::shared_ptr<mpi_session>& session, job_runtime& job) {
+    job.exit_hooks().keep(session);
+    if (!session->allows_threads()) return;
+    const auto gate = std::make_shared<finalize_gate>();
+    int key = MPI_KEYVAL_INVALID;
+    check_mpi(job.monitor(), MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, finalize_gate::close, &key, nullptr),
+              "MPI_Comm_create_keyval");
+    check_mpi(job.monitor(), MPI_Comm_set_attr(MPI_COMM_SELF, key, new std::shared_ptr<finalize_gate>(gate)),
+              "MPI_Comm_set_attr");
+    MPI_Comm_free_keyval(&key);
+    session->idle_polling_ = job.monitor().on_tick([gate] {
+      const std::lock_guard lock(gate->mutex);
+      int found = 0;
+      if (!gate->closed) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_SELF, &found, MPI_STATUS_IGNORE);
+    });
+  }
+
+  void enter() {
+    constexpr const char* fix = "; ask MPI_Init_thread for MPI_THREAD_MULTIPLE, or use all groups from the main thread";
+    const char* const granted = thread_level_ == MPI_THREAD_SERIALIZED ? "MPI_THREAD_SERIALIZED"
+                                : thread_level_ == MPI_THREAD_FUNNELED ? "MPI_THREAD_FUNNELED"
+                                                                       : "MPI_THREAD_SINGLE";
+    if (is_in_use_.exchange(true)) {
+      monitor_.raise(
+          error(error_kind::usage,
+                concat("two threads use MPI communicators at once, but MPI has granted only ", granted, fix)));
+    }
+    int is_main = 1;
+    if (thread_level_ != MPI_THREAD_SERIALIZED && !has_warned_) MPI_Is_thread_main(&is_main);
+    if (is_main != 0) return;
+    has_warned_ = true;
+    monitor_.warn(concat(
+        "warning: a thread other than the main one uses an MPI communicator, but MPI has granted only ", granted, fix));
+  }
+
+  monitor& monitor_;
+  int thread_level_ = MPI_THREAD_SINGLE;
+  std::atomic<bool> is_kept_{false};
+  std::atomic<bool> is_in_use_{false};
+  bool has_warned_ = false;
+  subscription idle_polling_;
+};
 
 }  // namespace lockstep::detail

@@ -1,4 +1,4 @@
-// The Transport over MPI, for CPUs on several hosts.
+// The transport over MPI, for CPUs on several hosts.
 //
 // MPI only moves bytes. Each rank reduces its own part of a tensor, in rank order and with the host's
 // kernels, so half types work, every rank gets the same bits, and those are shared memory's bits too.
@@ -12,54 +12,54 @@
 #include <tuple>
 #include <vector>
 
+#include "lockstep/detail/base/buffer.hpp"
 #include "lockstep/detail/device/host/device.hpp"
-#include "lockstep/detail/transport/mpi/idle_polling.hpp"
+#include "lockstep/detail/group/transport.hpp"
 #include "lockstep/detail/transport/mpi/requests.hpp"
 
-namespace lockstep {
-namespace mpi {
+namespace lockstep::detail {
 
-struct options {
-  /// The job's ranks, in the job's order. It stays the caller's: lockstep talks on a duplicate.
-  MPI_Comm communicator = MPI_COMM_WORLD;
-  /// Move buckets on a thread of their own during backward, if MPI grants MPI_THREAD_MULTIPLE.
-  bool progress_thread = true;
-  /// Larger transfers are cut into messages of this size, from 1 to INT_MAX. The same on every rank.
-  std::size_t largest_message_bytes = std::size_t{1} << 30U;
-};
-
-}  // namespace mpi
-
-namespace detail {
-
-class mpi_transport {
+class mpi_transport final : public transport<host_device> {
  public:
-  using device_type = host_device;
-  static constexpr bool reduces_slices = false;
-
-  mpi_transport(job& member, const mpi::options& options)
-      : state_(state_of(member)),
-        rank_(member.rank().value()),
-        size_(member.size()),
-        requests_(state_, options.largest_message_bytes),
-        device_(connect(options) && options.progress_thread) {
-    state_.announce("cpu", "MPI");
+  /// On every rank of the job, and blocks. The arguments are as in `mpi::options`.
+  mpi_transport(group& members, MPI_Comm borrowed, bool progress_thread, std::size_t largest_message)
+      : mpi_transport(members, join(members, borrowed, largest_message), progress_thread, largest_message) {
+    if (size_ > 1) {
+      const mpi_session::turn turn(*session_);
+      requests_.open(borrowed);
+    }
+    members.announce("cpu, MPI");
   }
-  mpi_transport(const mpi_transport&) = delete;
-  mpi_transport& operator=(const mpi_transport&) = delete;
 
-  ~mpi_transport() {
+  ~mpi_transport() override {
     device_.cancel();
     // MPI has no way to stop a transfer that has begun, so its memory must stay.
     if (requests_.abandoned()) std::ignore = buffers_.release();
   }
 
-  device_type& device() noexcept { return device_; }
-  void verify() const noexcept {}
+  host_device& device() noexcept override { return device_; }
 
-  void barrier(const call& made) { agree(made); }
+  std::unique_ptr<transport> split(group& part) override {
+    std::unique_ptr<mpi_transport> made(
+        new mpi_transport(part, session_, progress_thread_, requests_.largest_message()));
+    if (size_ > 1) {
+      const mpi_session::turn turn(*session_);
+      made->requests_.open(requests_, part);
+    }
+    part.announce("cpu, MPI");
+    return made;
+  }
 
-  void all_reduce(const call& made, slice inout) {
+  /// Every call begins with `agree`.
+  void verify(call_site /*site*/) override {}
+
+  void barrier(const call& made) override {
+    const mpi_session::turn turn(*session_);
+    agree(made);
+  }
+
+  void all_reduce(const call& made, slice inout) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
     if (inout.bytes() * static_cast<std::size_t>(size_) <= small_bytes) {
       // One exchange, in which every rank reduces everything.
@@ -70,12 +70,13 @@ class mpi_transport {
     gather_parts(inout, parts);
   }
 
-  void reduce(const call& made, slice inout) {
+  void reduce(const call& made, slice inout) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
-    const int root = made.signature.root;
+    const int root = made.root;
     const partition parts = even_parts(inout.count);
     const slice own = parts.part_of(inout, rank_);
-    void* const result = rank_ == root ? own.data : room(buffers_->result, own.bytes());
+    void* const result = rank_ == root ? own.data : buffers_->result.reserve(device_, own.bytes());
     reduce_parts(inout, parts, result, made.signature.op);
     if (rank_ != root) requests_.send(result, own.bytes(), root, collective_tag);
     for (int peer = 0; rank_ == root && peer < size_; ++peer) {
@@ -84,92 +85,120 @@ class mpi_transport {
     requests_.wait();
   }
 
-  void broadcast(const call& made, slice inout) {
+  void broadcast(const call& made, slice inout) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
-    requests_.broadcast(inout.data, inout.bytes(), made.signature.root);
+    requests_.broadcast(inout.data, inout.bytes(), made.root);
     requests_.wait();
   }
 
-  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) {
+  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
     reduce_parts(whole, parts, mine, made.signature.op);
   }
 
-  void all_gather(const call& made, const void* mine, slice whole, partition parts) {
+  void all_gather(const call& made, const void* mine, slice whole, partition parts) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
     const slice own = parts.part_of(whole, rank_);
     copy_bytes(own.data, mine, own.bytes());
     gather_parts(whole, parts);
   }
 
-  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) {
+  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) override {
+    const mpi_session::turn turn(*session_);
     agree(made);
     exchange([&](int to) { return sent.part_of(out, to); }, [&](int from) { return received.part_of(in, from); });
     const slice own = sent.part_of(out, rank_);
     copy_bytes(received.part_of(in, rank_).data, own.data, own.bytes());
   }
 
-  void send(const call& made, slice out) {
-    buffers_->header = made.signature;
-    requests_.send(&buffers_->header, sizeof(call_signature), made.signature.root, direct_tag);
-    requests_.send(out.data, out.bytes(), made.signature.root, direct_tag);
-    requests_.wait();
-  }
-
-  void receive(const call& made, slice in) {
-    const int peer = made.signature.root;
-    requests_.receive(&buffers_->header, sizeof(call_signature), peer, direct_tag);
-    requests_.wait(true);
-    call_signature expected = made.signature;
-    expected.kind = operation::send;
-    expected.root = rank_;
-    if (buffers_->header != expected) {
-      state_.monitor.raise(error(error_kind::mismatch,
-                                 concat("rank ", peer, " called ", describe(buffers_->header), ", but rank ", rank_,
-                                        " called ", describe(made), "; both sides must give the same size and dtype")));
+  /// A header goes ahead of each message, so that no data is taken unless it fits.
+  void send_receive(span<const transfer> transfers) override {
+    const mpi_session::turn turn(*session_);
+    std::vector<header>& headers = buffers_->headers;
+    headers.resize(transfers.size());
+    bool only_headers = true;
+    for (std::size_t index = 0; index < transfers.size(); ++index) {
+      const transfer& each = transfers[index];
+      header& own = headers[index] = {each.made->signature, requests_.begun(), 0, !each.sends()};
+      if (each.sends()) {
+        requests_.send(&own.signature, sizeof own.signature, each.peer(), header_tag);
+        requests_.send(each.data.data, each.data.bytes(), each.peer(), message_tag);
+        only_headers = false;
+      } else {
+        requests_.receive(&own.signature, sizeof own.signature, each.peer(), header_tag);
+      }
+      own.end_request = requests_.begun();
     }
-    requests_.receive(in.data, in.bytes(), peer, direct_tag);
+    const auto take_headers = [&] {
+      bool all = true;
+      for (std::size_t index = 0; index < transfers.size(); ++index) {
+        const transfer& each = transfers[index];
+        header& own = headers[index];
+        const bool is_next = each.follows == transfer::none || !headers[each.follows].is_awaited;
+        if (own.is_awaited && is_next && requests_.test(own.first_request, own.end_request)) {
+          require_match(group_, own.signature, *each.made);
+          requests_.receive(each.data.data, each.data.bytes(), each.peer(), message_tag);
+          own.is_awaited = only_headers = false;
+        }
+        all = all && !own.is_awaited;
+      }
+      return all;
+    };
+    requests_.poll_until(take_headers, only_headers);
     requests_.wait();
   }
 
  private:
   static constexpr int collective_tag = 1;
-  static constexpr int direct_tag = 2;
+  static constexpr int header_tag = 2;
+  static constexpr int message_tag = 3;
   static constexpr std::size_t small_bytes = std::size_t{32} << 10U;
   /// What one round of a reduction receives, so that it is still in the cache when it is summed.
   static constexpr std::size_t staging_bytes = std::size_t{4} << 20U;
   static constexpr std::size_t least_piece_bytes = std::size_t{64} << 10U;
 
-  struct buffers {
-    std::array<std::uint64_t, 2> agreement{};
-    call_signature header;
-    host_memory staging;
-    host_memory result;
+  struct header {
+    call_signature signature;
+    std::size_t first_request;
+    std::size_t end_request;
+    bool is_awaited;
   };
 
-  /// Returns whether a second thread may call MPI.
-  bool connect(const mpi::options& options) {
-    if (options.largest_message_bytes == 0 || options.largest_message_bytes > INT_MAX) {
+  struct buffers {
+    std::array<std::uint64_t, 2> agreement{};
+    std::vector<header> headers;
+    growing_buffer<host_device> staging;
+    growing_buffer<host_device> result;
+  };
+
+  mpi_transport(group& members, std::shared_ptr<mpi_session> session, bool progress_thread, std::size_t largest_message)
+      : group_(members),
+        rank_(members.rank()),
+        size_(members.size()),
+        session_(std::move(session)),
+        progress_thread_(progress_thread),
+        requests_(members, largest_message),
+        device_(progress_thread && size_ > 1 && session_->allows_threads()) {}
+
+  /// Null in a job of one, which does not touch MPI.
+  static std::shared_ptr<mpi_session> join(group& members, MPI_Comm borrowed, std::size_t largest_message) {
+    if (largest_message == 0 || largest_message > INT_MAX) {
       throw error(error_kind::usage, concat("mpi::options::largest_message_bytes must be from 1 to ", INT_MAX));
     }
-    if (size_ == 1) return false;
-    join_mpi(state_, options.communicator);
-    const std::string own = concat(options.largest_message_bytes);
-    for (const std::string& other : state_.control.all_gather(own)) {
-      if (other == own) continue;
-      state_.monitor.raise(error(error_kind::mismatch, "mpi::options::largest_message_bytes differs between ranks"));
+    if (members.size() == 1) return nullptr;
+    // A rank that is missing here costs the others an exception; inside MPI's start it would cost them their process.
+    if (members.job().has_met()) members.broadcast(operation::connect, {}, {});
+    auto session = mpi_session::join(members.job(), borrowed);
+    const std::string own = concat(largest_message);
+    if (members.broadcast(operation::connect, {}, own) != own) {
+      members.monitor().raise(error(error_kind::mismatch, "mpi::options::largest_message_bytes differs between ranks"));
     }
-    requests_.open(options.communicator);
-    int provided = 0;
-    MPI_Query_thread(&provided);
-    if (provided != MPI_THREAD_MULTIPLE) return false;
-    poll_mpi_when_idle(state_);
-    return true;
-  }
-
-  static void* room(host_memory& memory, std::size_t bytes) {
-    if (memory.size() < bytes) memory = host_memory(bytes);
-    return memory.data();
+    // Nor may MPI_Comm_dup be entered while another rank is about to fail.
+    members.broadcast(operation::connect, {}, {});
+    return session;
   }
 
   /// No data moves until every rank is known to be making this very call.
@@ -181,9 +210,10 @@ class mpi_transport {
     requests_.wait(true);
     if (words[0] == hash * static_cast<std::uint64_t>(size_) && words[1] == 0) return;
     // The next heartbeats show the coordinator both calls, and it can say how they differ.
-    for (int pauses = 0; pauses < 400 && !state_.monitor.failed(); ++pauses) pause_for(0.005);
-    state_.monitor.raise(
-        error(error_kind::mismatch, concat("ranks made different calls: rank ", rank_, " called ", describe(made))));
+    for (int pauses = 0; pauses < 400 && !group_.monitor().failed(); ++pauses) pause_for(0.005);
+    group_.monitor().raise(
+        error(error_kind::mismatch, concat("ranks made different calls: rank ", group_.job_rank().value(), " called ",
+                                           describe(made), group_.suffix())));
   }
 
   partition even_parts(std::size_t count) {
@@ -216,7 +246,8 @@ class mpi_transport {
   void reduce_part(const Piece& piece, std::size_t longest, void* result, reduce_op op) {
     const slice own = piece(rank_);
     const std::size_t stride = (longest * size_of(own.type) + 63) / 64 * 64;
-    auto* const staging = static_cast<std::byte*>(room(buffers_->staging, stride * static_cast<std::size_t>(size_)));
+    auto* const staging =
+        static_cast<std::byte*>(buffers_->staging.reserve(device_, stride * static_cast<std::size_t>(size_)));
     const auto staged = [&](int from) {
       return slice{staging + stride * static_cast<std::size_t>(from), own.count, own.type};
     };
@@ -244,9 +275,11 @@ class mpi_transport {
     exchange([&](int) { return parts.part_of(whole, rank_); }, [&](int from) { return parts.part_of(whole, from); });
   }
 
-  job_state& state_;
+  const group& group_;
   int rank_;
   int size_;
+  std::shared_ptr<mpi_session> session_;
+  bool progress_thread_;
   std::unique_ptr<buffers> buffers_ = std::make_unique<buffers>();
   std::vector<std::size_t> offsets_;
   std::vector<reduce_source> sources_;
@@ -254,5 +287,4 @@ class mpi_transport {
   host_device device_;
 };
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

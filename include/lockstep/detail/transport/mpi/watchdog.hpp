@@ -16,7 +16,7 @@ class mpi_watchdog {
  public:
   mpi_watchdog(monitor& job, const char* function)
       : returned_(checked_fd(::eventfd(0, EFD_CLOEXEC), "make an event descriptor")),
-        thread_(start_service_thread("lockstep-mpi", [this, &job, function] { watch(job, function); })) {}
+        thread_(start_service_thread("mpi", [this, &job, function] { watch(job, function); })) {}
   mpi_watchdog(const mpi_watchdog&) = delete;
   mpi_watchdog& operator=(const mpi_watchdog&) = delete;
   ~mpi_watchdog() {

@@ -92,10 +92,10 @@ struct nccl_calls {
 
   /// The group is closed whatever happens in it, or the thread's next call would join it.
   template <class Call>
-  static ncclResult_t grouped(int ranks, const Call& call_for) {
+  static ncclResult_t grouped(int count, const Call& call_for) {
     ncclResult_t result = ncclGroupStart();
     if (!accepted(result)) return result;
-    for (int each = 0; each < ranks && accepted(result); ++each) result = call_for(each);
+    for (int each = 0; each < count && accepted(result); ++each) result = call_for(each);
     const ncclResult_t ended = ncclGroupEnd();
     return accepted(result) ? ended : result;
   }

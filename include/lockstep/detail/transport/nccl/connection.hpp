@@ -16,6 +16,7 @@
 #include "lockstep/cuda/options.hpp"
 #include "lockstep/detail/device/cuda/poll.hpp"
 #include "lockstep/detail/device/cuda/runtime.hpp"
+#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
 
@@ -24,18 +25,18 @@ namespace lockstep::detail {
 class nccl_connection {
  public:
   /// Collective. The rank's GPU must be current.
-  nccl_connection(lockstep::job& job, const cuda::options& options)
-      : monitor_(state_of(job).monitor),
-        rank_(job.rank()),
+  nccl_connection(group& members, const cuda::options& options)
+      : monitor_(members.monitor()),
+        rank_(members.job_rank()),
         owned_(options.nccl == nullptr),
         may_abort_(owned_ || options.may_abort),
         on_abort_(options.on_abort),
         handle_(options.nccl) {
     check_cuda(cudaGetDevice(&gpu_), "find the current GPU");
-    const ncclUniqueId id = meet(job);
+    const ncclUniqueId id = meet(members);
     failure_ = monitor_.on_failure([this] { start_abort(); });
     try {
-      if (owned_) initialise(id, job.size());
+      if (owned_) initialise(id, members);
       tick_ = monitor_.on_tick([this] { look_for_errors(); });
     } catch (...) {
       finish(false);
@@ -74,33 +75,33 @@ class nccl_connection {
   static constexpr std::chrono::seconds patience{1};
 
   /// NCCL's start-up has no deadline, so the ranks first meet where there is one.
-  ncclUniqueId meet(lockstep::job& job) {
+  ncclUniqueId meet(group& members) {
     ncclUniqueId id{};
     std::string mine(1, owned_ ? 'o' : 'b');
-    if (owned_ && rank_ == 0) {
+    if (owned_ && members.rank() == 0) {
       const ncclResult_t result = ncclGetUniqueId(&id);
       if (result != ncclSuccess) fail(result, "start-up");
       mine.append(reinterpret_cast<const char*>(&id), sizeof id);
     }
-    const std::vector<std::string> all = state_of(job).control.all_gather(mine);
+    const std::vector<std::string> all = members.all_gather(operation::connect, {}, mine);
     for (std::size_t rank = 1; rank < all.size(); ++rank) {
       if (all[rank][0] == all[0][0]) continue;
       monitor_.raise(
-          error(error_kind::mismatch, global_rank(static_cast<int>(rank)),
+          error(error_kind::mismatch, members.job_rank(static_cast<int>(rank)),
                 "differs from rank 0 in whether it lends an NCCL communicator; lend one on all ranks or on none"));
     }
     if (owned_) std::memcpy(&id, &all[0][1], sizeof id);
     return id;
   }
 
-  void initialise(const ncclUniqueId& id, int ranks) {
+  void initialise(const ncclUniqueId& id, const group& members) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     ncclResult_t result = ncclSuccess;
     {
       const std::lock_guard lock(mutex_);
       ncclComm_t handle = nullptr;
-      result = ncclCommInitRankConfig(&handle, ranks, id, rank_.value(), &config);
+      result = ncclCommInitRankConfig(&handle, members.size(), id, members.rank(), &config);
       handle_ = handle;
     }
     const std::chrono::duration<double> deadline(std::min(monitor_.timeout_seconds(), 1e9));
@@ -139,13 +140,13 @@ class nccl_connection {
                    detail.empty() ? "" : " (" + detail + ")", "; NCCL_DEBUG=WARN prints more")};
   }
 
-  /// A broken connection is usually the echo of a peer's death, which the monitor is about to name.
-  static bool may_be_an_echo(ncclResult_t result) noexcept {
+  /// A broken connection usually follows from a peer's death, which the monitor is about to name.
+  static bool may_follow_a_death(ncclResult_t result) noexcept {
     return result == ncclRemoteError || result == ncclSystemError;
   }
 
   [[noreturn]] LOCKSTEP_DETAIL_COLD void fail(ncclResult_t result, const std::string& where) {
-    if (may_be_an_echo(result)) poll_until([&] { return monitor_.failed(); }, patience);
+    if (may_follow_a_death(result)) poll_until([&] { return monitor_.failed(); }, patience);
     monitor_.raise(error_from(result, where));
   }
 
@@ -157,7 +158,7 @@ class nccl_connection {
     lock.unlock();
     if (status == ncclSuccess || status == ncclInProgress) return;
     const auto now = std::chrono::steady_clock::now();
-    report_at_ = std::min(report_at_, may_be_an_echo(status) ? now + patience : now);
+    report_at_ = std::min(report_at_, may_follow_a_death(status) ? now + patience : now);
     if (now >= report_at_) monitor_.report(error_from(status, "the background"));
   }
 

@@ -1,4 +1,4 @@
-// The Transport over NCCL. A call returns once its work is on the device's queue; the monitor compares
+// The transport over NCCL. A call returns once its work is on the device's queue; the monitor compares
 // the ranks' calls beside the data path, and a failure aborts the communicator.
 #pragma once
 
@@ -12,36 +12,38 @@
 #include <vector>
 
 #include "lockstep/detail/device/cuda/device.cuh"
+#include "lockstep/detail/group/transport.hpp"
 #include "lockstep/detail/transport/nccl/calls.hpp"
-#include "lockstep/detail/transport/nccl/calls_in_flight.hpp"
 #include "lockstep/detail/transport/nccl/connection.hpp"
+#include "lockstep/detail/transport/nccl/gpu_choice.hpp"
+#include "lockstep/detail/transport/nccl/launch_order.hpp"
 #include "lockstep/detail/transport/nccl/wide_integers.cuh"
 
 namespace lockstep::detail {
 
-class nccl_transport {
+class nccl_transport final : public transport<cuda_device> {
  public:
-  using device_type = cuda_device;
-  static constexpr bool reduces_slices = false;
-
-  nccl_transport(lockstep::job& job, const cuda::options& options)
-      : monitor_(state_of(job).monitor),
-        rank_(job.rank().value()),
-        size_(job.size()),
-        device_(job, choose_gpu(job, options)) {
+  /// On every member, and blocks.
+  nccl_transport(group& members, const cuda::options& options)
+      : group_(members),
+        monitor_(members.monitor()),
+        rank_(members.rank()),
+        size_(members.size()),
+        device_(monitor_, members.job_rank(), choose_gpu(members, options),
+                members.membership().ranks_are_threads() && members.membership().size() > 1) {
     if (size_ > 1) {
       staging_ = device_.allocate(staging_bytes);
-      in_flight_.emplace(job, device_.gpu());
-      connection_.emplace(job, options);
+      const int gpu = device_.gpu();
+      launches_.emplace(members.job().shared<launch_order>(concat("GPU ", gpu), monitor_, members.job_rank(), gpu),
+                        members.log());
+      connection_.emplace(members, options);
     }
-    announce(job);
+    announce(members);
   }
-  nccl_transport(const nccl_transport&) = delete;
-  nccl_transport& operator=(const nccl_transport&) = delete;
 
   /// Waits for the queue, under the deadline. While an exception unwinds, the peers have yet to hear of
   /// it and may never make their side of a call, so the wait is short.
-  ~nccl_transport() {
+  ~nccl_transport() override {
     const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
     const relaxed_capture_mode relaxed;
     cudaError_t status = cudaErrorNotReady;
@@ -50,23 +52,36 @@ class nccl_transport {
     if (connection_) connection_->finish(status == cudaSuccess && !(unwinding && connection_->owned()));
   }
 
-  device_type& device() noexcept { return device_; }
+  cuda_device& device() noexcept override { return device_; }
 
-  void barrier(const call& made) {
+  /// A group starts a communicator of its own from a fresh id. Unlike ncclCommSplit, that works in every NCCL, and
+  /// leaves a borrowed parent alone.
+  std::unique_ptr<transport> split(group& part) override {
+    cuda::options same_gpu;
+    same_gpu.device = device_.gpu();
+    return std::make_unique<nccl_transport>(part, same_gpu);
+  }
+
+  void verify(call_site site) override {
+    launches_->publish();
+    group_.verify_calls(site);
+  }
+
+  void barrier(const call& made) override {
     device_.fill(staging_.data(), 0, 1);
     issue(made, [&](const nccl_calls& nccl) {
       return nccl.reduce({staging_.data(), 1, dtype::u8}, staging_.data(), reduce_op::max, every_rank);
     });
   }
 
-  void all_reduce(const call& made, slice inout) { reduce_to(made, inout, inout.data, every_rank); }
-  void reduce(const call& made, slice inout) { reduce_to(made, inout, inout.data, made.signature.root); }
+  void all_reduce(const call& made, slice inout) override { reduce_to(made, inout, inout.data, every_rank); }
+  void reduce(const call& made, slice inout) override { reduce_to(made, inout, inout.data, made.root); }
 
-  void broadcast(const call& made, slice inout) {
-    issue(made, [&](const nccl_calls& nccl) { return nccl.broadcast(inout.data, inout, made.signature.root); });
+  void broadcast(const call& made, slice inout) override {
+    issue(made, [&](const nccl_calls& nccl) { return nccl.broadcast(inout.data, inout, made.root); });
   }
 
-  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) {
+  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) override {
     if (needs_widening(made.signature)) {
       for (int root = 0; root < size_; ++root) reduce_widened(made, parts.part_of(whole, root), mine, root);
       return;
@@ -76,55 +91,52 @@ class nccl_transport {
     });
   }
 
-  void all_gather(const call& made, const void* mine, slice whole, partition parts) {
+  void all_gather(const call& made, const void* mine, slice whole, partition parts) override {
     issue(made, [&](const nccl_calls& nccl) { return nccl.all_gather(mine, whole, parts); });
   }
 
-  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) {
+  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) override {
     const slice own = sent.part_of(out, rank_);
     device_.copy(received.part_of(in, rank_).data, own.data, own.bytes());
     issue(made, [&](const nccl_calls& nccl) { return nccl.exchange(out, sent, in, received); });
   }
 
-  // In a group even when alone: otherwise some NCCL releases report success before the work is on the stream.
-  void send(const call& made, slice out) {
-    issue(made, [&](const nccl_calls& nccl) {
-      return nccl_calls::grouped(1, [&](int) { return nccl.send(out, made.signature.root); });
+  /// In one NCCL group even when alone: otherwise some releases report success before the work is on the stream.
+  void send_receive(span<const transfer> transfers) override {
+    issue(*transfers[0].made, [&](const nccl_calls& nccl) {
+      return nccl_calls::grouped(static_cast<int>(transfers.size()), [&](int index) {
+        const transfer& each = transfers[static_cast<std::size_t>(index)];
+        return each.sends() ? nccl.send(each.data, each.peer()) : nccl.receive(each.data, each.peer());
+      });
     });
   }
 
-  void receive(const call& made, slice in) {
-    issue(made, [&](const nccl_calls& nccl) {
-      return nccl_calls::grouped(1, [&](int) { return nccl.receive(in, made.signature.root); });
-    });
-  }
-
-  /// Puts the call logged last under the deadline, for work that reached the queue some other way.
-  void watch_last_call() { in_flight_->add(device_.queue()); }
-
-  void verify() {
-    in_flight_->publish();
-    monitor_.verify_calls();
+  /// Puts the work of the call logged last on the queue, by `enqueue()`, in the GPU's order and under the deadline.
+  template <class Enqueue>
+  void launch_call(const Enqueue& enqueue) {
+    launches_->run(device_.queue(), enqueue);
   }
 
  private:
   static constexpr std::size_t staging_bytes = 8 * 1024 * 1024;
 
-  void announce(lockstep::job& job) const {
+  /// The report takes a group's setting from its first member.
+  void announce(group& members) const {
     if (rank_ != 0) return;
     cudaDeviceProp properties{};
     check_cuda(cudaGetDeviceProperties(&properties, device_.gpu()), "read the GPU's name");
     int version = 0;
     ncclGetVersion(&version);
-    state_of(job).announce(concat(size_, " x ", &properties.name[0]),
-                           concat("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100),
-                           count_visible_gpus(job));
+    members.announce(concat(size_, " x ", &properties.name[0], ", NCCL ", version / 10000, ".", version / 100 % 100,
+                            ".", version % 100),
+                     count_visible_gpus(members));
   }
 
   template <class Calls>
   void issue(const call& made, const Calls& calls) {
-    connection_->issue(made, [&](ncclComm_t handle) { return calls(nccl_calls{handle, device_.queue(), rank_}); });
-    watch_last_call();
+    launch_call([&] {
+      connection_->issue(made, [&](ncclComm_t handle) { return calls(nccl_calls{handle, device_.queue(), rank_}); });
+    });
   }
 
   /// NCCL's mean of halves multiplies by 1/N rounded to a half, which is 0.2% too much in bf16 for N = 3.
@@ -183,6 +195,7 @@ class nccl_transport {
     device_.copy(to.data, target, to.bytes());
   }
 
+  group& group_;
   detail::monitor& monitor_;
   int rank_;
   int size_;
@@ -190,7 +203,7 @@ class nccl_transport {
   cuda_device device_;
   cuda_memory staging_;
   std::vector<cuda_memory> outgrown_;
-  std::optional<calls_in_flight> in_flight_;
+  std::optional<launch_order::member> launches_;
   std::optional<nccl_connection> connection_;
 };
 

@@ -20,8 +20,12 @@ using location = std::uint64_t;
 /// Grows by chunks of the shared file, which peers map when they first meet them. Thread-safe, but for `resolve`.
 class heap {
  public:
-  heap(std::shared_ptr<segment> shared, int rank, int ranks)
-      : segment_(std::move(shared)), rank_(rank), peers_(static_cast<std::size_t>(ranks)) {}
+  /// It may outlive the group.
+  heap(std::shared_ptr<segment> shared, const group& members)
+      : segment_(std::move(shared)),
+        rank_(members.rank()),
+        job_rank_(members.job_rank()),
+        peers_(static_cast<std::size_t>(members.size())) {}
 
   void* allocate(std::size_t bytes) {
     if (bytes > offset_mask / 2) throw std::bad_alloc();
@@ -90,11 +94,11 @@ class heap {
   static location start_of(std::size_t chunk) noexcept { return std::uint64_t{chunk + 1} << 48U; }
   static std::size_t chunk_of(location place) noexcept { return (place >> 48U) - 1; }
 
-  [[noreturn]] void refuse() const { segment::fail(global_rank(rank_), "allocate"); }
+  [[noreturn]] void refuse() const { segment::fail(job_rank_, "allocate"); }
 
   mapping map(const heap_chunk& chunk) const {
     mapping result(segment_->file(), chunk.file_offset, chunk.bytes);
-    if (result.data() == nullptr) segment::fail(global_rank(rank_), "map");
+    if (result.data() == nullptr) segment::fail(job_rank_, "map");
     ::madvise(result.data(), result.size(), MADV_HUGEPAGE);
     return result;
   }
@@ -116,6 +120,7 @@ class heap {
 
   std::shared_ptr<segment> segment_;
   int rank_;
+  global_rank job_rank_;
   std::mutex mutex_;
   std::map<location, std::size_t> free_;
   std::array<mapping, max_heap_chunks> own_;

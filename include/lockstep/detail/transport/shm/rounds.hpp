@@ -11,12 +11,13 @@ namespace lockstep::detail::shm {
 
 class rounds {
  public:
-  rounds(job& owner, std::shared_ptr<segment> shared)
+  rounds(const group& members, std::shared_ptr<segment> shared)
       : segment_(std::move(shared)),
-        monitor_(state_of(owner).monitor),
-        waiter_(state_of(owner)),
-        rank_(owner.rank().value()),
-        size_(owner.size()),
+        group_(members),
+        monitor_(members.monitor()),
+        waiter_(members),
+        rank_(members.rank()),
+        size_(members.size()),
         wake_on_failure_(monitor_.on_failure([this] { wake_all(); })) {}
   rounds(const rounds&) = delete;
   rounds& operator=(const rounds&) = delete;
@@ -24,7 +25,8 @@ class rounds {
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
   segment& shared() const noexcept { return *segment_; }
-  const waiter& wait() const noexcept { return waiter_; }
+  const word_waiter& wait() const noexcept { return waiter_; }
+  const group& members() const noexcept { return group_; }
   detail::monitor& monitor() const noexcept { return monitor_; }
 
   /// Where to write what the next round publishes to all.
@@ -73,6 +75,7 @@ class rounds {
   }
 
   void wake_all() const noexcept {
+    segment_->block(rank_).doorbell.wake();
     for (int peer = 0; peer < size_; ++peer) {
       segment_->box(rank_, peer).round.wake();
       segment_->box(peer, rank_).round.wake();
@@ -95,14 +98,16 @@ class rounds {
       const std::string text = peer == rank_ ? describe(made) : describe(mail(peer).signature);
       return same_number ? text : concat(text, " as collective ", mail(peer).signature.sequence);
     };
-    monitor_.raise(error(error_kind::mismatch, global_rank(odd),
-                         concat("called ", text_of(odd), ", but rank ", usual, " called ", text_of(usual),
-                                "; every rank must make the same collectives in the same order")));
+    monitor_.raise(
+        error(error_kind::mismatch, group_.job_rank(odd),
+              concat("called ", text_of(odd), ", but rank ", group_.job_rank(usual).value(), " called ", text_of(usual),
+                     group_.suffix(), "; every rank must make the same collectives in the same order")));
   }
 
   std::shared_ptr<segment> segment_;
+  const group& group_;
   detail::monitor& monitor_;
-  waiter waiter_;
+  word_waiter waiter_;
   int rank_;
   int size_;
   std::uint32_t round_ = 0;

@@ -1,4 +1,4 @@
-// The one memfd that the ranks of a host share: a header, a block for each rank, then their heaps.
+// The one memfd that the members of a group share: a header, a block for each rank, then their heaps.
 // It has no name, so it cannot outlive the job, and the size of /dev/shm does not bind it.
 #pragma once
 
@@ -13,9 +13,7 @@
 #include <memory>
 #include <utility>
 
-#include "lockstep/detail/control/call.hpp"
 #include "lockstep/detail/transport/shm/signal.hpp"
-#include "lockstep/job.hpp"
 
 namespace lockstep::detail::shm {
 
@@ -30,18 +28,20 @@ struct letter {
   std::uint64_t balance;
 };
 
-/// One cache line, so that it crosses in one transfer.
 struct alignas(128) mailbox {
+  // One cache line, so that it crosses in one transfer.
   signal_word round;
   letter mail;
+  /// In box(sender, receiver): how many receives from that sender the receiver has posted.
+  alignas(64) std::atomic<std::uint32_t> receives_posted;
 };
 
 /// The one message that a rank is sending to a single peer.
 struct outgoing_message {
-  alignas(128) signal_word receiver;  // the peer's rank + 1 while the message is on offer
+  alignas(128) std::atomic<std::uint32_t> receiver;  // the peer's rank + 1 while the message is on offer
   call_signature signature;
-  signal_word written;
-  alignas(128) signal_word taken;
+  std::atomic<std::uint32_t> written;  // pieces
+  alignas(128) std::atomic<std::uint32_t> taken;
 };
 
 struct heap_chunk {
@@ -53,6 +53,7 @@ inline constexpr std::size_t max_heap_chunks = 128;
 
 struct rank_block {
   outgoing_message message;
+  alignas(128) signal_word doorbell;                 // advances whenever a peer has moved a message of this rank's on
   alignas(128) std::atomic<std::uint32_t> visiting;  // set while this thread is in its peers' own memory
   alignas(128) std::array<heap_chunk, max_heap_chunks> chunks;
 };
@@ -89,20 +90,19 @@ class segment {
   static constexpr std::size_t message_piece_bytes = 64 * 1024;
 
   /// Collective. Ranks that are threads get the same object, and so the same addresses.
-  static std::shared_ptr<segment> open(job& owner) {
-    job_state& state = state_of(owner);
+  static std::shared_ptr<segment> open(group& members) {
     std::shared_ptr<segment> result;
-    if (owner.rank() == 0) result = std::make_shared<segment>(owner, create_file(owner));
-    if (state.ranks_are_threads) return share_between_threads(owner, result);
-    unique_fd file = state.control.share_descriptor(result ? result->file() : -1);
-    return result ? result : std::make_shared<segment>(owner, std::move(file));
+    if (members.rank() == 0) result = std::make_shared<segment>(members, create_file(members));
+    if (members.membership().ranks_are_threads()) return share_between_threads(members, result);
+    unique_fd file = members.share_descriptor(result ? result->file() : -1);
+    return result ? result : std::make_shared<segment>(members, std::move(file));
   }
 
-  segment(const job& owner, unique_fd file)
+  segment(const group& members, unique_fd file)
       : file_(std::move(file)),
-        ranks_(static_cast<std::size_t>(owner.size())),
+        ranks_(static_cast<std::size_t>(members.size())),
         map_(file_.get(), 0, control_bytes(ranks_)) {
-    if (map_.data() == nullptr) fail(owner.rank(), "map");
+    if (map_.data() == nullptr) fail(members.job_rank(), "map");
   }
 
   int file() const noexcept { return file_.get(); }
@@ -164,17 +164,17 @@ class segment {
     return map_.data() + page_bytes + static_cast<std::size_t>(rank) * rank_bytes_;
   }
 
-  static unique_fd create_file(const job& owner) {
+  static unique_fd create_file(const group& members) {
     unique_fd file(::memfd_create("lockstep", MFD_CLOEXEC));
-    if (file.get() < 0 || !commit(file.get(), 0, control_bytes(static_cast<std::size_t>(owner.size())))) {
-      fail(owner.rank(), "create");
+    if (file.get() < 0 || !commit(file.get(), 0, control_bytes(static_cast<std::size_t>(members.size())))) {
+      fail(members.job_rank(), "create");
     }
     return file;
   }
 
   /// Rank 0 offers its pointer through a cell that the others take one reference each from. If the
   /// job fails meanwhile the cell is left behind, since a peer may still read it.
-  static std::shared_ptr<segment> share_between_threads(job& owner, const std::shared_ptr<segment>& mine) {
+  static std::shared_ptr<segment> share_between_threads(group& members, const std::shared_ptr<segment>& mine) {
     struct offer {
       std::shared_ptr<segment> shared;
       std::atomic<int> takers;
@@ -182,11 +182,11 @@ class segment {
     offer* cell = nullptr;
     if (mine) {
       cell = new offer{mine, {0}};
-      cell->takers.store(owner.size());
+      cell->takers.store(members.size());
     }
     const auto address = reinterpret_cast<std::uintptr_t>(cell);
     const std::string sent =
-        state_of(owner).control.broadcast({reinterpret_cast<const char*>(&address), sizeof address});
+        members.broadcast(operation::connect, {}, {reinterpret_cast<const char*>(&address), sizeof address});
     cell = load_unaligned<offer*>(sent.data());
     cell->takers.load();
     std::shared_ptr<segment> result = cell->shared;

@@ -12,7 +12,7 @@
 #include <cstdint>
 #include <ctime>
 
-#include "lockstep/job.hpp"
+#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail::shm {
 
@@ -23,6 +23,12 @@ struct signal_word {
 
   void post(std::uint32_t next) noexcept {
     value.store(next);
+    wake();
+  }
+
+  /// For a word that several ranks change.
+  void advance() noexcept {
+    value.fetch_add(1);
     wake();
   }
 
@@ -42,9 +48,10 @@ struct signal_word {
 static_assert(std::atomic<std::uint32_t>::is_always_lock_free && std::atomic<std::uint64_t>::is_always_lock_free,
               "atomics in shared memory must not hide a lock");
 
-class waiter {
+class word_waiter {
  public:
-  explicit waiter(job_state& state) noexcept : monitor_(state.monitor), spins_(!state.oversubscribed) {}
+  explicit word_waiter(const group& members) noexcept
+      : monitor_(members.monitor()), spins_(!members.membership().oversubscribed()) {}
 
   /// Returns once `done(word.value)` holds. Throws if the job fails first; the monitor keeps the deadline.
   template <class Done>

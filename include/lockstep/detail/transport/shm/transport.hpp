@@ -1,99 +1,103 @@
-// The Transport for the processes or threads of one host. docs/architecture.md gives the contract.
+// The transport for the processes or threads of one host. Each group has a segment of its own.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "lockstep/detail/device/host/device.hpp"
+#include "lockstep/detail/transport/shm/all_to_all.hpp"
 #include "lockstep/detail/transport/shm/messages.hpp"
 #include "lockstep/detail/transport/shm/reduction.hpp"
 
 namespace lockstep::detail {
 
-class shm_transport {
+class shm_transport : public transport<host_device>, private fused_collectives {
  public:
-  using device_type = host_device;
-  static constexpr bool reduces_slices = true;
-
-  explicit shm_transport(job& owner) : device_(owner.size() > 1 && state_of(owner).spare_cores > 0) {
-    job_state& state = state_of(owner);
-    if (!state.single_host) {
+  /// On every member, and blocks. With a `progress_thread`, buckets are reduced while the caller computes.
+  LOCKSTEP_DETAIL_COLD shm_transport(group& members, bool progress_thread)
+      : progress_thread_(progress_thread), device_(progress_thread && members.size() > 1) {
+    if (!members.membership().single_host()) {
       throw error(error_kind::launch,
                   "this job spans hosts, but lockstep::host::connect joins the ranks of one host only; use "
                   "lockstep::mpi::connect for CPUs, which needs a build with MPI, or lockstep::cuda::connect for GPUs");
     }
-    if (owner.size() > 1) link_ = std::make_unique<link>(owner, shm::segment::open(owner));
-    state.announce("cpu", "shared memory");
+    std::size_t own_bytes = 0;
+    if (members.size() > 1) {
+      peers_ = std::make_unique<peers>(members, shm::segment::open(members));
+      own_bytes = peers_->rounds.shared().control_bytes() / static_cast<std::size_t>(members.size());
+    }
+    members.announce("cpu, shared memory", 0, own_bytes);
   }
 
-  shm_transport(const shm_transport&) = delete;
-  shm_transport& operator=(const shm_transport&) = delete;
-  ~shm_transport() { device_.cancel(); }
+  ~shm_transport() override { device_.cancel(); }
 
-  device_type& device() noexcept { return device_; }
+  /// Null where any memory is reduced in place: in a group of one, or of threads.
+  std::shared_ptr<shm::heap> heap() const noexcept { return peers_ ? peers_->heap : nullptr; }
 
-  /// Null where any memory is reduced in place: in a world of one, or of threads.
-  std::shared_ptr<shm::heap> heap() const noexcept { return link_ ? link_->heap : nullptr; }
+  host_device& device() noexcept override { return device_; }
+  fused_collectives* fused() noexcept override { return this; }
 
-  void verify() const noexcept {}
-  void barrier(const call& made) { link_->rounds.open(made); }
-  void all_reduce(const call& made, slice inout) { run(made, {only(inout), std::nullopt}); }
-  void reduce(const call& made, slice inout) { run(made, {only(inout), root_owns_all(made), true, false}); }
-  void broadcast(const call& made, slice inout) { run(made, {only(inout), root_owns_all(made), false, true}); }
+  LOCKSTEP_DETAIL_COLD std::unique_ptr<transport> split(group& part) override {
+    return std::make_unique<shm_transport>(part, progress_thread_);
+  }
 
-  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) {
+  /// The first round of every call compares the signatures.
+  void verify(call_site /*site*/) override {}
+
+  void barrier(const call& made) override { peers_->rounds.open(made); }
+  void all_reduce(const call& made, slice inout) override { run(made, {only(inout), std::nullopt}); }
+  void reduce(const call& made, slice inout) override { run(made, {only(inout), root_owns_all(made), true, false}); }
+  void broadcast(const call& made, slice inout) override { run(made, {only(inout), root_owns_all(made), false, true}); }
+
+  void reduce_scatter(const call& made, slice whole, void* mine, partition parts) override {
     run(made, {only(whole), parts, true, false, 1, mine});
   }
 
-  void all_gather(const call& made, const void* mine, slice whole, partition parts) {
-    const slice own = parts.part_of(whole, link_->rounds.rank());
+  void all_gather(const call& made, const void* mine, slice whole, partition parts) override {
+    const slice own = parts.part_of(whole, peers_->rounds.rank());
     copy_bytes(own.data, mine, own.bytes());
     run(made, {only(whole), parts, false, true});
   }
 
-  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) {
-    shm::all_to_all(link_->rounds, made, out, sent, in, received);
+  void all_to_all(const call& made, slice out, partition sent, slice in, partition received) override {
+    shm::all_to_all(peers_->rounds, made, out, sent, in, received);
   }
 
-  void send(const call& made, slice out) { shm::send(link_->rounds, made, out); }
-  void receive(const call& made, slice in) { shm::receive(link_->rounds, made, in); }
-
-  // Scaling, packing, reducing and unpacking in one pass. The reductions return whether a result is non-finite.
-
-  bool all_reduce_slices(const call& made, slice_list inout, double scale) {
-    return run(made, {inout, std::nullopt, true, true, scale, nullptr, true});
-  }
-  bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale) {
-    return run(made, {inout, parts, true, false, scale, nullptr, true});
-  }
-  void all_gather_slices(const call& made, slice_list inout, partition parts) {
-    run(made, {inout, parts, false, true});
-  }
+  void send_receive(span<const transfer> transfers) override { peers_->messages.run(transfers); }
 
  private:
-  struct link {
-    link(job& owner, const std::shared_ptr<shm::segment>& shared)
-        : heap(state_of(owner).ranks_are_threads
-                   ? nullptr
-                   : std::make_shared<shm::heap>(shared, owner.rank().value(), owner.size())),
-          rounds(owner, shared),
-          reduction(rounds, heap.get()) {
-      state_of(owner).training.transport_bytes = shared->control_bytes() / static_cast<std::size_t>(owner.size());
-    }
+  struct peers {
+    peers(const group& members, const std::shared_ptr<shm::segment>& shared)
+        : heap(members.membership().ranks_are_threads() ? nullptr : std::make_shared<shm::heap>(shared, members)),
+          rounds(members, shared),
+          reduction(rounds, heap.get()),
+          messages(rounds) {}
 
     std::shared_ptr<shm::heap> heap;
     shm::rounds rounds;
     shm::reduction reduction;
+    shm::messages messages;
   };
 
-  bool run(const call& made, const shm::reduction_request& request) { return link_->reduction.run(made, request); }
-
-  partition root_owns_all(const call& made) {
-    return all_at(made.signature.root, link_->rounds.size(), made.signature.count, offsets_);
+  bool all_reduce_slices(const call& made, slice_list inout, double scale) override {
+    return run(made, {inout, std::nullopt, true, true, scale, nullptr, true});
+  }
+  bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale) override {
+    return run(made, {inout, parts, true, false, scale, nullptr, true});
+  }
+  void all_gather_slices(const call& made, slice_list inout, partition parts) override {
+    run(made, {inout, parts, false, true});
   }
 
-  device_type device_;
-  std::unique_ptr<link> link_;
+  bool run(const call& made, const shm::reduction_request& request) { return peers_->reduction.run(made, request); }
+
+  partition root_owns_all(const call& made) {
+    return all_at(made.root, peers_->rounds.size(), made.signature.count, offsets_);
+  }
+
+  bool progress_thread_;
+  host_device device_;
+  std::unique_ptr<peers> peers_;
   std::vector<std::size_t> offsets_;
 };
 

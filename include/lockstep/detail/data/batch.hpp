@@ -8,29 +8,22 @@
 #include <type_traits>
 #include <utility>
 
+#include "lockstep/data/sampling.hpp"
 #include "lockstep/detail/base/bits.hpp"
 #include "lockstep/error.hpp"
 
-namespace lockstep {
+namespace lockstep::detail {
 
-/// All that a checkpoint stores of a sampler. It means the same at every world size.
-struct sampler_position {
-  std::uint64_t epoch = 0;
-  std::uint64_t samples_consumed = 0;  ///< Over all ranks, within the epoch.
-
-  friend constexpr bool operator==(const sampler_position& a, const sampler_position& b) noexcept {
-    return a.epoch == b.epoch && a.samples_consumed == b.samples_consumed;
-  }
-  friend constexpr bool operator!=(const sampler_position& a, const sampler_position& b) noexcept { return !(a == b); }
-};
-
-namespace detail {
+template <class World, class = void>
+inline constexpr bool has_job = false;
+template <class World>
+inline constexpr bool has_job<World, std::void_t<decltype(std::declval<const World&>().job().rank().value())>> = true;
 
 /// A rank and the world size: all that a sampler keeps of a communicator.
-class seat {
+class sampler_rank {
  public:
   template <class World>
-  explicit seat(const World& world) {
+  explicit sampler_rank(const World& world) {
     int rank = 0;
     if constexpr (std::is_integral_v<decltype(world.rank())>) {
       rank = static_cast<int>(world.rank());
@@ -45,14 +38,18 @@ class seat {
     }
     rank_ = static_cast<std::uint64_t>(rank);
     ranks_ = static_cast<std::uint64_t>(size);
+    if constexpr (has_job<World>) rank = world.job().rank().value();
+    job_rank_ = global_rank(rank);
   }
 
   std::uint64_t rank() const noexcept { return rank_; }
   std::uint64_t ranks() const noexcept { return ranks_; }
+  /// For errors.
+  global_rank job_rank() const noexcept { return job_rank_; }
 
   template <class... Pieces>
   [[noreturn]] void refuse(const Pieces&... pieces) const {
-    throw error(error_kind::usage, global_rank(static_cast<int>(rank_)), concat(pieces...));
+    throw error(error_kind::usage, job_rank_, concat(pieces...));
   }
 
   void check_resume(std::uint64_t samples_consumed, std::uint64_t samples) const {
@@ -64,6 +61,7 @@ class seat {
  private:
   std::uint64_t rank_ = 0;
   std::uint64_t ranks_ = 1;
+  global_rank job_rank_;
 };
 
 struct batch_extent {
@@ -179,5 +177,4 @@ class epoch_range {
   Cursor start_;
 };
 
-}  // namespace detail
-}  // namespace lockstep
+}  // namespace lockstep::detail

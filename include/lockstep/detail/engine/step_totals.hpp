@@ -7,8 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "lockstep/detail/engine/step.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
-#include "lockstep/step.hpp"
 
 namespace lockstep::detail {
 
@@ -27,7 +27,7 @@ struct step_numbers {
 
 /// The device's side. `shares` is what the ranks sum as a step begins: whether each has data, then
 /// the weight of each leaf. Every leaf has one owner, so their total does not depend on the world size.
-struct tally_memory {
+struct totals_memory {
   step_numbers* numbers;
   double* shares;
   std::uint8_t* used;  // one for each parameter, then the overflow of a shard
@@ -36,7 +36,7 @@ struct tally_memory {
 };
 
 struct add_weight_program {
-  tally_memory at;
+  totals_memory at;
   weight_data added;
   std::size_t leaf;
   bool is_first;
@@ -55,11 +55,8 @@ struct add_weight_program {
   }
 };
 
-/// What is about to be reduced.
-enum class reduced_from : std::uint8_t { gradients, sums, leaf_tree };
-
 struct derive_scale_program {
-  tally_memory at;
+  totals_memory at;
   reduced_from source;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
@@ -82,7 +79,7 @@ struct derive_scale_program {
 };
 
 struct offer_usage_program {
-  tally_memory at;
+  totals_memory at;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
     // A rank without samples used nothing, whatever its buffers hold.
@@ -94,24 +91,24 @@ struct offer_usage_program {
 };
 
 struct take_overflow_program {
-  tally_memory at;
+  totals_memory at;
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const { at.numbers->non_finite = at.used[at.parameters]; }
 };
 
 /// All but `read` and `was_used` run inside a task.
-template <class Transport>
-class tally {
+template <class Device>
+class step_totals {
  public:
-  tally(channel<Transport>& link, std::size_t parameters, std::size_t leaves)
-      : link_(link),
-        binding_(link.number_binding()),
+  step_totals(device_comm<Device>& comm, std::size_t parameters, std::size_t leaves)
+      : comm_(comm),
+        binding_(comm.number_binding()),
         used_offset_(sizeof(step_numbers) + (1 + leaves) * sizeof(double)),
         copy_(used_offset_ + parameters + 1),
-        memory_(link.device().allocate(copy_.size())) {
+        memory_(comm.device().allocate(copy_.size())) {
     auto* const start = static_cast<std::uint8_t*>(memory_.data());
     at_ = {reinterpret_cast<step_numbers*>(start), reinterpret_cast<double*>(start + sizeof(step_numbers)),
            start + used_offset_, leaves, parameters};
-    link.device().enqueue(link.stream(), [&] { link.device().fill(start, 0, copy_.size()); });
+    comm.device().enqueue(comm.stream(), [&] { comm.device().fill(start, 0, copy_.size()); });
   }
 
   /// Addresses on the device.
@@ -119,17 +116,17 @@ class tally {
   const std::uint8_t* used_flag(std::size_t parameter) const noexcept { return at_.used + parameter; }
 
   void add_weight(const weight_data& added, bool is_first, std::size_t leaf) {
-    link_.device().run(add_weight_program{at_, added, leaf, is_first});
+    comm_.device().run(add_weight_program{at_, added, leaf, is_first});
   }
 
   void share_weights(call_site site, reduced_from source) {
-    link_.all_reduce({purpose::step_begin, site, binding_}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
-    link_.device().run(derive_scale_program{at_, source});
+    comm_.all_reduce({purpose::step_begin, site, binding_}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
+    comm_.device().run(derive_scale_program{at_, source});
   }
 
   /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so then the flag travels too.
   void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool shares_overflow) {
-    auto& device = link_.device();
+    auto& device = comm_.device();
     device.fill(at_.used, 1, at_.parameters);
     const auto first = static_cast<std::size_t>(std::find(used_here.begin(), used_here.end(), 0) - used_here.begin());
     if (first != used_here.size()) {
@@ -137,7 +134,7 @@ class tally {
       device.store(at_.used + first, used_here.data() + first, end - first);
     }
     device.run(offer_usage_program{at_});
-    link_.all_reduce({purpose::step_finish, site}, {at_.used, at_.parameters + 1, dtype::u8}, reduce_op::max);
+    comm_.all_reduce({purpose::step_finish, site}, {at_.used, at_.parameters + 1, dtype::u8}, reduce_op::max);
     if (shares_overflow) device.run(take_overflow_program{at_});
   }
 
@@ -145,11 +142,11 @@ class tally {
   void forget() noexcept { is_current_ = false; }
 
   /// Waits for the device, once for each change.
-  step_numbers read(typename Transport::device_type::stream_type stream) {
+  step_numbers read(typename Device::stream_type stream) {
     if (!is_current_) {
-      auto& device = link_.device();
+      auto& device = comm_.device();
       if (device.capturing(stream)) {
-        link_.refuse(
+        comm_.refuse(
             "reading a step's result waits for the GPU, so a graph cannot capture it; read it after the replay");
       }
       device.enqueue(stream, [&] { device.load(copy_.data(), memory_.data(), copy_.size()); });
@@ -158,18 +155,18 @@ class tally {
     return load_unaligned<step_numbers>(copy_.data());
   }
 
-  bool was_used(std::size_t parameter, typename Transport::device_type::stream_type stream) {
+  bool was_used(std::size_t parameter, typename Device::stream_type stream) {
     read(stream);
     return copy_[used_offset_ + parameter] != 0;
   }
 
  private:
-  channel<Transport>& link_;
+  device_comm<Device>& comm_;
   std::uint64_t binding_;  // so that ranks which step two models in different orders are a mismatch
   std::size_t used_offset_;
   std::vector<std::uint8_t> copy_;
-  typename Transport::device_type::memory memory_;
-  tally_memory at_{};
+  typename Device::memory memory_;
+  totals_memory at_{};
   bool is_current_ = false;
 };
 

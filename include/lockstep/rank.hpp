@@ -34,7 +34,7 @@ struct local_rank_tag;
 
 }  // namespace detail
 
-/// 0 to the world size less one. `value()` gives the number.
+/// A rank's index in a job or a communicator, from 0. `value()` gives the number.
 using global_rank = detail::basic_rank<detail::global_rank_tag>;
 
 /// A rank's index among the ranks of its own host.

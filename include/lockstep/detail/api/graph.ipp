@@ -1,0 +1,97 @@
+// Captures and replays the graphs of cuda/cuda.cuh. Steps are templates, so that only their users compile the engine.
+#pragma once
+
+#include "lockstep/detail/api/communicator.ipp"
+#include "lockstep/detail/engine/trainer.hpp"
+#include "lockstep/detail/transport/nccl/transport.cuh"
+
+namespace lockstep::detail {
+
+struct step_graph {
+  cudaStream_t stream = nullptr;
+  std::uint64_t binding = 0;
+  std::uint64_t id = 0;
+  bool has_norm = false;
+  std::shared_ptr<void> kept_memory;
+  cuda_owner<cudaGraphExec_t> executable;
+};
+
+inline void replay_calls(device_comm<cuda_device>& comm, cudaGraphExec_t graph, std::uint64_t id,
+                         const call_options<cudaStream_t>& options) {
+  cudaStream_t stream = stream_of(comm, options);
+  if (comm.device().capturing(stream))
+    comm.refuse("a replay cannot itself be captured; capture the step's calls instead");
+  const auto launch_graph = [&] { check_cuda(cudaGraphLaunch(graph, comm.device().queue()), "launch a graph"); };
+  const auto launch_in_order = [&](const call& /*made*/) {
+    static_cast<nccl_transport&>(comm.transport()).launch_call(launch_graph);
+  };
+  comm.device().enqueue(stream, [&] {
+    if (!comm.make(comm.group().call_of({purpose::user, options.site, id}, operation::replay, {}), launch_in_order))
+      launch_graph();
+  });
+}
+
+template <class Device>
+step_result replay_step(trainer<Device>& replica, cudaGraphExec_t graph, std::uint64_t id,
+                        const call_options<cudaStream_t>& options) {
+  replica.reducer().require_idle("replay");
+  replay_calls(replica.comm(), graph, id, options);
+  return replica.end_replayed_step(stream_of(replica.comm(), options), options.site);
+}
+
+template <class Device>
+step_result replay_step(trainer<Device>& replica, const step_graph& graph, call_options<cudaStream_t> options) {
+  if (replica.bindings() != graph.binding)
+    replica.comm().refuse("this step was captured before `rebind`; capture it again");
+  options.stream = options.stream.value_or(graph.stream);
+  const step_result result = replay_step(replica, graph.executable.get(), graph.id, options);
+  replica.current().has_norm = graph.has_norm;
+  return result;
+}
+
+/// The library's stream is part of the capture from first to last, so that nothing runs on it meanwhile.
+template <class Device>
+cuda_owner<cudaGraph_t> capture(trainer<Device>& replica, cudaStream_t stream, const std::function<void()>& work) {
+  device_comm<Device>& comm = replica.comm();
+  make_current(comm.device().gpu());
+  // Thread-local mode, because ranks may be threads, and must not spoil each other's captures.
+  check_cuda(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "begin a capture");
+  cudaGraph_t graph = nullptr;
+  cudaStream_t usual_stream = comm.stream();
+  comm.set_stream(stream);
+  try {
+    comm.device().enqueue(stream, [] {});
+    work();
+    comm.device().join(stream);
+  } catch (...) {
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    cudaGetLastError();
+    comm.set_stream(usual_stream);
+    replica.reducer().abandon();
+    throw;
+  }
+  comm.set_stream(usual_stream);
+  check_cuda(cudaStreamEndCapture(stream, &graph), "capture the step, which may neither wait for the GPU nor allocate");
+  return cuda_owner<cudaGraph_t>(graph);
+}
+
+template <class Device>
+step_graph capture_step(trainer<Device>& replica, cudaStream_t stream, const std::function<void()>& work) {
+  device_comm<Device>& comm = replica.comm();
+  if (stream == nullptr) comm.refuse("CUDA cannot capture the default stream; create a stream, and run the step on it");
+  step_graph made{stream, replica.bindings(), 0, false, comm.device().keep_memory(), {}};
+  replica.current().was_captured = false;
+  const cuda_owner<cudaGraph_t> graph = capture(replica, stream, work);
+  if (!replica.current().was_captured) {
+    comm.refuse("captured_step saw no step; call `synchronize`, or `begin` and `finish`, inside it");
+  }
+  cudaGraphExec_t executable = nullptr;
+  check_cuda(cudaGraphInstantiateWithFlags(&executable, graph.get(), cudaGraphInstantiateFlagUseNodePriority),
+             "instantiate a graph");
+  made.executable.reset(executable);
+  made.id = comm.group().log().last().running_hash;
+  made.has_norm = replica.current().has_norm;
+  return made;
+}
+
+}  // namespace lockstep::detail

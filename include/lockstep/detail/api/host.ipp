@@ -1,0 +1,28 @@
+// The bodies of host.hpp.
+#pragma once
+
+#include "lockstep/detail/api/communicator.ipp"
+#include "lockstep/detail/transport/shm/transport.hpp"
+
+namespace lockstep {
+
+LOCKSTEP_DETAIL_API host::communicator host::connect(job& job) {
+  return detail::connect_job<transport>(job, [](detail::group& members) {
+    return std::make_unique<detail::shm_transport>(members, members.membership().has_spare_core());
+  });
+}
+
+namespace detail::shm {
+
+LOCKSTEP_DETAIL_API std::shared_ptr<heap> heap_of(any_comm& comm) noexcept {
+  return static_cast<shm_transport&>(static_cast<device_comm<host_device>&>(comm).transport()).heap();
+}
+
+LOCKSTEP_DETAIL_API void* allocate_in(heap& memory, std::size_t bytes) { return memory.allocate(bytes); }
+
+LOCKSTEP_DETAIL_API void deallocate_in(heap& memory, void* data, std::size_t bytes) noexcept {
+  memory.deallocate(data, bytes);
+}
+
+}  // namespace detail::shm
+}  // namespace lockstep

@@ -1,0 +1,183 @@
+// The bodies of job.hpp.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+#include "lockstep/detail/group/job_runtime.hpp"
+#include "lockstep/detail/launch/supervisor.hpp"
+#include "lockstep/detail/os/gpu_count.hpp"
+
+namespace lockstep {
+namespace detail {
+
+inline job_settings settings_of(const job_options& options) {
+  return {options.timeout_seconds, options.quiet, options.note};
+}
+
+inline job make_job(rank_origin origin) {
+  return access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origin)));
+}
+
+using rank_body = std::function<int(job&)>;
+
+struct rank_end {
+  int status = 0;
+  std::exception_ptr thrown;
+  std::optional<fault> cause;
+};
+
+inline rank_end run_rank(job& member, const rank_body& body) {
+  job_runtime& runtime = *access::state(member);
+  if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
+  rank_end end;
+  try {
+    end.status = body(member);
+  } catch (const std::exception& failure) {
+    end.thrown = std::current_exception();
+    member.fail(failure);
+  } catch (...) {
+    end.thrown = std::current_exception();
+    member.fail(error(error_kind::rank_lost, "threw something that is not a std::exception"));
+  }
+  // Rank 0 may wait long for the others, and its output should not.
+  std::fflush(stdout);
+  // The other hosts' launchers cannot see this status, and must agree on whether to restart.
+  if (end.status != 0 && !runtime.membership().single_host()) {
+    member.fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
+  }
+  runtime.leave();
+  if (runtime.monitor().failed()) {
+    end.cause = runtime.monitor().cause();
+    if (end.status == 0) end.status = 1;
+  }
+  return end;
+}
+
+/// Rank 0 is the calling thread.
+inline std::vector<rank_end> run_thread_ranks(int ranks, const job_options& options, notifier out,
+                                              const rank_body& body) {
+  std::vector<rank_origin> origins = origins_of_threads(ranks, settings_of(options), out);
+  std::vector<std::unique_ptr<job>> jobs(origins.size());
+  // NOLINTNEXTLINE(modernize-make-unique): a job cannot be moved
+  for (std::size_t rank = 0; rank < jobs.size(); ++rank) jobs[rank].reset(new job(make_job(std::move(origins[rank]))));
+  std::vector<rank_end> ends(jobs.size());
+  std::vector<std::thread> threads(jobs.size());
+  try {
+    for (std::size_t rank = 1; rank < jobs.size(); ++rank) {
+      threads[rank] = std::thread([&, rank] { ends[rank] = run_rank(*jobs[rank], body); });
+    }
+  } catch (const std::system_error& failure) {
+    jobs[0]->fail(error(error_kind::system, concat("cannot start a thread for every rank: ", failure.what())));
+  }
+  ends[0] = run_rank(*jobs[0], body);
+  for (std::thread& thread : threads) {
+    if (thread.joinable()) thread.join();
+  }
+  return ends;
+}
+
+LOCKSTEP_DETAIL_API void run_on_threads(int ranks, const job_options& options, const std::function<void(job&)>& body) {
+  notifier out;
+  out.silent = options.quiet;
+  const auto ends = run_thread_ranks(ranks, options, out, [&](job& member) {
+    body(member);
+    return 0;
+  });
+  for (const rank_end& end : ends) {
+    if (!end.cause) continue;
+    const auto thrower = static_cast<std::size_t>(end.cause->thrown_on);
+    if (thrower < ends.size() && ends[thrower].thrown) std::rethrow_exception(ends[thrower].thrown);
+    throw end.cause->as_error();
+  }
+}
+
+/// By its real path where it still has one, so that `ps` shows the ranks under the program's name.
+inline std::string own_executable() {
+  constexpr const char* self = "/proc/self/exe";
+  std::array<char, 4096> path{};
+  const bool named = ::readlink(self, path.data(), path.size() - 1) > 0 && ::access(path.data(), X_OK) == 0;
+  return named ? path.data() : self;
+}
+
+/// MPICH's launcher lets a job run on when a rank fails outside MPI, so one that is busy or stopped would stay for
+/// ever. This asks it to end them, once those that can have had a moment to unwind.
+inline void abort_through_hydra() noexcept {
+  const auto fd = static_cast<int>(parse_integer(environment_reader().text("PMI_FD")).value_or(-1));
+  std::fflush(nullptr);
+  pause_for(1);
+  constexpr std::string_view request = "cmd=abort exitcode=1\n";
+  ::send(fd, request.data(), request.size(), MSG_NOSIGNAL);
+}
+
+LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& options, const rank_body& body) noexcept {
+  try {
+    std::vector<char*> words(argv, argv + argc);
+    rank_origin origin = origin_of_process(settings_of(options), strip_local_rank(argc, words.data()));
+    if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
+    const launcher_kind launcher = origin.launch.launcher;
+    if (launcher != launcher_kind::none || options.ranks <= 1) {
+      job member = make_job(std::move(origin));
+      const rank_end end = run_rank(member, body);
+      if (end.cause && member.size() > 1 && launcher == launcher_kind::hydra) std::atexit(abort_through_hydra);
+      return end.status;
+    }
+    if (options.threads) {
+      int status = 0;
+      for (const rank_end& end : run_thread_ranks(options.ranks, options, {}, body)) {
+        if (status == 0) status = end.status;
+      }
+      return status;
+    }
+    launch_plan plan;
+    plan.timeout_seconds = options.timeout_seconds;
+    plan.program = own_executable();
+    plan.arguments.assign(words.begin(), words.begin() + argc);
+    plan.local_size = options.ranks;
+    return supervise(std::move(plan));
+  } catch (const std::exception& failure) {
+    notifier_of_process().tell(failure.what(), true);
+    return 1;
+  }
+}
+
+}  // namespace detail
+
+LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime) noexcept
+    : state_(std::move(runtime)) {}
+
+LOCKSTEP_DETAIL_API job::job(const job_options& options)
+    : state_(std::make_unique<detail::job_runtime>(detail::origin_of_process(detail::settings_of(options), -1))) {}
+
+LOCKSTEP_DETAIL_API job::job(int& argc, char** argv, const job_options& options)
+    : state_(std::make_unique<detail::job_runtime>(
+          detail::origin_of_process(detail::settings_of(options), detail::strip_local_rank(argc, argv)))) {}
+
+LOCKSTEP_DETAIL_API job::~job() {
+  if (size() > 1 && std::uncaught_exceptions() > exceptions_at_start_) {
+    fail(error(error_kind::rank_lost, "left the job with an exception; pass it to job.fail() to show it here"));
+  }
+  state_->leave();
+}
+
+LOCKSTEP_DETAIL_API global_rank job::rank() const noexcept { return global_rank(state_->membership().rank()); }
+LOCKSTEP_DETAIL_API int job::size() const noexcept { return state_->membership().size(); }
+LOCKSTEP_DETAIL_API local_rank job::local_rank() const noexcept {
+  return lockstep::local_rank(state_->membership().local_rank());
+}
+LOCKSTEP_DETAIL_API int job::local_size() const noexcept { return state_->membership().local_size(); }
+LOCKSTEP_DETAIL_API int job::threads() const noexcept { return state_->membership().threads(); }
+LOCKSTEP_DETAIL_API detail::data_wait_listener* job::recorder() const noexcept { return &state_->recorder(); }
+
+LOCKSTEP_DETAIL_API void job::fail(const std::exception& cause) noexcept {
+  detail::fault found = detail::fault_of(cause, size() > 1 ? rank().value() : -1);
+  found.thrown_on = rank().value();
+  state_->monitor().report(found);
+}
+
+LOCKSTEP_DETAIL_API int available_cores() { return detail::count_cores(); }
+LOCKSTEP_DETAIL_API int available_gpus() { return detail::count_gpus(); }
+
+}  // namespace lockstep

@@ -1,0 +1,34 @@
+// The bodies of report.hpp.
+#pragma once
+
+#include "lockstep/detail/report/files.hpp"
+#include "lockstep/detail/report/gather.hpp"
+
+namespace lockstep::detail {
+
+LOCKSTEP_DETAIL_API void start_timing(any_comm& comm) {
+  comm.start_timing();
+  reporting::report_at_exit(comm.group().job());
+}
+
+LOCKSTEP_DETAIL_API step_report report_on(any_comm& comm, call_site site) {
+  return reporting::gather_report(comm, site);
+}
+
+LOCKSTEP_DETAIL_API void mark_step(any_comm& comm, std::size_t samples, const void* stream) {
+  if (comm.record().has_replica() || comm.capturing(stream)) return;
+  if (!comm.is_timed()) start_timing(comm);
+  step_timer& timer = comm.record().timer();
+  timer.add_weight(static_cast<double>(samples));
+  if (is_spot_check(timer.end_step(stream))) comm.note_memory(0);
+}
+
+LOCKSTEP_DETAIL_API open_span open_section(any_comm& comm, activity what, const void* stream) noexcept {
+  return comm.record().timer().open(what == activity::data ? span_kind::data : span_kind::optimizer, stream);
+}
+
+LOCKSTEP_DETAIL_API void close_section(any_comm& comm, open_span section, const void* stream) noexcept {
+  comm.record().timer().close(section, stream);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,58 @@
+// The bodies of sparse.hpp.
+#pragma once
+
+#include "lockstep/detail/api/communicator.ipp"
+#include "lockstep/detail/rows/replicated_rows.hpp"
+#include "lockstep/detail/rows/sharded_rows.hpp"
+
+namespace lockstep {
+
+template <class Transport>
+sparse_reducer<Transport>::sparse_reducer(const communicator<Transport>& world, std::string name, std::uint64_t rows,
+                                          std::size_t width, dtype type)
+    : state_(std::make_unique<detail::replicated_rows<typename Transport::device_type>>(
+          detail::share_comm(world), std::move(name), rows, width, type)) {}
+
+template <class Transport>
+sparse_reducer<Transport>::sparse_reducer(sparse_reducer&& other) noexcept = default;
+
+template <class Transport>
+sparse_reducer<Transport>& sparse_reducer<Transport>::operator=(sparse_reducer&& other) noexcept = default;
+
+template <class Transport>
+sparse_reducer<Transport>::~sparse_reducer() = default;
+
+template <class Transport>
+sparse_rows sparse_reducer<Transport>::reduce(tensor indices, tensor values, const weight& own, options call) {
+  return state_->reduce(indices, values, detail::access::state(own), stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
+sharded_table<Transport>::sharded_table(const communicator<Transport>& world, std::string name, std::uint64_t rows,
+                                        std::size_t width, dtype type)
+    : state_(std::make_unique<detail::sharded_rows<typename Transport::device_type>>(
+          detail::share_comm(world), std::move(name), rows, width, type)),
+      rows_(rows),
+      rank_(static_cast<std::uint64_t>(world.rank().value())),
+      ranks_(static_cast<std::uint64_t>(world.size())) {}
+
+template <class Transport>
+sharded_table<Transport>::sharded_table(sharded_table&& other) noexcept = default;
+
+template <class Transport>
+sharded_table<Transport>& sharded_table<Transport>::operator=(sharded_table&& other) noexcept = default;
+
+template <class Transport>
+sharded_table<Transport>::~sharded_table() = default;
+
+template <class Transport>
+void sharded_table<Transport>::lookup(tensor shard, tensor indices, tensor out, options call) {
+  state_->lookup(shard, local_rows(), indices, out, stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
+sparse_rows sharded_table<Transport>::reduce(tensor gradients, const weight& own, options call) {
+  return state_->reduce(gradients, detail::access::state(own), stream_of(state_->comm(), call), call.site);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,141 @@
+// All that a `shared_batch_norm` does, once for each device. batch_norm.hpp gives the contract of each call.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "lockstep/detail/base/weight_data.hpp"
+#include "lockstep/detail/group/device_comm.hpp"
+
+namespace lockstep::detail {
+
+/// Each rank's row holds its count, its means, then its variances.
+struct merge_moments_program {
+  const double* rows;
+  double* merged;
+  std::size_t ranks;
+  std::size_t channels;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()(std::size_t channel) const {
+    const std::size_t length = 1 + 2 * channels;
+    double count = 0;
+    double sum = 0;
+    for (const double* row = rows; row != rows + ranks * length; row += length) {
+      if (row[0] == 0) continue;
+      count += row[0];
+      sum += row[0] * row[1 + channel];
+    }
+    const double mean = count == 0 ? 0 : sum / count;
+    // Around the global mean, so that a large mean cannot swamp a small variance.
+    double squares = 0;
+    for (const double* row = rows; row != rows + ranks * length; row += length) {
+      const double distance = row[1 + channel] - mean;
+      if (row[0] != 0) squares += row[0] * (row[1 + channels + channel] + distance * distance);
+    }
+    merged[1 + channel] = mean;
+    merged[1 + channels + channel] = count == 0 ? 0 : squares / count;
+    if (channel == 0) merged[0] = count;
+  }
+};
+
+struct backward_scales_program {
+  weight_data own;
+  const double* total_count;
+  double* scales;  // into the sum over the ranks, then back to this rank's units
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
+    scales[0] = own.to_sum();
+    const double units = own.is_mean ? own.read() : 1;
+    scales[1] = units == 0 || *total_count == 0 ? 0 : 1 / (units * *total_count);
+  }
+};
+
+template <class Device>
+class batch_statistics {
+ public:
+  using stream_type = typename Device::stream_type;
+
+  batch_statistics(std::shared_ptr<device_comm<Device>> comm, std::size_t channels)
+      : comm_(std::move(comm)), channels_(channels) {
+    if (channels == 0) comm_->refuse("shared_batch_norm needs at least one channel");
+    memory_ = comm_->device().allocate((2 + (1 + ranks()) * row_length()) * sizeof(double));
+  }
+
+  void forward(std::size_t count, const tensor_view& mean, const tensor_view& variance, stream_type stream,
+               call_site site) {
+    const std::array<slice, 2> moments{checked(mean), checked(variance)};
+    Device& device = comm_->device();
+    device.enqueue(stream, [&] {
+      double* const own = rows() + static_cast<std::size_t>(comm_->rank()) * row_length();
+      const auto samples = static_cast<double>(count);
+      device.store(own, &samples, sizeof samples);
+      device.pack(moments, {own + 1, 2 * channels_, dtype::f64}, nullptr, pack_mode::assign);
+      const slice all{rows(), ranks() * row_length(), dtype::f64};
+      comm_->all_gather({purpose::batch_norm, site}, own, all,
+                        strided(row_length(), comm_->size(), all.count, offsets_));
+      device.run_each(channels_, merge_moments_program{rows(), merged(), ranks(), channels_});
+      device.unpack({merged() + 1, 2 * channels_, dtype::f64}, moments, {});
+    });
+    has_forward_ = true;
+    has_values_ = count != 0;
+  }
+
+  void backward(const weight_data& own, const tensor_view& sum_dy, const tensor_view& sum_dy_centred,
+                stream_type stream, call_site site) {
+    require_forward("backward");
+    if (has_values_ && own.is_known_zero()) {
+      comm_->refuse(
+          "a weight of 0 would drop the gradient that this rank's values get through shared batch-norm; make the loss "
+          "a sum, and give this call and the step sum_over(1e-30)");
+    }
+    const std::array<slice, 2> sums{checked(sum_dy), checked(sum_dy_centred)};
+    Device& device = comm_->device();
+    device.enqueue(stream, [&] {
+      const slice flat{rows(), 2 * channels_, dtype::f64};
+      device.run(backward_scales_program{own, merged(), scales()});
+      device.pack(sums, flat, scales(), pack_mode::assign);
+      comm_->all_reduce({purpose::batch_norm, site}, flat, reduce_op::sum);
+      device.unpack(flat, sums, {scales() + 1});
+    });
+  }
+
+  double total_count(stream_type stream) const {
+    require_forward("total_count");
+    double count = 0;
+    comm_->device().enqueue(stream, [&] { comm_->device().load(&count, merged(), sizeof count); });
+    return count;
+  }
+
+  device_comm<Device>& comm() const noexcept { return *comm_; }
+
+ private:
+  std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm_->size()); }
+  std::size_t row_length() const noexcept { return 1 + 2 * channels_; }
+  double* scales() const noexcept { return static_cast<double*>(memory_.data()); }
+  double* merged() const noexcept { return scales() + 2; }
+  double* rows() const noexcept { return merged() + row_length(); }
+
+  void require_forward(const char* name) const {
+    if (!has_forward_) comm_->refuse("shared_batch_norm's `", name, "` needs a `forward` first");
+  }
+
+  slice checked(const tensor_view& view) const {
+    if (view.size() != channels_ || !is_floating(view.type()) || view.memory() != Device::kind || view.read_only() ||
+        view.data() == nullptr) {
+      comm_->refuse("shared_batch_norm got ", describe(view), " in ", describe(view.memory()), "; pass ", channels_,
+                    " writable floating elements in ", describe(Device::kind));
+    }
+    return slice_of(view);
+  }
+
+  std::shared_ptr<device_comm<Device>> comm_;
+  std::size_t channels_;
+  typename Device::memory memory_;
+  std::vector<std::size_t> offsets_;
+  bool has_forward_ = false;
+  bool has_values_ = false;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,80 @@
+// What turns one bucket of each rank's gradients into the step's result. leaf_tree.hpp has a further kind.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+
+#include "lockstep/detail/engine/bucket_exchange.hpp"
+#include "lockstep/detail/engine/step_totals.hpp"
+
+namespace lockstep::detail {
+
+class bucket_reduction {
+ public:
+  bucket_reduction() = default;
+  bucket_reduction(const bucket_reduction&) = delete;
+  bucket_reduction& operator=(const bucket_reduction&) = delete;
+  virtual ~bucket_reduction() = default;
+
+  /// Inside a task, for each bucket in plan order, once the step's scale is on the device. `gradients` hold this
+  /// rank's term, and get the result.
+  virtual void reduce(const call_context& context, std::size_t bucket_index, slice_list gradients) = 0;
+
+  /// Whether gradients of this weight are the result already.
+  virtual bool changes_nothing(const weight_data& /*weight*/) const noexcept { return false; }
+  /// Whether `reduce` sets the step's overflow flag.
+  virtual bool finds_overflow() const noexcept { return true; }
+  /// Whether a rank gets only its shard of the result.
+  virtual bool scatters() const noexcept { return false; }
+  /// What it holds on the device, beyond the exchange's buffer.
+  virtual std::size_t memory_bytes() const noexcept { return 0; }
+};
+
+/// For a group of one. It does not read gradients that it need not scale.
+template <class Device>
+class local_reduction final : public bucket_reduction {
+ public:
+  local_reduction(Device& device, step_numbers* numbers) noexcept : device_(device), numbers_(numbers) {}
+
+  void reduce(const call_context& /*context*/, std::size_t /*bucket_index*/, slice_list gradients) override {
+    device_.scale(gradients, &numbers_->scale);
+  }
+
+  bool changes_nothing(const weight_data& weight) const noexcept override {
+    return weight.is_mean && weight.amount > 0 && weight.loss_scale == 1;
+  }
+  bool finds_overflow() const noexcept override { return false; }
+
+ private:
+  Device& device_;
+  step_numbers* numbers_;
+};
+
+/// An all-reduce, or a reduce-scatter if it `scatters`.
+template <class Device>
+class collective_reduction final : public bucket_reduction {
+ public:
+  collective_reduction(bucket_exchange<Device>& exchange, const bucket_plan& plan, std::optional<dtype> wire_type,
+                       bool scatters, step_numbers* numbers)
+      : exchange_(exchange), wire_type_(wire_type), scatters_(scatters), numbers_(numbers) {
+    for (const bucket& each : plan) exchange.prepare(each.count, wire_for(each.type));
+  }
+
+  void reduce(const call_context& context, std::size_t /*bucket_index*/, slice_list gradients) override {
+    const dtype wire = wire_for(gradients[0].type);
+    if (scatters_) return exchange_.reduce_shard(context, gradients, wire, &numbers_->scale, &numbers_->non_finite);
+    exchange_.all_reduce(context, gradients, wire, &numbers_->scale, &numbers_->non_finite);
+  }
+
+  bool scatters() const noexcept override { return scatters_; }
+
+ private:
+  dtype wire_for(dtype type) const noexcept { return wire_type_for(type, wire_type_, Device::kind); }
+
+  bucket_exchange<Device>& exchange_;
+  std::optional<dtype> wire_type_;
+  bool scatters_;
+  step_numbers* numbers_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,180 @@
+// All that a `data_parallel` does, once for each device. data_parallel.hpp gives the contract of each call.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/engine/binding.hpp"
+#include "lockstep/detail/engine/zero_probe.hpp"
+
+namespace lockstep::detail {
+
+template <class Device>
+class trainer final : public step_reader {
+ public:
+  using stream_type = typename Device::stream_type;
+
+  /// It has no model until `bind`.
+  explicit trainer(std::shared_ptr<device_comm<Device>> comm) noexcept : comm_(std::move(comm)) {}
+
+  device_comm<Device>& comm() const noexcept { return *comm_; }
+  const data_parallel_options& options() const noexcept { return options_; }
+  binding<Device>& bound() const noexcept { return *bound_; }
+  detail::reducer<Device>& reducer() const noexcept { return bound_->reducer(); }
+  step<stream_type>& current() noexcept { return step_; }
+  /// How often it has been bound. A captured step is good for one binding.
+  std::uint64_t bindings() const noexcept { return bindings_; }
+
+  void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site) {
+    if (bound_) reducer().require_idle("rebind");
+    bound_ = std::make_unique<binding<Device>>(comm(), step_, std::move(list), chosen, stream, site);
+    options_ = std::move(chosen);
+    ++bindings_;
+    step_.has_result = false;
+    const bound_model& model = bound_->model();
+    if (comm_->size() > 1) probe_.bind(comm(), model, stream);
+    const bool may_narrow = options_.leaves == 0 && options_.wire_type.value_or(dtype::f32) == dtype::f32 &&
+                            comm_->transport().fused() == nullptr && model.size() != 0 &&
+                            model.trained()[0].type == dtype::f32;
+    comm_->record().note_replica(options_.shard_optimizer, may_narrow, probe_.longest_name());
+    comm_->check(site);
+  }
+
+  step_result synchronize(const weight_data& own, stream_type stream, call_site site) {
+    bound_->check_weights(stream, site);
+    timer().add_weight(own.amount);
+    timer().open(span_kind::reduction, &stream);
+    reducer().synchronize(own, stream, site);
+    return end_step(stream);
+  }
+
+  void begin(const weight_data& own, stream_type stream, call_site site) {
+    bound_->check_weights(stream, site);
+    if (!std::exchange(has_overlapped_, true)) comm_->record().note_overlap();
+    timer().add_weight(own.amount);
+    reducer().begin(own, stream, site);
+  }
+
+  step_result finish(stream_type stream, call_site site) {
+    if (bound_->tree() != nullptr) bound_->check_weights(stream, site);
+    timer().open(span_kind::reduction, &stream);
+    reducer().finish(stream, site);
+    return end_step(stream);
+  }
+
+  void accumulate(const weight_data& own, stream_type stream) {
+    reducer().accumulate(own, stream);
+    timer().add_weight(own.amount);
+  }
+
+  const std::vector<leaf>& leaves(std::size_t global_batch_size) {
+    const leaf_tree<Device>* const tree = bound_->tree();
+    if (tree == nullptr) comm_->refuse("`leaves` needs reproducible mode; set data_parallel_options::leaves");
+    leaves_.clear();
+    for (std::size_t index = tree->first_leaf(); index < tree->end_leaf(); ++index) {
+      leaves_.push_back({index, share_begin(global_batch_size, index, options_.leaves),
+                         share_begin(global_batch_size, index + 1, options_.leaves)});
+    }
+    return leaves_;
+  }
+
+  void add_leaf(std::size_t index, const weight_data& own, stream_type stream) {
+    reducer().add_leaf(index, own, stream);
+    timer().add_weight(own.amount);
+  }
+
+  void clip_norm(double limit, stream_type stream, call_site site) {
+    if (!is_finite(limit) || limit <= 0) comm_->refuse("`clip_norm` needs a finite limit above 0, not ", limit);
+    measure("clip_norm", limit, stream, site);
+  }
+
+  double norm(stream_type stream, call_site site) {
+    if (!step_.has_result || !step_.has_norm) measure("norm", std::numeric_limits<double>::max(), stream, site);
+    return bound_->totals().read(stream).norm;
+  }
+
+  /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
+  /// The graph has looked for an overflow, and may since have cleared the gradients.
+  step_result end_replayed_step(stream_type stream, call_site site) {
+    step_.finish(stream, false, true);
+    bound_->totals().forget();
+    bound_->check_weights(stream, site);
+    comm_->record().note_replay();
+    if (is_spot_check(timer().end_step(&stream))) comm_->note_memory(bound_->memory_bytes());
+    return result();
+  }
+
+  void require_result(const char* name) const {
+    reducer().require_idle(name);
+    if (!step_.has_result)
+      comm_->refuse("`", name, "` works on a step's result; call it after `synchronize` or `finish`");
+  }
+
+  double total_weight(std::uint64_t number) override { return numbers(number).total_weight; }
+  bool any_rank_had_data(std::uint64_t number) override { return numbers(number).ranks_with_data != 0; }
+
+  bool overflowed(std::uint64_t number) override {
+    overflow_flag(number);
+    return numbers(number).non_finite != 0;
+  }
+
+  bool was_used(std::uint64_t number, std::size_t parameter) override {
+    require_latest(number);
+    const std::size_t slots = bound_->model().size();
+    if (parameter >= slots) comm_->refuse("`unused` got slot ", parameter, " of ", slots);
+    return bound_->totals().was_used(parameter, step_.stream);
+  }
+
+  const std::uint32_t* overflow_flag(std::uint64_t number) override {
+    require_latest(number);
+    return bound_->overflow_flag(step_.stream);
+  }
+
+ private:
+  step_timer& timer() const noexcept { return comm_->record().timer(); }
+  step_result result() noexcept { return access::make<step_result>(static_cast<step_reader&>(*this), step_.finished); }
+
+  void require_latest(std::uint64_t number) const {
+    if (step_.has_result && number == step_.finished) return;
+    comm_->refuse("a step_result was read after the next step began; read it before, and keep the value");
+  }
+
+  step_numbers numbers(std::uint64_t number) {
+    require_latest(number);
+    return bound_->totals().read(step_.stream);
+  }
+
+  step_result end_step(stream_type stream) {
+    if (step_.was_captured) {
+      // After a replay it would be too late to look: the graph may go on to clear the gradients.
+      bound_->overflow_flag(stream);
+      return result();
+    }
+    if (const std::uint64_t timed = timer().end_step(&stream); is_spot_check(timed)) {
+      comm_->note_memory(bound_->memory_bytes());
+      if (comm_->size() > 1) probe_.look(timed, stream);
+    }
+    if (probe_.is_awaited()) probe_.collect();
+    return result();
+  }
+
+  void measure(const char* name, double limit, stream_type stream, call_site site) {
+    require_result(name);
+    bound_->clip(limit, stream, site);
+    step_.has_norm = true;
+  }
+
+  std::shared_ptr<device_comm<Device>> comm_;
+  data_parallel_options options_;
+  step<stream_type> step_;
+  std::unique_ptr<binding<Device>> bound_;
+  zero_probe<Device> probe_;
+  std::uint64_t bindings_ = 0;
+  bool has_overlapped_ = false;
+  std::vector<leaf> leaves_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,68 @@
+// What other layers want done when a rank leaves its job.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/control/monitor.hpp"
+
+namespace lockstep::detail {
+
+/// Adding is thread-safe. What a hook throws becomes a warning.
+class exit_hooks {
+ public:
+  /// Each rank's data goes to rank 0 with its notice that it is leaving, so this needs no collective.
+  /// `on_rank0` gets it in rank order, unless the job has failed. A second call replaces the first.
+  void collect(std::function<std::string()> on_each_rank,
+               std::function<void(const std::vector<std::string>&)> on_rank0) {
+    const std::lock_guard lock(mutex_);
+    on_each_rank_ = std::move(on_each_rank);
+    on_rank0_ = std::move(on_rank0);
+  }
+
+  /// Runs once every rank has left without a fault. It is for what would block otherwise, such as MPI_Finalize.
+  void after_success(std::function<void()> hook) {
+    const std::lock_guard lock(mutex_);
+    after_success_.push_back(std::move(hook));
+  }
+
+  /// Owns an object until the job is destroyed.
+  void keep(std::shared_ptr<void> object) {
+    const std::lock_guard lock(mutex_);
+    kept_.push_back(std::move(object));
+  }
+
+  /// Leaves the job, and runs each hook for the only time. No other thread may use the job any more.
+  LOCKSTEP_DETAIL_COLD void leave(monitor& job, int rank, bool waits_for_all) noexcept {
+    std::string own;
+    if (on_each_rank_) warn_of_failure(job, [&] { own = std::exchange(on_each_rank_, nullptr)(); });
+    std::vector<std::string> all = job.leave(waits_for_all || !after_success_.empty(), own);
+    if (const auto on_rank0 = std::exchange(on_rank0_, nullptr); on_rank0 && rank == 0 && !job.failed()) {
+      warn_of_failure(job, [&] { on_rank0(all.empty() ? std::vector{own} : all); });
+    }
+    for (const std::function<void()>& hook : std::exchange(after_success_, {})) {
+      if (!job.failed()) warn_of_failure(job, hook);
+    }
+  }
+
+ private:
+  LOCKSTEP_DETAIL_COLD static void warn_of_failure(const monitor& job, const std::function<void()>& action) noexcept {
+    try {
+      action();
+    } catch (const std::exception& failure) {
+      job.warn(concat("warning: ", failure.what()));
+    }
+  }
+
+  std::mutex mutex_;
+  std::function<std::string()> on_each_rank_;
+  std::function<void(const std::vector<std::string>&)> on_rank0_;
+  std::vector<std::function<void()>> after_success_;
+  std::vector<std::shared_ptr<void>> kept_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,116 @@
+// What a `job` owns: the rank's membership, its end of the control connection, its recorder and its exit hooks.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "lockstep/detail/group/exit_hooks.hpp"
+#include "lockstep/detail/group/membership.hpp"
+#include "lockstep/detail/group/rank_origin.hpp"
+#include "lockstep/detail/rendezvous/rendezvous.hpp"
+#include "lockstep/detail/trace/recorder.hpp"
+
+namespace lockstep::detail {
+
+class job_runtime {
+ public:
+  /// Blocks until every rank has joined, unless only MPI can tell the ranks where rank 0 is.
+  LOCKSTEP_DETAIL_COLD explicit job_runtime(rank_origin origin)
+      : membership_(std::move(origin.launch), origin.met.has_value()),
+        settings_(std::move(origin.settings)),
+        monitor_(membership_.rank(), membership_.size(),
+                 environment_reader().timeout_seconds(settings_.timeout_seconds), origin.out) {
+    const launch_environment& launch = membership_.launch();
+    if (origin.met) {
+      join(std::move(*origin.met));
+    } else if (launch.size == 1) {
+      join({{}, assign_ranks({introduce(launch)}, 0).front()});
+    } else if (rendezvous::needs_mpi(launch)) {
+      rank_assignment guess;
+      guess.host_cores = count_cores();
+      guess.cores = guess.host_cores / std::max(launch.local_size, 1);
+      membership_.assign(guess);
+    } else {
+      origin.out.tell_joining(launch.rank, true);
+      join(rendezvous(launch, monitor_.timeout_seconds()).meet());
+      origin.out.tell_joining(launch.rank, false);
+    }
+  }
+
+  const detail::membership& membership() const noexcept { return membership_; }
+  detail::monitor& monitor() noexcept { return monitor_; }
+  detail::recorder& recorder() noexcept { return recorder_; }
+  detail::exit_hooks& exit_hooks() noexcept { return exit_hooks_; }
+  const std::string& note() const noexcept { return settings_.note; }
+
+  /// False only under mpirun on several hosts without MASTER_ADDR, until `meet_through`.
+  bool has_met() const { return membership_.size() == 1 || monitor_.started(); }
+
+  LOCKSTEP_DETAIL_COLD void meet_through(const outside_broadcast& broadcast) {
+    join(rendezvous(membership_.launch(), monitor_.timeout_seconds()).meet_through(broadcast));
+  }
+
+  /// 1 for the job's first `connect`, then 2, and so on.
+  std::uint64_t number_connection() noexcept { return ++connections_; }
+
+  /// The object of this name that all of the rank's groups share. It is made if nobody owns one.
+  template <class Shared, class... Arguments>
+  std::shared_ptr<Shared> shared(const std::string& name, Arguments&&... arguments) {
+    const std::lock_guard lock(shared_mutex_);
+    auto found = std::static_pointer_cast<Shared>(shared_[name].lock());
+    if (!found) shared_[name] = found = std::make_shared<Shared>(std::forward<Arguments>(arguments)...);
+    return found;
+  }
+
+  /// Rank 0 prints the start-up line, the first time. `setting` is such as "cpu, MPI" or "2 x H100, NCCL 2.28.9".
+  LOCKSTEP_DETAIL_COLD void announce(std::string_view setting, int gpus_present) {
+    const detail::membership& own = membership_;
+    if (own.rank() != 0 || settings_.quiet || announced_.exchange(true)) return;
+    monitor_.warn(concat(counted(own.size(), "rank"), own.ranks_are_threads() ? " (threads)" : "",
+                         own.single_host() ? "" : concat(" on ", counted(own.hosts(), "host")), ", ", setting, ", ",
+                         counted(own.threads(), "thread"), own.size() > 1 ? " each" : "", note().empty() ? "" : "; ",
+                         note(), idle_hint(gpus_present)));
+    if (own.threads() > own.cores()) {
+      monitor_.warn(concat("warning: OMP_NUM_THREADS is ", own.threads(), ", but this host has ",
+                           counted(own.host_cores(), "core"), " for ", counted(own.local_size(), "rank"),
+                           "; unset it, or set it to ", own.cores()));
+    }
+  }
+
+  /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded.
+  void leave() noexcept { exit_hooks_.leave(monitor_, membership_.rank(), !membership_.single_host()); }
+
+ private:
+  LOCKSTEP_DETAIL_COLD void join(meeting met) {
+    membership_.assign(met.assignment);
+    if (membership_.size() == 1) return;
+    monitor_.start(std::move(met.links), met.assignment.printing_rank, met.assignment.backup_printing_rank);
+  }
+
+  LOCKSTEP_DETAIL_COLD std::string idle_hint(int gpus_present) const {
+    const launch_environment& launch = membership_.launch();
+    if (launch.idle_slurm_tasks > launch.size) {
+      return concat("; Slurm allocated ", launch.idle_slurm_tasks, " tasks: start the program with srun to use them");
+    }
+    const int devices = gpus_present > 0 ? gpus_present : membership_.host_cores();
+    if (gpus_present > 0 ? devices <= membership_.local_size() : launch.size > 1 || devices == 1) return {};
+    return concat("; this host has ", counted(devices, gpus_present > 0 ? "GPU" : "core"),
+                  ": for a rank on each, start it with lockstep-run --nproc-per-node ", devices);
+  }
+
+  detail::membership membership_;
+  const job_settings settings_;
+  detail::monitor monitor_;
+  detail::recorder recorder_;
+  detail::exit_hooks exit_hooks_;
+  std::atomic<std::uint64_t> connections_{0};
+  std::atomic<bool> announced_{false};
+  std::mutex shared_mutex_;
+  std::map<std::string, std::weak_ptr<void>> shared_;
+};
+
+}  // namespace lockstep::detail

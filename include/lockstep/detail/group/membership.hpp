@@ -1,0 +1,53 @@
+// A rank's place in its job and on its host.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "lockstep/detail/rendezvous/roster.hpp"
+
+namespace lockstep::detail {
+
+class membership {
+ public:
+  membership(launch_environment launch, bool ranks_are_threads)
+      : launch_(std::move(launch)), ranks_are_threads_(ranks_are_threads) {}
+
+  /// Takes what rank 0 has worked out, or a guess until the ranks have met.
+  LOCKSTEP_DETAIL_COLD void assign(const rank_assignment& given) {
+    assignment_ = given;
+    // The launcher's word stands, so that one machine can play several hosts.
+    if (launch_.local_size > 0) assignment_.local_size = launch_.local_size;
+    if (launch_.local_rank >= 0) assignment_.local_rank = launch_.local_rank;
+    assignment_.local_rank %= assignment_.local_size;
+    const int requested = environment_reader().requested_threads();
+    threads_ = requested > 0 ? requested : cores();
+  }
+
+  const launch_environment& launch() const noexcept { return launch_; }
+  int rank() const noexcept { return launch_.rank; }
+  int size() const noexcept { return launch_.size; }
+  int local_rank() const noexcept { return assignment_.local_rank; }
+  int local_size() const noexcept { return assignment_.local_size; }
+  bool single_host() const noexcept { return local_size() == size(); }
+  int hosts() const noexcept { return single_host() ? 1 : std::max(assignment_.hosts, 2); }
+  bool ranks_are_threads() const noexcept { return ranks_are_threads_; }
+
+  /// That this host's ranks have between them.
+  int host_cores() const noexcept { return assignment_.host_cores; }
+  /// This rank's share of those, and at least 1.
+  int cores() const noexcept { return std::max(assignment_.cores, 1); }
+  /// This host has more ranks than cores.
+  bool oversubscribed() const noexcept { return assignment_.cores == 0; }
+  /// How many threads this rank should compute with.
+  int threads() const noexcept { return threads_; }
+  bool has_spare_core() const noexcept { return assignment_.cores > threads_; }
+
+ private:
+  launch_environment launch_;
+  bool ranks_are_threads_;
+  rank_assignment assignment_;
+  int threads_ = 1;
+};
+
+}  // namespace lockstep::detail

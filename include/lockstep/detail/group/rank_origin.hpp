@@ -1,0 +1,64 @@
+// All that is known of a rank before it meets the others.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/control/notifier.hpp"
+#include "lockstep/detail/rendezvous/handshake.hpp"
+
+namespace lockstep::detail {
+
+/// As in `job_options`.
+struct job_settings {
+  double timeout_seconds = 0;
+  bool quiet = false;
+  std::string note;
+};
+
+struct rank_origin {
+  launch_environment launch;
+  job_settings settings;
+  notifier out;
+  std::optional<meeting> met;  ///< Ranks that are threads are connected by their parent.
+};
+
+inline notifier notifier_of_process() {
+  notifier out;
+  out.launcher_socket = find_launcher_socket(environment_reader().text("LOCKSTEP_LAUNCHER_SOCKET"));
+  return out;
+}
+
+/// `local_rank_flag` is the value of --local-rank, or -1.
+inline rank_origin origin_of_process(const job_settings& settings, int local_rank_flag) {
+  fill_standard_descriptors();
+  rank_origin origin{environment_reader().launch(), settings, notifier_of_process(), {}};
+  launch_environment& launch = origin.launch;
+  // A rank that was started by hand may well outlive its shell.
+  if (launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand) {
+    origin.out.launcher_process = ::getppid();
+  }
+  if (launch.local_rank < 0 && local_rank_flag < launch.size) launch.local_rank = local_rank_flag;
+  return origin;
+}
+
+/// For `ranks` threads of this process.
+inline std::vector<rank_origin> origins_of_threads(int ranks, const job_settings& settings, notifier out) {
+  if (ranks < 1 || ranks > most_ranks)
+    throw error(error_kind::usage, concat("a job has from 1 to ", most_ranks, " ranks"));
+  launch_environment launch;
+  launch.size = ranks;
+  std::vector<rank_origin> origins(static_cast<std::size_t>(ranks));
+  const auto assignments = assign_ranks(std::vector<rank_hello>(origins.size(), introduce(launch)), 0);
+  for (std::size_t rank = 0; rank < origins.size(); ++rank, ++launch.rank) {
+    origins[rank] = {launch, settings, out, meeting{{}, assignments[rank]}};
+    if (rank == 0) continue;
+    fd_pair ends = make_socket_pair();
+    origins[0].met->links.emplace_back(std::move(ends.first));
+    origins[rank].met->links.emplace_back(std::move(ends.second));
+  }
+  return origins;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,112 @@
+// Files that appear whole or not at all, and folders that survive a power cut.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "lockstep/detail/os/posix.hpp"
+
+namespace lockstep::detail {
+
+[[noreturn]] LOCKSTEP_DETAIL_COLD inline void throw_file_error(const char* verb, const std::string& path,
+                                                               int code = errno) {
+  throw error(error_kind::data, concat("cannot ", verb, " ", path, ": ", errno_text(code)));
+}
+
+LOCKSTEP_DETAIL_COLD inline std::string folder_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/', path.find_last_not_of('/'));
+  return slash == std::string::npos ? "." : path.substr(0, std::max<std::size_t>(slash, 1));
+}
+
+inline bool is_folder(const std::string& path) noexcept {
+  struct stat status{};
+  return ::stat(path.c_str(), &status) == 0 && S_ISDIR(status.st_mode);
+}
+
+/// Makes a folder's list of names durable. File systems that cannot do so answer EINVAL.
+LOCKSTEP_DETAIL_COLD inline void sync_folder(const std::string& folder) {
+  const unique_fd descriptor(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!descriptor || (::fsync(descriptor.get()) != 0 && errno != EINVAL)) throw_file_error("flush", folder);
+}
+
+/// Creates a folder and its missing parents, durably.
+LOCKSTEP_DETAIL_COLD inline void make_folder(const std::string& folder) {
+  if (is_folder(folder)) return;
+  const std::string parent = folder_of(folder);
+  if (parent != folder) make_folder(parent);
+  if (::mkdir(folder.c_str(), 0777) != 0) {
+    const int code = errno;
+    if (!is_folder(folder)) throw_file_error("create the folder", folder, code);
+  }
+  sync_folder(parent);
+}
+
+/// Replaces `path` at `commit`, and otherwise leaves it as it was.
+class atomic_file {
+ public:
+  LOCKSTEP_DETAIL_COLD explicit atomic_file(std::string path) : path_(std::move(path)), target_(path_) {
+    struct stat status{};
+    const bool exists = ::stat(path_.c_str(), &status) == 0;
+    if (exists) {
+      if (!S_ISREG(status.st_mode)) throw error(error_kind::data, concat("cannot write ", path_, ": it is not a file"));
+      std::array<char, PATH_MAX> resolved{};  // A symbolic link stays one.
+      if (::realpath(path_.c_str(), resolved.data()) == nullptr) throw_file_error("write", path_);
+      target_ = resolved.data();
+    }
+    temporary_ = concat(folder_of(target_), "/.partial-", random_word());
+    // A file with no name vanishes with a killed process. NFS has no such files.
+    if (::access("/proc/self/fd", X_OK) == 0) {
+      descriptor_ = unique_fd(::open(folder_of(target_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+    }
+    if (!descriptor_) {
+      descriptor_ = unique_fd(::open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
+      if (!descriptor_) throw_file_error("write", path_);
+      has_name_ = true;
+    }
+    if (exists) ::fchmod(descriptor_.get(), status.st_mode & 0777U);
+  }
+
+  atomic_file(const atomic_file&) = delete;
+  atomic_file& operator=(const atomic_file&) = delete;
+
+  ~atomic_file() {
+    if (has_name_) ::unlink(temporary_.c_str());
+  }
+
+  void append(std::string_view bytes) {
+    if (!write_fully(descriptor_.get(), bytes)) throw_file_error("write", path_);
+  }
+
+  LOCKSTEP_DETAIL_COLD void commit() {
+    if (::fsync(descriptor_.get()) != 0) throw_file_error("write", path_);
+    if (!has_name_) {
+      const std::string open_file = concat("/proc/self/fd/", descriptor_.get());
+      if (::linkat(AT_FDCWD, open_file.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+        throw_file_error("write", path_);
+      }
+      has_name_ = true;
+    }
+    if (std::rename(temporary_.c_str(), target_.c_str()) != 0) throw_file_error("write", path_);
+    has_name_ = false;
+    sync_folder(folder_of(target_));
+  }
+
+ private:
+  std::string path_;
+  std::string target_;
+  std::string temporary_;
+  unique_fd descriptor_;
+  bool has_name_ = false;
+};
+
+LOCKSTEP_DETAIL_COLD inline void replace_file(const std::string& path, std::string_view contents) {
+  atomic_file file(path);
+  file.append(contents);
+  file.commit();
+}
+
+}  // namespace lockstep::detail
