@@ -11,6 +11,7 @@ project(
     'warning_level=3',
     'werror=true',
     'unity_size=1000',
+    'libdir=lib',
     'pkgconfig.relocatable=true',
   ],
 )
@@ -19,7 +20,11 @@ fs = import('fs')
 cpp = meson.get_compiler('cpp')
 top_level = not meson.is_subproject()
 
-# The library: three header-only dependencies.
+if top_level
+  add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
+endif
+
+# The library as headers only.
 
 lockstep_dep = declare_dependency(
   include_directories: 'include',
@@ -28,9 +33,52 @@ lockstep_dep = declare_dependency(
 )
 meson.override_dependency('lockstep', lockstep_dep)
 
-mpi_dep = dependency('ompi-c', 'mpich', required: false, include_type: 'system')
-if not mpi_dep.found() or get_option('mpi').disabled()
-  mpi_dep = dependency('mpi', language: 'cpp', required: get_option('mpi'), include_type: 'system')
+json_dep = dependency('nlohmann_json', required: false, allow_fallback: true, include_type: 'system')
+if not json_dep.found() and cpp.has_header('nlohmann/json.hpp')
+  json_dep = declare_dependency()
+endif
+if json_dep.found()
+  lockstep_checkpoint_dep = declare_dependency(dependencies: [lockstep_dep, json_dep])
+  meson.override_dependency('lockstep-checkpoint', lockstep_checkpoint_dep)
+endif
+
+# A program must not link two MPIs, so this looks first for the one that a parent project uses.
+not_found = dependency('', required: false)
+if get_option('mpi').disabled()
+  mpi_dep = not_found
+elif cpp.has_function('MPI_Init', prefix: '#include <mpi.h>')
+  # The compiler is an MPI wrapper.
+  mpi_dep = declare_dependency()
+else
+  mpi_names = ['ompi-c', 'mpich', 'mpi']
+  mpi_compiler = get_option('mpi_compiler')
+  if mpi_compiler == ''
+    mpi_compiler = run_command('printenv', 'MPICXX', check: false).stdout().strip()
+  endif
+  mpicxx = find_program(mpi_compiler != '' ? mpi_compiler : 'mpicxx', required: get_option('mpi_compiler') != '')
+  # Meson finds the system's Open MPI by itself. Any other wrapper is asked for its flags.
+  if mpicxx.found() and (
+    mpi_compiler != '' or not (meson.is_cross_build() or run_command(mpicxx, '--showme:version', check: false).returncode() == 0)
+  )
+    mpi_compile_args = []
+    mpi_link_args = []
+    foreach flag : run_command(mpicxx, '-show', check: false).stdout().split()
+      if flag.startswith('-I')
+        mpi_compile_args += '-isystem' + flag.substring(2)
+      elif flag.startswith('-L') or flag.startswith('-l') or flag.startswith('-Wl,')
+        mpi_link_args += flag
+      endif
+    endforeach
+    if mpi_link_args.length() > 0
+      meson.override_dependency('lockstep-mpicxx', declare_dependency(compile_args: mpi_compile_args, link_args: mpi_link_args))
+      mpi_names += 'lockstep-mpicxx'
+    endif
+  endif
+  # Of several names, Meson takes one that was already looked up or overridden before it searches for any.
+  mpi_dep = dependency(mpi_names, required: false, include_type: 'system')
+  if not mpi_dep.found()
+    mpi_dep = dependency('mpi', language: 'cpp', required: get_option('mpi'), include_type: 'system')
+  endif
 endif
 have_mpi = mpi_dep.found()
 if have_mpi
@@ -43,22 +91,62 @@ nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cu
 have_cuda = false
 if nvcc.found()
   cuda_root = fs.parent(fs.parent(run_command('realpath', nvcc.full_path(), check: true).stdout().strip()))
-  cuda_library_dirs = [cuda_root / 'lib64', cuda_root / 'lib']
+  cuda_target = 'targets' / host_machine.cpu_family() + '-linux'
+  cuda_library_dirs = []
+  foreach dir : ['lib64', 'lib', cuda_target / 'lib']
+    if fs.exists(cuda_root / dir / 'libcudart.so') or fs.exists(cuda_root / dir / 'libnccl.so')
+      cuda_library_dirs += cuda_root / dir
+    endif
+  endforeach
   cudart = cpp.find_library('cudart', dirs: cuda_library_dirs, required: get_option('cuda'))
   nccl = cpp.find_library('nccl', dirs: cuda_library_dirs, required: get_option('cuda'))
   have_cuda = cudart.found() and nccl.found()
 endif
 if have_cuda
   cuda_include_dirs = []
-  foreach dir : ['include', 'include/cccl', 'targets' / host_machine.cpu_family() + '-linux/include']
+  foreach dir : ['include', 'include/cccl', cuda_target / 'include']
     if fs.is_dir(cuda_root / dir)
-      cuda_include_dirs += include_directories(cuda_root / dir, is_system: true)
+      cuda_include_dirs += cuda_root / dir
     endif
   endforeach
-  cuda_headers_dep = declare_dependency(include_directories: cuda_include_dirs)
+  cuda_headers_dep = declare_dependency(include_directories: include_directories(cuda_include_dirs, is_system: true))
   lockstep_cuda_dep = declare_dependency(dependencies: [lockstep_dep, cuda_headers_dep, cudart, nccl])
   meson.override_dependency('lockstep-cuda', lockstep_cuda_dep)
 endif
+
+# The library compiled once. A subproject builds only the parts that a target uses.
+
+separate_compilation = '-DLOCKSTEP_SEPARATE_COMPILATION'
+# `public` is what a part's users need too. Parts after the first also link the first.
+compiled_parts = {'lockstep': {'header': 'src.hpp', 'public': lockstep_dep}}
+if json_dep.found()
+  compiled_parts += {'lockstep-checkpoint': {'header': 'checkpoint/src.hpp', 'private': json_dep}}
+endif
+if have_mpi
+  compiled_parts += {'lockstep-mpi': {'header': 'mpi/src.hpp', 'public': lockstep_mpi_dep}}
+endif
+
+compiled_deps = {}
+foreach name, part : compiled_parts
+  public = [compiled_deps.get('lockstep', []), part.get('public', [])]
+  library = static_library(
+    name,
+    configure_file(input: 'lockstep-src.cpp.in', output: name + '.cpp', configuration: {'HEADER': part['header']}),
+    cpp_args: separate_compilation,
+    dependencies: [public, part.get('private', [])],
+    implicit_include_directories: false,
+    pic: true,
+    # A warning from a newer compiler must not stop someone else's build.
+    override_options: top_level ? [] : ['werror=false'],
+    build_by_default: top_level,
+    install: top_level,
+  )
+  compiled_deps += {name: declare_dependency(compile_args: separate_compilation, link_with: library, dependencies: public)}
+  meson.override_dependency(name + '-compiled', compiled_deps[name])
+endforeach
+lockstep_compiled_dep = compiled_deps['lockstep']
+lockstep_checkpoint_compiled_dep = compiled_deps.get('lockstep-checkpoint', not_found)
+lockstep_mpi_compiled_dep = compiled_deps.get('lockstep-mpi', not_found)
 
 if not top_level
   subdir_done()
@@ -66,9 +154,10 @@ endif
 
 # A project that uses lockstep as a subproject reads nothing below.
 
-# Installing.
+# Installing. CMakeLists.txt installs the same files.
 
 install_subdir('include/lockstep', install_dir: get_option('includedir'))
+install_data('LICENSE', install_dir: get_option('datadir') / 'licenses' / 'lockstep')
 
 pkgconfig = import('pkgconfig')
 pkgconfig_dir = get_option('datadir') / 'pkgconfig'
@@ -79,6 +168,29 @@ pkgconfig.generate(
   libraries: ['-pthread', '-ldl'],
   install_dir: pkgconfig_dir,
 )
+pkgconfig.generate(
+  name: 'lockstep-compiled',
+  description: 'lockstep, with its runtime compiled once',
+  requires: 'lockstep',
+  extra_cflags: separate_compilation,
+  libraries: ['-L${libdir}', '-llockstep'],
+  install_dir: pkgconfig_dir,
+)
+if json_dep.found()
+  pkgconfig.generate(
+    name: 'lockstep-checkpoint',
+    description: 'The checkpoints and weight files of lockstep',
+    requires: ['lockstep', json_dep.type_name() == 'pkgconfig' ? 'nlohmann_json' : []],
+    install_dir: pkgconfig_dir,
+  )
+  pkgconfig.generate(
+    name: 'lockstep-checkpoint-compiled',
+    description: 'lockstep-checkpoint, compiled once',
+    requires: 'lockstep-compiled',
+    libraries: ['-L${libdir}', '-llockstep-checkpoint'],
+    install_dir: pkgconfig_dir,
+  )
+endif
 if have_mpi
   pkgconfig.generate(
     name: 'lockstep-mpi',
@@ -88,14 +200,29 @@ if have_mpi
     libraries: mpi_dep,
     install_dir: pkgconfig_dir,
   )
+  pkgconfig.generate(
+    name: 'lockstep-mpi-compiled',
+    description: 'lockstep-mpi, compiled once',
+    requires: ['lockstep-compiled', 'lockstep-mpi'],
+    libraries: ['-L${libdir}', '-llockstep-mpi'],
+    install_dir: pkgconfig_dir,
+  )
 endif
 if have_cuda
+  cuda_cflags = []
+  foreach dir : cuda_include_dirs
+    cuda_cflags += '-I' + dir
+  endforeach
+  cuda_libs = []
+  foreach dir : cuda_library_dirs
+    cuda_libs += '-L' + dir
+  endforeach
   pkgconfig.generate(
     name: 'lockstep-cuda',
     description: 'The CUDA device and the NCCL transport of lockstep',
     requires: 'lockstep',
-    extra_cflags: '-I' + cuda_root / 'include',
-    libraries: ['-L' + cuda_root / 'lib64', '-lcudart', '-lnccl'],
+    extra_cflags: cuda_cflags,
+    libraries: [cuda_libs, '-lcudart', '-lnccl'],
     install_dir: pkgconfig_dir,
   )
 endif
@@ -112,24 +239,13 @@ configure_file(
   install_dir: cmake_dir,
 )
 configure_file(
-  command: [
-    'echo',
-    'set(PACKAGE_VERSION @0@)'.format(meson.project_version()) + '''
-if(PACKAGE_FIND_VERSION VERSION_LESS_EQUAL PACKAGE_VERSION)
-  set(PACKAGE_VERSION_COMPATIBLE TRUE)
-endif()
-if(PACKAGE_FIND_VERSION VERSION_EQUAL PACKAGE_VERSION)
-  set(PACKAGE_VERSION_EXACT TRUE)
-endif()''',
-  ],
-  capture: true,
+  input: 'lockstep-config-version.cmake.in',
   output: 'lockstep-config-version.cmake',
+  configuration: {'PROJECT_VERSION': meson.project_version()},
   install_dir: cmake_dir,
 )
 
 # Our own programs.
-
-add_project_arguments('-Wconversion', '-Wshadow', language: 'cpp')
 
 if have_cuda
   nvcc_flags = [
@@ -155,7 +271,7 @@ endif
 
 blas_dep = dependency('openblas', required: get_option('blas'), include_type: 'system')
 
-libtorch_dep = dependency('', required: false)
+libtorch_dep = not_found
 if get_option('libtorch') != ''
   libtorch = get_option('libtorch')
   libtorch_libraries = []
@@ -164,9 +280,12 @@ if get_option('libtorch') != ''
   endforeach
   if fs.is_dir(libtorch / 'include/torch/csrc/api/include') and libtorch_libraries[0].found()
     libtorch_dep = declare_dependency(
-      include_directories: include_directories(libtorch / 'include/torch/csrc/api/include', is_system: true),
-      # After the system's folders: conda keeps other versions of our other libraries there.
-      compile_args: '-idirafter' + libtorch / 'include',
+      compile_args: [
+        # Not include_directories(), which refuses the copy that CI installs inside the checkout.
+        '-isystem' + libtorch / 'include/torch/csrc/api/include',
+        # After the system's folders: conda keeps other versions of our other libraries there.
+        '-idirafter' + libtorch / 'include',
+      ],
       # It may want a newer libstdc++ than the compiler's, and then brings that along.
       link_args: '-Wl,--allow-shlib-undefined',
       dependencies: libtorch_libraries,
@@ -174,12 +293,10 @@ if get_option('libtorch') != ''
   endif
 endif
 
-# Copies of these header-only libraries serve too, as on a machine where nothing can be installed.
-foreach name, header : {'CLI11': 'CLI/CLI.hpp', 'nlohmann_json': 'nlohmann/json.hpp'}
-  if not dependency(name, required: false).found() and cpp.has_header(header)
-    meson.override_dependency(name, declare_dependency())
-  endif
-endforeach
+# A copy of the headers serves too, as on a machine where nothing can be installed.
+if not dependency('CLI11', required: false).found() and cpp.has_header('CLI/CLI.hpp')
+  meson.override_dependency('CLI11', declare_dependency())
+endif
 
 subdir('examples')
 subdir('bench')

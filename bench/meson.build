@@ -1,11 +1,11 @@
 bench_cli11_dep = dependency('CLI11', required: get_option('bench'), include_type: 'system')
-bench_json_dep = dependency('nlohmann_json', required: get_option('bench'), include_type: 'system')
-if not bench_cli11_dep.found() or not bench_json_dep.found()
+have_bench = get_option('bench').require(json_dep.found(), error_message: 'nlohmann/json was not found').allowed()
+if not have_bench or not bench_cli11_dep.found()
   subdir_done()
 endif
 bench_dep = declare_dependency(
   include_directories: ['.', examples_include],
-  dependencies: [lockstep_dep, bench_cli11_dep, bench_json_dep],
+  dependencies: [lockstep_compiled_dep, bench_cli11_dep, json_dep],
 )
 
 foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampler']
@@ -15,12 +15,16 @@ foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampl
 endforeach
 
 if have_mpi
-  executable('slow_link', 'slow_link.cpp', dependencies: [bench_dep, lockstep_mpi_dep])
+  executable('slow_link', 'slow_link.cpp', dependencies: [bench_dep, lockstep_mpi_compiled_dep])
 endif
 
 # On a GPU.
 if have_cuda
-  executable('fused_kernels', cuda_objects.process('fused_kernels.cu', extra_args: ['-O2']), dependencies: lockstep_cuda_dep)
+  executable(
+    'fused_kernels',
+    cuda_objects.process('fused_kernels.cu', extra_args: ['-O2', separate_compilation]),
+    dependencies: [lockstep_compiled_dep, lockstep_cuda_dep],
+  )
 endif
 
 # Peers and floors.

@@ -2,12 +2,12 @@
 
 examples_include = include_directories('.')
 cli11_dep = dependency('CLI11', required: get_option('examples'), include_type: 'system')
-json_dep = dependency('nlohmann_json', required: get_option('examples'), include_type: 'system')
 zlib_dep = dependency('zlib', required: get_option('examples'))
-have_examples = cli11_dep.found() and json_dep.found() and zlib_dep.found()
+have_examples = get_option('examples').require(json_dep.found(), error_message: 'nlohmann/json was not found').allowed()
+have_examples = have_examples and cli11_dep.found() and zlib_dep.found()
 example_dep = declare_dependency(
   include_directories: examples_include,
-  dependencies: [lockstep_dep, cli11_dep, json_dep, zlib_dep],
+  dependencies: [lockstep_checkpoint_compiled_dep, cli11_dep, json_dep, zlib_dep],
 )
 
 launcher_cli11_dep = dependency('CLI11', required: get_option('launcher'), include_type: 'system')
@@ -41,7 +41,7 @@ trainer_common = static_library(
 trainer_dep = declare_dependency(link_with: trainer_common, dependencies: example_dep)
 
 # The smallest trainer.
-minimal = executable('minimal', 'minimal/main.cpp', dependencies: lockstep_dep)
+minimal = executable('minimal', 'minimal/main.cpp', dependencies: lockstep_compiled_dep)
 
 # The autograd. Its CPU kernels are the only code here whose speed matters.
 autograd = static_library(
@@ -77,10 +77,10 @@ mlp_libraries = [mlp_model]
 mlp_deps = [trainer_dep, autograd_dep]
 if have_mpi
   mlp_sources += 'mlp/over_mpi.cpp'
-  mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_dep)
+  mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif
 if have_cuda
-  mlp_sources += cuda_objects.process('mlp/on_cuda.cu', extra_args: ['-O1'])
+  mlp_sources += cuda_objects.process('mlp/on_cuda.cu', extra_args: ['-O1', separate_compilation])
   mlp_libraries += autograd_cuda
   mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_CUDA', dependencies: lockstep_cuda_dep)
 endif
@@ -97,21 +97,21 @@ embedding_math = static_library(
 embedding_sources = ['embedding/data_set.cpp', 'embedding/main.cpp', 'embedding/on_host.cpp']
 embedding_deps = [trainer_dep]
 if have_mpi
-  embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_dep)
+  embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif
 if have_cuda
-  embedding_sources += cuda_objects.process('embedding/on_gpu.cu', extra_args: ['-O1'])
+  embedding_sources += cuda_objects.process('embedding/on_gpu.cu', extra_args: ['-O1', separate_compilation])
   embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_CUDA', dependencies: lockstep_cuda_dep)
 endif
 embedding = executable('embedding', embedding_sources, link_with: embedding_math, dependencies: embedding_deps)
 
 # The arena trainer.
-arena = executable('arena', 'arena/train.cpp', cpp_args: '-Ofast', link_args: '-Ofast', dependencies: lockstep_dep)
+arena = executable('arena', 'arena/train.cpp', cpp_args: '-Ofast', link_args: '-Ofast', dependencies: lockstep_compiled_dep)
 if have_cuda
   executable(
     'arena-cuda',
-    cuda_objects.process('arena/train.cu', extra_args: ['--use_fast_math', '-Xcompiler=-Ofast']),
-    dependencies: lockstep_cuda_dep,
+    cuda_objects.process('arena/train.cu', extra_args: ['--use_fast_math', '-Xcompiler=-Ofast', separate_compilation]),
+    dependencies: [lockstep_compiled_dep, lockstep_cuda_dep],
   )
 endif
 

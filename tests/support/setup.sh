@@ -3,6 +3,7 @@
 #   LOCKSTEP_MESON_OPTIONS  further arguments for `meson setup`, such as -Dcuda=disabled
 #   LOCKSTEP_JOBS           how many compilers or tests run at once (default: one per core)
 #   LOCKSTEP_PYTHON         the Python that has PyTorch, for the peers and for libtorch (default: python3)
+#   LOCKSTEP_NEED_PYTORCH   if set, a test that lacks PyTorch fails instead of being skipped
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 build_dir=$root/build
@@ -77,7 +78,7 @@ torchrun_locally() {
 configure() {
   local options state
   read -ra options <<<"${LOCKSTEP_MESON_OPTIONS:-}"
-  options=("-Dlibtorch=$(libtorch_prefix)" "${options[@]}" "$@")
+  options=(-D{tests,examples,bench}"=auto" "-Dlibtorch=$(libtorch_prefix)" "${options[@]}" "$@")
   state=$({
     echo "$root ${CXX:-} $python ${options[*]}"
     command -v nvcc mpicc || true
@@ -119,6 +120,43 @@ python_environment() {
     echo "$*" >"$folder/requirements"
   fi
   echo "$folder/bin/python"
+}
+
+# conda_environment NAME PACKAGE...: prints the folder of an environment under build/ that has these, from conda-forge.
+conda_environment() {
+  local folder=$root/build/$1
+  shift
+  if [[ $(cat "$folder/requirements" 2>/dev/null) != "$*" ]]; then
+    have micromamba || return
+    say "installing $* into $folder"
+    rm -rf "$folder"
+    micromamba create -q -y -p "$folder" -c conda-forge "$@" >&2 || return
+    echo "$*" >"$folder/requirements"
+  fi
+  echo "$folder"
+}
+
+# Sets $python and LOCKSTEP_PYTHON to a Python that has PyTorch, which it installs under build/ if need be.
+install_pytorch() {
+  local found modules='torch, numpy, safetensors'
+  [[ -z ${LOCKSTEP_PYTHON:-} ]] || modules=torch
+  if "$python" -c "import $modules" 2>/dev/null; then
+    return
+  elif found=$(conda_environment pytorch-cpu pytorch-cpu=2.13 python=3.12 safetensors numpy); then
+    python=$found/bin/python
+  elif found=$(python_environment pytorch torch numpy safetensors); then
+    python=$found
+  else
+    return 1
+  fi
+  export LOCKSTEP_PYTHON=$python
+}
+
+# without_pytorch REASON: ends a test that cannot run, as skipped or as failed.
+without_pytorch() {
+  [[ -z ${LOCKSTEP_NEED_PYTORCH:-} ]] || die "$1"
+  say "skipped: $1"
+  exit 77
 }
 
 # run_tests [OPTION...]: builds and runs what these options of `meson test` select. The counts go to stdout.

@@ -9,12 +9,25 @@ else()
   find_package(lockstep 0.1 REQUIRED)
 endif()
 
-add_executable(consumer main.cpp)
-target_link_libraries(consumer PRIVATE lockstep::lockstep)
-
-foreach(part mpi cuda)
+foreach(part lockstep checkpoint mpi cuda)
   if(TARGET lockstep::${part})
-    add_executable(with_${part} with_${part}.cpp)
+    add_executable(with_${part} with_${part}.cpp with_headers.cpp)
     target_link_libraries(with_${part} PRIVATE lockstep::${part})
   endif()
 endforeach()
+
+# Separate compilation. These are built only on request.
+add_executable(consumer EXCLUDE_FROM_ALL main.cpp with_compiled.cpp)
+target_link_libraries(consumer PRIVATE lockstep::compiled)
+foreach(part checkpoint mpi)
+  if(TARGET lockstep::${part}-compiled)
+    add_executable(${part} EXCLUDE_FROM_ALL ${part}.cpp with_compiled.cpp)
+    target_link_libraries(${part} PRIVATE lockstep::${part}-compiled)
+  endif()
+endforeach()
+
+# A project can export a library that links lockstep.
+add_library(exported INTERFACE)
+target_link_libraries(exported INTERFACE lockstep::compiled)
+install(TARGETS exported EXPORT consumer)
+install(EXPORT consumer DESTINATION cmake)

@@ -2,8 +2,6 @@
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 
-#include <lockstep/core/rank.hpp>
-
 int main() {
   int version = 0;
   return ncclGetVersion(&version) == ncclSuccess && cudaGetErrorName(cudaSuccess) != nullptr ? 0 : 1;

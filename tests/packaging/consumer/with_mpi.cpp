@@ -1,8 +1,6 @@
 // Compiles and links only if the package brings MPI along.
 #include <mpi.h>
 
-#include <lockstep/core/rank.hpp>
-
 int main() {
   int initialized = 0;
   return MPI_Initialized(&initialized);
