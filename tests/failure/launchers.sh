@@ -14,7 +14,13 @@ launcher=$1
 python=${LOCKSTEP_PYTHON:-python3}
 if [ -z "${LAUNCHERS_INSIDE:-}" ]; then
   case $launcher in
-    torchrun) "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' || skip "no PyTorch" ;;
+    torchrun)
+      if ! "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then
+        [ -n "${LOCKSTEP_NEED_PYTORCH:-}" ] || skip "no PyTorch"
+        echo "FAILED: $python has no PyTorch"
+        exit 1
+      fi
+      ;;
     slurm) [[ $(command -v slurmd) && $(command -v slurmctld) && $(id -u) = 0 ]] || skip "no Slurm, or not root" ;;
     *) command -v "mpirun.$launcher" >/dev/null || skip "no mpirun.$launcher" ;;
   esac
