@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "lockstep/cuda/connect.cuh"
-#include "lockstep/detail/api/run.hpp"
+#include "lockstep/job.hpp"
 #include "model_shapes.hpp"
 
 namespace bench {
@@ -48,7 +48,7 @@ struct settings {
 class contest {
  public:
   contest(const lockstep::cuda::communicator& world, const model& shapes, const settings& chosen)
-      : world_(world), device_(channel_of(world).device()), name_(shapes.name), settings_(chosen) {
+      : world_(world), device_(comm_of(world).device()), name_(shapes.name), settings_(chosen) {
     for (const std::size_t size : shapes.sizes) {
       memory_.push_back(device_.allocate(size * sizeof(float)));
       gradients_.push_back({memory_.back().data(), size, dtype::f32});

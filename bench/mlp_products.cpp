@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/detail/api/run.hpp"
 #include "lockstep/host.hpp"
+#include "lockstep/job.hpp"
 
 namespace {
 

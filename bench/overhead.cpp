@@ -1,5 +1,7 @@
 // What the library costs by itself: on one rank, against the same loop without it; on more, set-up and
 // a step as the number of tensors grows, and the replica check against a step that only updates.
+#include "lockstep/detail/device/host/device.hpp"
+#include "lockstep/detail/engine/replica_check.hpp"
 #include "ranks.hpp"
 
 namespace {
@@ -66,7 +68,7 @@ void one_rank(const lockstep::host::communicator& world, bool json) {
 
 void many_tensors(const lockstep::host::communicator& world, std::size_t tensors, bool json) {
   least_model model(std::vector<std::size_t>(tensors, 16));
-  std::optional<lockstep::data_parallel<lockstep::detail::shm_transport>> replica;
+  std::optional<lockstep::data_parallel<lockstep::host::transport>> replica;
   const double set_up =
       bench::median_seconds(world, 3, [&] { replica.reset(); }, [&] { replica.emplace(world, model.parameters); });
   const auto step = [&] { replica->synchronize(lockstep::mean_over(1)); };
@@ -80,7 +82,7 @@ void many_tensors(const lockstep::host::communicator& world, std::size_t tensors
 
 /// The check falls on one step of its period, so its cost is that step's excess over the others.
 void replica_check(const lockstep::host::communicator& world, bool json) {
-  constexpr std::size_t period = lockstep::detail::replica_check<lockstep::detail::shm_transport>::period;
+  constexpr std::size_t period = lockstep::detail::replica_check<lockstep::detail::host_device>::period;
   least_model model(mlp_sizes);
   lockstep::data_parallel replica(world, model.parameters);
   std::array<std::vector<double>, 2> times;

@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "lockstep/detail/group/any_comm.hpp"
 #include "lockstep/lockstep.hpp"
 
 namespace {
@@ -35,7 +36,7 @@ double step_nanoseconds(int ranks, bool timed, int age) {
       const lockstep::timed_section section(world, lockstep::activity::optimizer);
     };
     for (int done = 0; done < age; ++done) step();
-    if (!timed) lockstep::detail::state_of(job).timer.detach(lockstep::detail::channel_of(world).clock());
+    if (!timed) lockstep::detail::access::state(world)->record().timer().detach();
     const auto start = std::chrono::steady_clock::now();
     for (int done = 0; done < steps; ++done) step();
     const std::chrono::duration<double, std::nano> passed = std::chrono::steady_clock::now() - start;

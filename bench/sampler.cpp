@@ -9,8 +9,8 @@
 
 #include "harness.hpp"
 #include "lockstep/data/batch_sampler.hpp"
-#include "lockstep/detail/api/run.hpp"
 #include "lockstep/host.hpp"
+#include "lockstep/job.hpp"
 
 namespace {
 

@@ -10,10 +10,20 @@ unoptimized = ['optimization=0']
 test_dep = declare_dependency(
   include_directories: ['.', examples_include],
   compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
-  dependencies: lockstep_dep,
+  dependencies: lockstep_compiled_dep,
 )
 doctest_main = static_library('doctest_main', 'support/main.cpp', override_options: unoptimized)
 suite_dep = declare_dependency(link_with: doctest_main, dependencies: test_dep)
+checkpoint_suite_dep = declare_dependency(dependencies: [suite_dep, lockstep_checkpoint_compiled_dep, json_dep])
+# For a suite that compiles the library itself, as a program does by default.
+header_only_suite_dep = declare_dependency(
+  include_directories: '.',
+  compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
+  link_with: doctest_main,
+  dependencies: lockstep_dep,
+)
+# See support/in_group.hpp.
+in_group = {'TEST_IN_GROUP': '1'}
 
 add_test_setup(
   'default',
@@ -37,6 +47,7 @@ foreach dir : [
   'report',
   'data',
   'checkpoint',
+  'groups',
   'failure',
   'mpi',
   'cuda',

@@ -24,11 +24,11 @@ std::string both_spellings(const std::string& flag) {
 }
 
 int count_ranks(const std::string& wanted) {
-  if (wanted == "cpu") return lockstep::available_cores();
+  if (wanted == "cpu") return lockstep::detail::count_cores();
   if (wanted == "gpu" || wanted == "auto") {
-    const int gpus = lockstep::available_gpus();
+    const int gpus = lockstep::detail::count_gpus();
     if (gpus == 0 && wanted == "gpu") refuse("--nproc-per-node gpu: this host has no usable NVIDIA GPU");
-    return gpus > 0 ? gpus : lockstep::available_cores();
+    return gpus > 0 ? gpus : lockstep::detail::count_cores();
   }
   const long long count = lockstep::detail::parse_integer(wanted).value_or(0);
   if (count < 1 || count > most_ranks) {

@@ -18,8 +18,15 @@ namespace detail {
 void start_timing(any_comm& comm);
 step_report report_on(any_comm& comm, call_site site);
 void mark_step(any_comm& comm, std::size_t samples, const void* stream);
-open_span open_section(any_comm& comm, activity what, const void* stream) noexcept;
-void close_section(any_comm& comm, open_span section, const void* stream) noexcept;
+
+class group_record;
+struct open_section {
+  group_record* record;
+  std::shared_ptr<group_record> kept;  ///< Set where the record is another communicator's.
+  open_span span;
+};
+open_section begin_section(any_comm& comm, activity what, const void* stream) noexcept;
+void end_section(const open_section& section, const void* stream) noexcept;
 
 }  // namespace detail
 
@@ -45,25 +52,24 @@ void mark_step(const communicator<Transport>& world, std::size_t samples,
 ///
 ///     { lockstep::timed_section section(world, lockstep::activity::optimizer); update(); }
 ///
-/// Give it the communicator that makes the steps. Optional and local; it never blocks. `lockstep::loader` marks its own
-/// waiting. On a GPU it times the stream, which like the communicator must outlive it.
+/// It counts in the steps of `world`, or if that makes none, in those that this thread makes in another group. Optional
+/// and local; it never blocks. `lockstep::loader` marks its own waiting. On a GPU it times the stream, which like the
+/// communicator must outlive it.
 template <class Transport>
 class timed_section {
  public:
   using stream_type = typename Transport::stream_type;
 
   timed_section(const communicator<Transport>& world, activity what, const detail::call_options<stream_type>& call = {})
-      : comm_(*detail::access::state(world)),
-        stream_(call.stream.value_or(world.stream())),
-        section_(detail::open_section(comm_, what, &stream_)) {}
+      : stream_(call.stream.value_or(world.stream())),
+        section_(detail::begin_section(*detail::access::state(world), what, &stream_)) {}
   timed_section(const timed_section&) = delete;
   timed_section& operator=(const timed_section&) = delete;
-  ~timed_section() { detail::close_section(comm_, section_, &stream_); }
+  ~timed_section() { detail::end_section(section_, &stream_); }
 
  private:
-  detail::any_comm& comm_;
   stream_type stream_;
-  detail::open_span section_;
+  detail::open_section section_;
 };
 
 }  // namespace lockstep

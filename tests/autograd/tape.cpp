@@ -8,7 +8,7 @@
 
 #include "autograd/optimizer.hpp"
 #include "devices.hpp"
-#include "lockstep/detail/base/half.hpp"
+#include "lockstep/dtype.hpp"
 
 namespace {
 

@@ -5,7 +5,7 @@
 #include <deque>
 #include <random>
 
-#include "lockstep/data/batch.hpp"
+#include "lockstep/detail/data/batch.hpp"
 #include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"

@@ -5,7 +5,7 @@ if json_dep.found()
       'checkpoint_tests',
       'checkpoint.cpp',
       'safetensors.cpp',
-      dependencies: [suite_dep, json_dep],
+      dependencies: checkpoint_suite_dep,
       override_options: unity,
     ),
     suite: 'checkpoint',

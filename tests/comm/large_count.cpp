@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "lockstep/detail/api/run.hpp"
 #include "lockstep/host.hpp"
+#include "lockstep/job.hpp"
 
 int main(int argc, char** argv) {
   lockstep::job_options options;

@@ -21,7 +21,7 @@ TEST_CASE("the allocator reuses and joins freed ranges <test::shared_memory>") {
       CHECK(kept[index].front() == static_cast<float>(3 * index));
       CHECK(kept[index].back() == static_cast<float>(3 * index));
     }
-    if (const auto heap = lockstep::detail::channel_of(world).transport().heap()) {
+    if (const auto heap = lockstep::detail::shm::heap_of(lockstep::detail::comm_of(world))) {
       kept.clear();
       const shared_vector again(8'000'000, allocator);
       CHECK(heap->locate(again.data()) == std::uint64_t{1} << 48U);

@@ -230,6 +230,64 @@ TEST_CASE_TEMPLATE_DEFINE("a tensor passed along the ranks arrives whole", Backe
   });
 }
 
+TEST_CASE_TEMPLATE_DEFINE("sends and receives that are posted together need no order", Backend, posted_together) {
+  at_every_size<Backend>([](auto& world, std::size_t rank, std::size_t ranks) {
+    const global_rank next(static_cast<int>((rank + 1) % ranks));
+    const std::size_t before = (rank + ranks - 1) % ranks;
+    const global_rank previous(static_cast<int>(before));
+    for (const std::size_t count : counts{0, 3, 150'001}) {
+      tensor large(world, samples(rank, count));
+      tensor small(world, samples(rank, 5, 1), dtype::i64);
+      tensor backwards(world, samples(rank, 9, 2), dtype::f16);
+      tensor large_in(world, numbers(count));
+      tensor small_in(world, numbers(5), dtype::i64);
+      tensor backwards_in(world, numbers(9), dtype::f16);
+      // With two ranks all three go to one peer, and arrive in their order. With one they are copies.
+      world.send_receive({{large, next}, {small, next}, {backwards, previous}},
+                         {{large_in, previous}, {small_in, previous}, {backwards_in, next}});
+      CHECK(distance(large_in.get(), samples(before, count)) == 0);
+      CHECK(small_in.get() == samples(before, 5, 1));
+      CHECK(backwards_in.get() == samples((rank + 1) % ranks, 9, 2));
+    }
+    // One side may use the plain calls, and a rank may post nothing.
+    tensor out(world, {1.0 + static_cast<double>(rank)});
+    tensor in(world, {0});
+    if (rank == 1) {
+      world.receive(in, previous);
+      world.send(out, previous);
+    } else if (rank == 0 && ranks > 1) {
+      world.send_receive({{out, next}}, {{in, next}});
+    } else {
+      world.send_receive({}, {});
+    }
+    CHECK(in.get()[0] == (rank == 1 ? 1 : rank == 0 && ranks > 1 ? 2 : 0));
+  });
+}
+
+TEST_CASE_TEMPLATE_DEFINE("split sorts ranks by colour and key, and groups nest", Backend, groups) {
+  at_every_size<Backend>([](auto& world, std::size_t, std::size_t) {
+    const int me = world.rank().value();
+    std::vector<int> same_parity;
+    for (int rank = world.size() - 1; rank >= 0; --rank) {
+      if (rank % 2 == me % 2) same_parity.push_back(rank);
+    }
+    const auto reversed = world.split(me % 2 == 0 ? -7 : 1'000'000, -me);
+    CHECK(reversed.all_gather_value(me) == same_parity);
+    CHECK(same_parity.at(static_cast<std::size_t>(reversed.rank().value())) == me);
+    CHECK(reversed.broadcast_value(me) == same_parity[0]);
+
+    // Equal keys keep the parent's order. A group outlives its parent, and others may be in the middle of their calls.
+    const auto pair = world.split(0).split(me / 2);
+    CHECK(pair.rank() == me % 2);
+    tensor data(pair, samples(static_cast<std::size_t>(me % 2), 70'001));
+    for (int round = 0; round <= me / 2; ++round) pair.barrier();
+    pair.all_reduce(data, reduce_op::sum);
+    CHECK(distance(data.get(), reduced(static_cast<std::size_t>(pair.size()), 70'001, reduce_op::sum)) == 0);
+    CHECK(world.sum(reversed.rank() == 0 ? reversed.size() : 0) == world.size());
+    reversed.check();
+  });
+}
+
 TEST_CASE_TEMPLATE_DEFINE("scalars and host vectors take one line", Backend, scalars) {
   at_every_size<Backend>([](auto& world, std::size_t rank, std::size_t ranks) {
     CHECK(world.sum(rank + 1) == ranks * (ranks + 1) / 2);
@@ -247,14 +305,14 @@ TEST_CASE_TEMPLATE_DEFINE("scalars and host vectors take one line", Backend, sca
 }
 
 TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes on", Backend, refusals) {
-  at_every_size<Backend>([](auto& world, std::size_t rank, std::size_t ranks) {
+  at_every_size<Backend>([](auto& world, std::size_t, std::size_t ranks) {
     tensor two(world, {1, 2});
     tensor many(world, numbers(2 * ranks + 1));
     tensor wide(world, numbers(2 * ranks), dtype::f64);
     const auto refuses = [&](const std::string& cause, const std::function<void()>& action) {
       const std::string message = message_of(action);
       CHECK_MESSAGE(contains(message, cause), message);
-      CHECK(contains(message, "rank " + std::to_string(rank) + ": "));
+      CHECK(contains(message, "rank " + std::to_string(world.job().rank().value()) + ": "));
     };
     refuses("const", [&] { world.all_reduce(std::as_const(two), reduce_op::sum); });
     refuses("null pointer",
@@ -265,23 +323,28 @@ TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes o
     refuses("one dtype", [&] { world.all_gather(two, wide); });
     refuses("in place", [&] { world.all_to_all(wide, wide); });
     refuses("itself", [&] { world.send(two, world.rank()); });
+    refuses("the ranks are 0 to", [&] { world.send_receive({{two, global_rank(world.size())}}, {}); });
+    refuses("const", [&] { world.send_receive({{two, world.rank()}}, {{std::as_const(two), world.rank()}}); });
+    refuses("overlap", [&] { world.send_receive({{two, world.rank()}}, {{two, world.rank()}}); });
     CHECK(world.sum(1) == world.size());
   });
 }
 
 }  // namespace test::transport_suite
 
-#define LOCKSTEP_TRANSPORT_SUITE(backend)             \
-  namespace test::transport_suite {                   \
-  TEST_CASE_TEMPLATE_INVOKE(every_dtype, backend);    \
-  TEST_CASE_TEMPLATE_INVOKE(every_size, backend);     \
-  TEST_CASE_TEMPLATE_INVOKE(same_bits, backend);      \
-  TEST_CASE_TEMPLATE_INVOKE(half_mean, backend);      \
-  TEST_CASE_TEMPLATE_INVOKE(rooted, backend);         \
-  TEST_CASE_TEMPLATE_INVOKE(parts, backend);          \
-  TEST_CASE_TEMPLATE_INVOKE(gather_scatter, backend); \
-  TEST_CASE_TEMPLATE_INVOKE(all_to_all, backend);     \
-  TEST_CASE_TEMPLATE_INVOKE(send_receive, backend);   \
-  TEST_CASE_TEMPLATE_INVOKE(scalars, backend);        \
-  TEST_CASE_TEMPLATE_INVOKE(refusals, backend);       \
+#define LOCKSTEP_TRANSPORT_SUITE(backend)              \
+  namespace test::transport_suite {                    \
+  TEST_CASE_TEMPLATE_INVOKE(every_dtype, backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(every_size, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(same_bits, backend);       \
+  TEST_CASE_TEMPLATE_INVOKE(half_mean, backend);       \
+  TEST_CASE_TEMPLATE_INVOKE(rooted, backend);          \
+  TEST_CASE_TEMPLATE_INVOKE(parts, backend);           \
+  TEST_CASE_TEMPLATE_INVOKE(gather_scatter, backend);  \
+  TEST_CASE_TEMPLATE_INVOKE(all_to_all, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(send_receive, backend);    \
+  TEST_CASE_TEMPLATE_INVOKE(posted_together, backend); \
+  TEST_CASE_TEMPLATE_INVOKE(groups, backend);          \
+  TEST_CASE_TEMPLATE_INVOKE(scalars, backend);         \
+  TEST_CASE_TEMPLATE_INVOKE(refusals, backend);        \
   }

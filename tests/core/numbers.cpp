@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "lockstep/detail/base/exact_sum.hpp"
-#include "lockstep/detail/base/half.hpp"
+#include "lockstep/dtype.hpp"
 #include "lockstep/detail/control/call_log.hpp"
 #include "lockstep/seed.hpp"
 
@@ -60,16 +60,18 @@ TEST_CASE("derived seeds never change") {
 }
 
 TEST_CASE("the call log numbers only collectives, and is bounded") {
-  lockstep::detail::call_log log;
+  std::atomic<std::uint64_t> serials{0};
+  lockstep::detail::call_log log({1, 2, 0}, "", serials);
   for (int i = 0; i < 3000; ++i) {
     lockstep::detail::call made;
     made.signature.kind = i % 2 == 0 ? lockstep::detail::operation::barrier : lockstep::detail::operation::send;
-    log.enter(made);
+    made.root = 1;
+    log.enter({&made, 1});
   }
   CHECK(log.collectives() == 1500);
-  CHECK(log.recent(5000).size() == lockstep::detail::call_log::capacity);
-  CHECK(log.recent(10, 2998).front().serial == 2999);
-  CHECK(log.waiting_in()->serial == 3000);
+  CHECK(log.peek(5000).calls.size() == lockstep::detail::call_log::capacity);
+  CHECK(log.peek(2).calls.front().serial == 2999);
+  CHECK(log.peek(0).progress.waiting.at(0).message_number == 1500);
   log.leave();
-  CHECK(!log.waiting_in());
+  CHECK(log.peek(0).progress.waiting.empty());
 }

@@ -99,7 +99,7 @@ TEST_CASE("shutdown waits for queued work, destroys the communicator and frees a
     test::delay(nullptr);
     {
       const gpu_world world = lockstep::cuda::connect(job);
-      auto& device = lockstep::detail::channel_of(world).device();
+      auto& device = lockstep::detail::comm_of(world).device();
       const auto released_early = device.allocate(8);
       device.enqueue(nullptr, [&] { device.fill(released_early.data(), 0, 8); });
       world.all_reduce(value, reduce_op::sum);
@@ -167,7 +167,7 @@ TEST_CASE("a program's global capture survives the monitor's queries") {
   standin_backend::run(2, [](gpu_world& world) {
     const auto stream = test::make_stream();
     gpu_array<float> value(std::vector<float>{1});
-    auto& control = lockstep::detail::state_of(world.job()).control;
+    const test::side_channel control(world.job());
     control.all_gather({});
     if (world.rank() == 0) {
       world.all_reduce(value, reduce_op::sum);

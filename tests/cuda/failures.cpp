@@ -57,7 +57,7 @@ outcome outcome_of(int ranks, const std::function<void(gpu_world&)>& body, doubl
 
 /// Alive and answering heartbeats, but making no call.
 void idle_until_failure(lockstep::job& job) {
-  auto& monitor = lockstep::detail::state_of(job).monitor;
+  auto& monitor = test::monitor_of(job);
   lockstep::detail::poll_until([&] { return monitor.failed(); });
   monitor.throw_if_failed();
 }
@@ -74,7 +74,7 @@ ncclComm_t make_own_communicator(lockstep::job& job) {
   test::succeed(cudaSetDevice(job.rank().value()));
   ncclUniqueId id{};
   if (job.rank() == 0) ncclGetUniqueId(&id);
-  const std::string shared = lockstep::detail::state_of(job).control.broadcast({&id.internal[0], sizeof id});
+  const std::string shared = test::side_channel(job).broadcast({&id.internal[0], sizeof id});
   std::memcpy(&id, shared.data(), sizeof id);
   ncclComm_t handle = nullptr;
   CHECK(ncclCommInitRank(&handle, job.size(), id, job.rank().value()) == ncclSuccess);

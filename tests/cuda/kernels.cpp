@@ -154,7 +154,7 @@ class bench {
 
 void on_one_gpu(const std::function<void(bench&)>& body) {
   test::cuda_backend::run(1, [&](test::gpu_world& world) {
-    bench gpu(channel_of(world).device());
+    bench gpu(comm_of(world).device());
     body(gpu);
   });
 }

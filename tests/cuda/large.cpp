@@ -6,7 +6,7 @@ TEST_CASE("a tensor of more than 2^31 elements is packed, checked and measured t
   using namespace lockstep::detail;
   test::cuda_backend::run(1, [](test::gpu_world& world) {
     constexpr std::size_t count = (std::size_t{1} << 31U) + 8;
-    cuda_device& device = channel_of(world).device();
+    cuda_device& device = comm_of(world).device();
     const cuda_memory from = device.allocate(2 * count);
     const cuda_memory to = device.allocate(2 * count + 2);
     const slice tensor{from.data(), count, lockstep::dtype::f16};

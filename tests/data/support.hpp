@@ -9,7 +9,7 @@
 #include <numeric>
 #include <vector>
 
-#include "lockstep/data/batch.hpp"
+#include "lockstep/detail/data/batch.hpp"
 
 namespace data_test {
 

@@ -6,9 +6,10 @@ if json_dep.found()
     'data.cpp',
     'diagnosing.cpp',
     'embeddings.cpp',
+    'groups.cpp',
     'integrating.cpp',
     'launching.cpp',
-    dependencies: [suite_dep, standin_dep, json_dep],
+    dependencies: [checkpoint_suite_dep, standin_dep],
     override_options: unity,
   )
   test('docs', docs_tests, suite: ['docs', 'plain'])
@@ -16,4 +17,5 @@ else
   left_out += {'docs': 'no nlohmann/json'}
 endif
 test('snippets are compiled', find_program('snippets.sh'), depends: doctest_main, suite: ['docs', 'plain'])
+test('layers and headers are as described', find_program('layers.sh'), depends: doctest_main, suite: ['docs', 'plain'])
 test('links resolve', find_program('links.sh'), depends: doctest_main, suite: ['docs', 'plain'])

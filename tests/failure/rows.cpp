@@ -3,7 +3,9 @@
 
 #include <list>
 
-test::words rows::command(const std::string& mode) { return test::lockstep_run(3, test::scenario(mode)); }
+test::words rows::command(const std::string& mode, int ranks) {
+  return test::lockstep_run(ranks, test::scenario(mode));
+}
 bool rows::survivors_may_throw() { return true; }
 
 namespace test {

@@ -7,8 +7,8 @@
 
 namespace rows {
 
-/// Runs a scenario on three ranks.
-test::words command(const std::string& mode);
+/// Runs a scenario.
+test::words command(const std::string& mode, int ranks = 3);
 
 /// Whether that launcher gives survivors the time to throw.
 bool survivors_may_throw();
@@ -57,6 +57,26 @@ TEST_CASE("a sound job succeeds, and says only its start-up line") {
   CHECK(test::occurrences(job.output(), "WRONG") == 0);
   CHECK(test::lacks(job.errors(), {"lockstep: 3 ranks, cpu"}) == "");
   CHECK(test::occurrences(job.errors(), "lockstep: ") == 1);
+}
+
+TEST_CASE("six ranks in two groups match one rank each, and two groups work from two threads") {
+  for (const auto& [mode, ranks] : {std::pair("two-models", 6), std::pair("two-threads", 3)}) {
+    test::process job(command(mode, ranks));
+    CHECK_MESSAGE(job.finish() == 0, job.errors());
+    CHECK(test::occurrences(job.output(), "done") == ranks);
+    CHECK(test::occurrences(job.output(), "WRONG") == 0);
+  }
+}
+
+TEST_CASE("a deadlock across groups is named long before the deadline, with each rank's call") {
+  check_named("crossed",
+              {"deadlock: ranks wait", "rank 1 waits for rank 2 in barrier at", "in the group of ranks 1-2",
+               "rank 2 waits for rank 1 in all_reduce(sum, 8 x fp32) at"},
+              3);
+}
+
+TEST_CASE("two ranks that both send first are named") {
+  check_named("both-send", {"deadlock: ranks wait", "send_receive", "rank 1 waits for rank 0 in send("}, 3);
 }
 
 TEST_CASE("F1: a killed rank is named") { check_named("kill", {"rank 1: died", "last calls of", "scenarios.hpp:"}); }

@@ -10,8 +10,11 @@
 #include <ctime>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "groups/two_models.hpp"
+#include "lockstep/detail/rendezvous/environment.hpp"
 #include "lockstep/lockstep.hpp"
 
 namespace scenario {
@@ -82,6 +85,30 @@ void move_more_than_int_max(World& world) {
   expect(2 * world.size());
 }
 
+/// Ranks 1 and 2 each wait in another group.
+template <class World>
+void cross(World& world) {
+  const World pair = world.split(world.rank() == 0 ? 0 : 1);
+  if (world.rank() == 1) pair.barrier();
+  checked_step(world, 5);
+}
+
+/// Two groups from two threads. Rank 1 starts one of them so late that the others wait in both.
+template <class World>
+void work_in_two_threads(World& world) {
+  const auto work = [&](const World& group, double delay) {
+    try {
+      pause_for(world.rank() == 1 ? delay : 0);
+      for (int step = 0; step < 50; ++step) checked_step(group, step, 3000);
+    } catch (const lockstep::error& failure) {
+      world.job().fail(failure);
+    }
+  };
+  std::thread beside(work, world.split(0, -world.rank().value()), 0.5);
+  work(world, 0.3);
+  beside.join();
+}
+
 template <class World>
 void play(World& world, const std::string& mode) {
   const int rank = world.rank().value();
@@ -115,6 +142,13 @@ void play(World& world, const std::string& mode) {
     std::vector<float> values(8);
     if (rank == 0) world.receive(values, lockstep::global_rank(1));
     return;
+  }
+  if (mode == "crossed") cross(world);
+  if (mode == "two-threads") work_in_two_threads(world);
+  if (mode == "two-models" && test::two_models::distance_from_one_rank(world) > 1e-12) say("WRONG DATA in a group");
+  if (mode == "both-send") {
+    std::vector<float> values(std::size_t{1} << 20U);
+    if (rank < 2) world.send(values, lockstep::global_rank(1 - rank));
   }
   if (mode == "shapes" || mode == "drift") train(world, mode);
   if (mode == "huge") move_more_than_int_max(world);

@@ -3,35 +3,10 @@
 
 #include <doctest/doctest.h>
 
+#include "job/simulated_job.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::detail {
-namespace {
-
-struct simulated_job {
-  std::array<call_log, 3> logs;
-  std::array<std::uint64_t, 3> reported{};
-  file_names files;
-  diagnosis doctor{3, 600};
-
-  void enter(std::size_t rank, std::uint64_t count, std::uint64_t balance = 0) {
-    call made{{0, count, 0, -1, operation::all_reduce}, {"train.cpp", 7}, balance};
-    logs.at(rank).enter(made);
-  }
-
-  /// Heartbeats from the first `ranks` ranks, and what comes of them.
-  std::string beat(double now, std::size_t ranks = 3) {
-    std::optional<fault> found;
-    for (std::size_t rank = 0; rank < ranks && !found; ++rank) {
-      found =
-          doctor.observe(static_cast<int>(rank), decode_status(encode_status(logs[rank], reported[rank]), files), now);
-    }
-    if (!found) found = doctor.examine(now);
-    return found ? found->as_error().what() : "";
-  }
-};
-
-}  // namespace
 
 TEST_CASE("a mismatch is found though one host has run hundreds of calls ahead") {
   simulated_job job;
@@ -94,9 +69,9 @@ TEST_CASE("a call that stays in flight on every rank blames no rank") {
   simulated_job job;
   for (std::size_t rank = 0; rank < 3; ++rank) {
     job.enter(rank, 8);
-    job.logs[rank].set_in_flight(job.logs[rank].last());
+    job.world[rank]->set_in_flight(0, job.world[rank]->last());
     for (int i = 0; i < 10; ++i) job.enter(rank, 9);
-    job.logs[rank].leave();
+    job.world[rank]->leave();
   }
   CHECK(job.beat(0) == "");
   CHECK(test::contains(job.beat(600), "8 x uint8) at train.cpp:7, which every rank has entered"));

@@ -3,6 +3,7 @@ job_tests = executable(
   'environment.cpp',
   'placement.cpp',
   'diagnosis.cpp',
+  'deadlock.cpp',
   'monitor.cpp',
   'rendezvous.cpp',
   'parsers.cpp',

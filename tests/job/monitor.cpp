@@ -3,15 +3,18 @@
 
 #include <atomic>
 
+#include "support/internals.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::detail {
 namespace {
 
-void log_barrier(job& member) {
+using test::monitor_of;
+using test::side_channel;
+
+void log_barrier(const group& members) {
   call made;
-  state_of(member).calls.enter(made);
-  state_of(member).calls.leave();
+  const logged_scope logged(members.log(), {&made, 1});
 }
 
 void wait_for(const std::function<bool()>& condition) {
@@ -23,7 +26,7 @@ void wait_for(const std::function<bool()>& condition) {
 TEST_CASE("control messages reach every rank, empty and large ones too") {
   for (const int ranks : {1, 2, 5}) {
     test::on_threads(ranks, [&](job& member) {
-      control& messages = state_of(member).control;
+      const side_channel messages(member);
       const auto part_of = [](int rank) {
         return std::string(static_cast<std::size_t>(rank) * 300'000, static_cast<char>(rank));
       };
@@ -39,7 +42,7 @@ TEST_CASE("control messages reach every rank, empty and large ones too") {
 TEST_CASE("every rank gets its own copy of rank 0's descriptor") {
   fd_pair pipe = make_pipe();
   test::on_threads(3, [&](job& member) {
-    const unique_fd copy = state_of(member).control.share_descriptor(member.rank() == 0 ? pipe.second.get() : -1);
+    const unique_fd copy = side_channel(member).group().share_descriptor(member.rank() == 0 ? pipe.second.get() : -1);
     CHECK(write_fully(copy.get(), "x"));
   });
   pipe.second.reset();
@@ -53,10 +56,10 @@ TEST_CASE("every rank throws the first cause, and the thrower's own exception co
   const auto body = [&](job& member) {
     if (member.rank() == 2) throw std::out_of_range("index 9");
     try {
-      state_of(member).control.broadcast("");
+      side_channel(member).broadcast("");
     } catch (const error& failure) {
       told += failure.rank() == global_rank(2) && std::string(failure.what()) == "rank 2: index 9" ? 1 : 0;
-      state_of(member).monitor.raise(error(error_kind::system, "a later effect"));
+      monitor_of(member).raise(error(error_kind::system, "a later effect"));
     }
   };
   CHECK_THROWS_WITH_AS(test::on_threads(4, body), "index 9", std::out_of_range);
@@ -75,11 +78,11 @@ TEST_CASE("a rank that fails after rank 0 has finished still fails the job") {
 TEST_CASE("failure callbacks run once, whenever they were added, and not after their subscription") {
   for (const int ranks : {1, 3}) {
     const auto body = [](job& member) {
-      monitor& watcher = state_of(member).monitor;
+      monitor& watcher = monitor_of(member);
       std::atomic<int> calls{0};
       const subscription early = watcher.on_failure([&] { ++calls; });
       watcher.on_failure([&] { calls += 100; }).reset();
-      if (member.size() > 1) state_of(member).control.broadcast("");
+      if (member.size() > 1) side_channel(member).broadcast("");
       if (member.rank() == member.size() - 1) watcher.report(error(error_kind::data, "broken"));
       wait_for([&] { return calls != 0; });
       const subscription late = watcher.on_failure([&] { ++calls; });
@@ -91,7 +94,7 @@ TEST_CASE("failure callbacks run once, whenever they were added, and not after t
 
 TEST_CASE("ticks run even in a world of one, and what they throw fails the job") {
   const auto body = [](job& member) {
-    monitor& watcher = state_of(member).monitor;
+    monitor& watcher = monitor_of(member);
     CHECK(!watcher.started());
     const subscription ticks = watcher.on_tick([count = 0]() mutable {
       if (++count == 2) throw error(error_kind::system, "the device fell over");
@@ -104,11 +107,12 @@ TEST_CASE("ticks run even in a world of one, and what they throw fails the job")
 TEST_CASE("verify_calls passes equal calls, and returns on no rank otherwise") {
   std::atomic<int> passed{0};
   const auto body = [&](job& member) {
-    log_barrier(member);
-    state_of(member).monitor.verify_calls();
+    const side_channel everyone(member);
+    log_barrier(everyone.group());
+    everyone.group().verify_calls({});
     ++passed;
-    if (member.rank() == 1) log_barrier(member);
-    state_of(member).monitor.verify_calls();
+    if (member.rank() == 1) log_barrier(everyone.group());
+    everyone.group().verify_calls({});
     ++passed;
   };
   const std::string message = test::message_of([&] { test::on_threads(3, body); });
@@ -121,8 +125,8 @@ TEST_CASE("a control exchange has a deadline") {
   options.quiet = true;
   options.timeout_seconds = 0.5;
   const auto body = [](job& member) {
-    if (member.rank() == 0) state_of(member).control.all_gather("");
-    wait_for([&] { return state_of(member).monitor.failed(); });
+    if (member.rank() == 0) side_channel(member).all_gather("");
+    wait_for([&] { return monitor_of(member).failed(); });
   };
   CHECK(test::contains(test::message_of([&] { run_on_threads(2, options, body); }), "LOCKSTEP_TIMEOUT"));
 }
@@ -130,13 +134,16 @@ TEST_CASE("a control exchange has a deadline") {
 TEST_CASE("a job that an exception destroys tells the others") {
   notifier mute;
   mute.silent = true;
-  auto jobs = make_thread_jobs(2, {}, mute);
+  std::vector<rank_origin> origins = origins_of_threads(2, {}, mute);
+  const auto start = [&](std::size_t rank) {
+    return access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origins[rank])));
+  };
+  const job first = start(0);
   try {
-    const std::unique_ptr<job> owner = std::move(jobs[1]);
+    const job second = start(1);
     throw std::runtime_error("unreported");
   } catch (const std::runtime_error&) {
-    CHECK(test::contains(test::message_of([&] { state_of(*jobs[0]).control.broadcast(""); }),
-                         "rank 1: left the job with"));
+    CHECK(test::contains(test::message_of([&] { side_channel(first).broadcast(""); }), "rank 1: left the job with"));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <random>
 
 #include "job/parser_targets.hpp"
+#include "lockstep/detail/control/call_log.hpp"
 
 namespace lockstep::detail {
 namespace {
@@ -13,15 +14,17 @@ std::string framed(message_kind kind, const std::string& body) {
 }
 
 std::string sound_conversation() {
-  call_log log;
+  std::atomic<std::uint64_t> serials{0};
+  call_log log({1, 2, 0}, "", serials);
   for (const operation kind : {operation::all_reduce, operation::all_to_all, operation::receive}) {
-    call made{{0, 8, 0, 1, kind}, call_site::here()};
-    log.enter(made);
+    call made{{0, 8, 0, 1, kind}, call_site::here(), 0, 1};
+    log.enter({&made, 1});
   }
-  std::uint64_t reported = 0;
-  return framed(message_kind::status, encode_status(log, reported)) +
-         framed(message_kind::contribution, wire_writer().put(exchange_kind::verify).put_text("part").bytes()) +
-         framed(message_kind::complaint, encode_fault({error_kind::timeout, 1, "late"})) +
+  const std::string contribution =
+      wire_writer().put(log.identity()).put(serials.load()).put(true).put_text("part").bytes();
+  return framed(message_kind::status, encode_status({{log.peek(3)}, 7, std::vector{7, 8}})) +
+         framed(message_kind::contribution, contribution) +
+         framed(message_kind::own_fault, encode_fault({error_kind::timeout, 1, "late"})) +
          framed(message_kind::leaving, "\1");
 }
 

@@ -1,19 +1,16 @@
 mpirun = find_program('mpirun.openmpi', required: false)
-if not have_mpi or not mpirun.found() or mpi_dep.name() == 'mpich'
+if not have_mpi or not mpirun.found() or mpi_dep.name() != 'ompi-c'
   left_out += {'mpi transport': 'no Open MPI', 'mpi rows': 'no Open MPI', 'mpi two hosts': 'no Open MPI'}
   subdir_done()
 endif
 
-mpi_test_dep = [test_dep, lockstep_mpi_dep]
+mpi_test_dep = [test_dep, lockstep_mpi_compiled_dep]
 mpi_scenario = executable('mpi_scenario', 'scenario.cpp', dependencies: mpi_test_dep, override_options: unoptimized)
 mpi_tests = executable('mpi_tests', 'transport.cpp', dependencies: mpi_test_dep, override_options: unoptimized)
 
-test(
-  'mpi transport',
-  mpirun,
-  args: ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '4', mpi_tests, '--no-colors'],
-  suite: ['mpi', 'plain'],
-)
+on_four = ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '4', mpi_tests, '--no-colors']
+test('mpi transport', mpirun, args: on_four, suite: ['mpi', 'plain'])
+test('mpi in a group', mpirun, args: [on_four, '--test-case=*over_mpi*'], env: in_group, suite: ['mpi', 'plain'])
 
 test(
   'mpi rows',

@@ -3,7 +3,7 @@
 
 #include <list>
 
-test::words rows::command(const std::string& mode) {
+test::words rows::command(const std::string& mode, int ranks) {
   using test::operator+;
   // mpirun's pause before it ends the survivors is needed only where it may see the fault before they do.
   const char* pause = mode == "kill" ? "1" : "0";
@@ -18,11 +18,20 @@ test::words rows::command(const std::string& mode) {
                      "odls_base_sigkill_timeout",
                      pause,
                      "-n",
-                     "3"} +
+                     std::to_string(ranks)} +
          test::scenario(mode);
 }
 
 bool rows::survivors_may_throw() { return false; }
+
+TEST_CASE("without MPI_THREAD_MULTIPLE, groups work from one thread, and two threads at once are named") {
+  const test::words funneled{"SCENARIO_FUNNELED=1"};
+  test::process one_thread(rows::command("two-models", 6), funneled);
+  CHECK(one_thread.finish() == 0);
+  CHECK(test::occurrences(one_thread.output(), "WRONG") == 0);
+  test::process two_threads(rows::command("two-threads"), funneled);
+  rows::check_named(two_threads, {"two threads use MPI", "granted only MPI_THREAD_FUNNELED", "MPI_THREAD_MULTIPLE"}, 3);
+}
 
 TEST_CASE("F2: a rank that stops inside one of MPI's blocking calls ends the job at the deadline") {
   std::list<test::process> jobs;

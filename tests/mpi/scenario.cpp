@@ -15,7 +15,8 @@ void stop_in(const char* function) {
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" int MPI_Init_thread(int* argc, char*** argv, int required, int* provided) {
   stop_in("MPI_Init_thread");
-  return PMPI_Init_thread(argc, argv, required, provided);
+  return PMPI_Init_thread(argc, argv, std::getenv("SCENARIO_FUNNELED") != nullptr ? MPI_THREAD_FUNNELED : required,
+                          provided);
 }
 
 extern "C" int MPI_Comm_dup(MPI_Comm comm, MPI_Comm* newcomm) {

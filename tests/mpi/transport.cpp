@@ -7,6 +7,8 @@
 #include "comm/transport_suite.hpp"
 #include "lockstep/host.hpp"
 #include "lockstep/mpi/communicator.hpp"
+#include "support/on_processes.hpp"
+#include "training/training_suite.hpp"
 
 namespace test {
 namespace {
@@ -14,28 +16,16 @@ namespace {
 using lockstep::reduce_op;
 using world_body = std::function<void(lockstep::mpi::communicator&)>;
 
-/// Every process calls it; those that take no part wait asleep, and return nothing. Gives what the job threw.
-std::string run_on_first(int ranks, const world_body& body, lockstep::mpi::options options = {}) {
-  namespace detail = lockstep::detail;
-  detail::rank_origin origin = detail::origin_of_process({}, -1);
-  const bool member = origin.launch.rank < ranks;
+/// Every process calls it. It throws the first cause of a failure on all of them.
+void run_on_first(int ranks, const world_body& body, lockstep::mpi::options options = {}) {
+  const int size = job_size_for(ranks);
+  const bool member = launched_job().rank().value() < size;
   MPI_Comm_split(MPI_COMM_WORLD, member ? 0 : MPI_UNDEFINED, 0, &options.communicator);
-  std::string failure;
-  if (member) {
-    origin.launch.size = origin.launch.local_size = ranks;
-    origin.options.quiet = origin.out.silent = true;
-    failure = message_of([&] {
-      lockstep::job job(std::move(origin));
-      auto world = lockstep::mpi::connect(job, options);
-      body(world);
-    });
-    CHECK(MPI_Comm_free(&options.communicator) == MPI_SUCCESS);
-  }
-  MPI_Request all_done = MPI_REQUEST_NULL;
-  MPI_Ibarrier(MPI_COMM_WORLD, &all_done);
-  for (int done = 0; MPI_Test(&all_done, &done, MPI_STATUS_IGNORE) == MPI_SUCCESS && done == 0;)
-    detail::pause_for(0.001);
-  return failure;
+  const std::string failure = message_of([&] {
+    on_processes(size, [&](lockstep::job& job) { run_in(lockstep::mpi::connect(job, options), ranks, body); });
+  });
+  if (member) CHECK(MPI_Comm_free(&options.communicator) == MPI_SUCCESS);
+  if (!failure.empty()) throw std::runtime_error(failure);
 }
 
 struct over_mpi {
@@ -45,9 +35,13 @@ struct over_mpi {
   static void run(int ranks, const world_body& body) {
     lockstep::mpi::options options;
     if (ranks == 3) options.largest_message_bytes = 10'001;
-    CHECK(run_on_first(ranks, body, options) == "");
+    run_on_first(ranks, body, options);
   }
 };
+
+std::string failure_of(const world_body& body) {
+  return message_of([&] { run_on_first(over_mpi::max_ranks, body); });
+}
 
 }  // namespace
 
@@ -65,7 +59,7 @@ TEST_CASE("a mean of several rounds has the bits that shared memory gives") {
 
 TEST_CASE("MPI answers a peer while this rank waits outside it") {
   over_mpi::run(2, [](lockstep::mpi::communicator& world) {
-    lockstep::detail::control& outside_mpi = lockstep::detail::state_of(world.job()).control;
+    const side_channel outside_mpi(world.job());
     int word = 0;
     MPI_Request transfer = MPI_REQUEST_NULL;
     if (world.rank() == 1) MPI_Irecv(&word, 1, MPI_INT, 0, 0, MPI_COMM_WORLD, &transfer);
@@ -87,7 +81,7 @@ TEST_CASE("MPI answers a peer while this rank waits outside it") {
 TEST_CASE("a queued reduction finishes while the caller makes no call") {
   over_mpi::run(2, [](lockstep::mpi::communicator& world) {
     struct reduction {
-      lockstep::detail::channel<lockstep::detail::mpi_transport>& link;
+      lockstep::detail::device_comm<lockstep::detail::host_device>& link;
       std::vector<float> values = std::vector<float>(100'000, 1);
       std::atomic<bool> done{false};
 
@@ -95,7 +89,7 @@ TEST_CASE("a queued reduction finishes while the caller makes no call") {
         link.all_reduce({}, {values.data(), values.size()}, reduce_op::sum);
         done = true;
       }
-    } queued{lockstep::detail::channel_of(world)};
+    } queued{lockstep::detail::comm_of(world)};
     queued.link.device().submit({}, lockstep::detail::task_of<&reduction::run>(queued));
     for (int pauses = 0; pauses < 30'000 && !queued.done; ++pauses) lockstep::detail::pause_for(0.001);
     CHECK(queued.done.load());
@@ -118,32 +112,32 @@ TEST_CASE("the program's own MPI messages never meet ours") {
 }
 
 TEST_CASE("uneven counts that disagree, and a send of another size, are named before any data moves") {
-  const std::string uneven = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
+  const std::string uneven = failure_of([](lockstep::mpi::communicator& world) {
     const std::vector<std::size_t> ones(4, 1);
     std::vector<float> out(4);
     std::vector<float> in(4);
     world.all_to_all(out, ones, in, world.rank() == 2 ? std::vector<std::size_t>{2, 0, 1, 1} : ones);
   });
   CHECK_MESSAGE(contains(uneven, "each rank must expect what the others send"), uneven);
-  const std::string direct = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
+  const std::string direct = failure_of([](lockstep::mpi::communicator& world) {
     std::vector<float> values(world.rank() == 0 ? 0 : 6);
     if (world.rank() == 0) world.send(values, lockstep::global_rank(1));
     if (world.rank() == 1) world.receive(values, lockstep::global_rank(0));
-    lockstep::detail::state_of(world.job()).control.broadcast("");
+    side_channel(world.job()).broadcast("");
   });
   CHECK_MESSAGE(contains(direct, "send(0 x fp32, peer 1), but rank 1 called receive(6 x fp32"), direct);
 }
 
 TEST_CASE("a communicator that is not the job's is refused") {
-  const std::string message = run_on_first(over_mpi::max_ranks, [](lockstep::mpi::communicator& world) {
-    lockstep::mpi::connect(world.job(), {MPI_COMM_SELF});
-  });
+  const std::string message =
+      failure_of([](lockstep::mpi::communicator& world) { lockstep::mpi::connect(world.job(), {MPI_COMM_SELF}); });
   CHECK_MESSAGE(contains(message, "is one of 4 in the job, but rank 0 of 1 in the MPI communicator"), message);
 }
 
 }  // namespace test
 
 LOCKSTEP_TRANSPORT_SUITE(test::over_mpi)
+LOCKSTEP_TRAINING_SUITE(test::over_mpi)
 
 int main(int argc, char** argv) {
   int provided = 0;

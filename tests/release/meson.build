@@ -15,48 +15,50 @@ else
   left_out += {'release dlpack': 'no DLPack'}
 endif
 
-release_mpi_sources = files('mpi.cpp')
-release_cuda_sources = files('cuda.cpp')
-release_cuda_deps = [standin_dep]
-
-if json_dep.found()
-  release_tests = executable('release_tests', release_sources, dependencies: [suite_dep, release_deps], override_options: unity)
-  test('release', release_tests, suite: ['release', 'plain'])
-else
+release_mpirun = find_program('mpirun.openmpi', required: false)
+if not json_dep.found()
   left_out += {'release': 'no nlohmann/json'}
 endif
-
-if have_mpi
-  release_cuda_deps += declare_dependency(compile_args: '-DRELEASE_HAS_MPI', dependencies: lockstep_mpi_dep)
-  release_mpi_tests = executable(
-    'release_mpi_tests',
-    release_mpi_sources,
-    dependencies: [suite_dep, lockstep_mpi_dep],
-    override_options: unoptimized,
-  )
-  test('release mpi', release_mpi_tests, suite: ['release', 'plain'])
-  release_mpirun = find_program('mpirun.openmpi', required: false)
-  if release_mpirun.found() and mpi_dep.name() != 'mpich'
-    test(
-      'release mpirun',
-      release_mpirun,
-      args: ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '2', release_mpi_tests, '--no-colors'],
-      suite: ['release', 'plain'],
-    )
-  else
-    left_out += {'release mpirun': 'no Open MPI'}
-  endif
-else
+if not have_mpi
   left_out += {'release mpi': 'no MPI'}
+elif not release_mpirun.found() or mpi_dep.name() != 'ompi-c'
+  left_out += {'release mpirun': 'no Open MPI'}
 endif
 
-release_cuda_tests = executable(
-  'release_cuda_tests',
-  release_cuda_sources,
-  dependencies: [suite_dep, release_cuda_deps],
-  override_options: unoptimized,
-)
-test('release cuda', release_cuda_tests, suite: ['release', 'plain'])
+# The same sources in both ways of compiling. The first takes a minute longer, so tests/run leaves it to CI.
+foreach way, library : {
+  'headers': {'base': header_only_suite_dep, 'mpi': get_variable('lockstep_mpi_dep', []), 'suite': 'release-headers'},
+  'compiled': {'base': checkpoint_suite_dep, 'mpi': lockstep_mpi_compiled_dep, 'suite': 'release'},
+}
+  suites = [library['suite'], 'plain']
+  if json_dep.found()
+    program = executable('release_' + way, release_sources, dependencies: [library['base'], release_deps], override_options: unity)
+    test('release, ' + way, program, suite: suites)
+  endif
+
+  with_mpi = have_mpi ? declare_dependency(compile_args: '-DRELEASE_HAS_MPI', dependencies: library['mpi']) : []
+  program = executable(
+    'release_cuda_' + way,
+    'cuda.cpp',
+    dependencies: [library['base'], standin_dep, with_mpi],
+    override_options: unoptimized,
+  )
+  test('release cuda, ' + way, program, suite: suites)
+
+  if not have_mpi
+    continue
+  endif
+  program = executable('release_mpi_' + way, 'mpi.cpp', dependencies: [library['base'], with_mpi], override_options: unoptimized)
+  test('release mpi, ' + way, program, suite: suites)
+  if 'release mpirun' not in left_out
+    test(
+      'release mpirun, ' + way,
+      release_mpirun,
+      args: ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '2', program, '--no-colors'],
+      suite: suites,
+    )
+  endif
+endforeach
 
 test(
   'release headers',

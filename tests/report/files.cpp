@@ -20,7 +20,7 @@ TEST_CASE("names stay text in all three files") {
   records[0].facts.sparse_bytes = 1000000;
   records[0].sparse_parameter = records[0].setting = records[1].host = name + "\xFF\xED\xA0\x80\xC3";
   const test::scratch_folder folder;
-  reporting::write_files(folder.path(), reporting::break_down(records));
+  reporting::write_files(folder.path(), {reporting::break_down(records)});
 
   std::string mended = name;
   for (int bad = 0; bad < 5; ++bad) mended += "\xEF\xBF\xBD";
@@ -38,7 +38,7 @@ TEST_CASE("names stay text in all three files") {
 TEST_CASE("report.json holds each rank's figures, which add up to its step") {
   const reporting::breakdown job = reporting::break_down(
       test::made_up_job(2, 1, [](int rank, int) { return test::made_up_step{rank == 0 ? 8.F : 16.F, 1, 2}; }));
-  const json report = json::parse(reporting::report_json(job, reporting::verdict::on(job)));
+  const json report = json::parse(reporting::report_json({job}));
   CHECK(report["verdict"][0]["kind"] == "straggler");
   CHECK(report["verdict"][0]["rank"] == 1);
   const auto milliseconds = [&](const char* key) {
@@ -58,7 +58,7 @@ TEST_CASE("the trace starts each step together on all ranks") {
   records[0].timeline = {{4, span_kind::step, 0, 9}, {5, span_kind::step, 0, 1}, {6, span_kind::step, 0, 1}};
   records[1].timeline = {{5, span_kind::step, 0, 2}, {6, span_kind::step, 0, 1}, {6, span_kind::call, 0.25, 0.75, 64}};
   std::string spans;
-  const json trace = json::parse(reporting::trace_json(reporting::break_down(records)));
+  const json trace = json::parse(reporting::trace_json({reporting::break_down(records)}));
   for (const json& event : trace["traceEvents"]) {
     if (event["ph"] != "X") continue;
     spans += lockstep::detail::concat(event["tid"].get<int>(), ":", event["ts"].get<double>() / 1e6, "+",
@@ -69,7 +69,7 @@ TEST_CASE("the trace starts each step together on all ranks") {
 
 TEST_CASE("a job without steps still gives valid files, and a bad folder a clear error") {
   const test::scratch_folder folder;
-  const reporting::breakdown job = reporting::break_down(reporting::decode({"", ""}));
+  const std::vector job{reporting::break_down(test::rank_records(2))};
   reporting::write_files(folder.path(), job);
   CHECK(json::parse(test::read_file(folder / "report.json"))["verdict"][0]["kind"] == "unmeasured");
   CHECK(json::accept(test::read_file(folder / "trace.json")));

@@ -2,6 +2,7 @@
 // check here depends on how busy the machine is.
 #include <chrono>
 #include <cstdlib>
+#include <nlohmann/json.hpp>
 #include <thread>
 
 #include "cuda/model.hpp"
@@ -13,15 +14,19 @@
 namespace live_tests {
 
 using lockstep::activity;
+using lockstep::detail::rank_record;
 using lockstep::detail::step_sample;
-namespace reporting = test::reporting;
 
 void sleep_milliseconds(int count) { std::this_thread::sleep_for(std::chrono::milliseconds(count)); }
 
-reporting::rank_record record_of(lockstep::job& job) { return reporting::take_record(lockstep::detail::state_of(job)); }
+template <class World>
+rank_record record_of(const World& world) {
+  return lockstep::detail::comm_of(world).record().copy();
+}
 
 struct two_tensors {
-  explicit two_tensors(lockstep::job& job) : world(lockstep::host::connect(job)), replica(world, list()) {}
+  explicit two_tensors(lockstep::host::communicator ranks) : world(std::move(ranks)), replica(world, list()) {}
+  explicit two_tensors(lockstep::job& job) : two_tensors(lockstep::host::connect(job)) {}
 
   lockstep::parameters list() {
     lockstep::parameters parameters;
@@ -37,7 +42,7 @@ struct two_tensors {
   std::array<std::vector<float>, 2> values{std::vector<float>(2000), std::vector<float>(1000)};
   std::array<std::vector<float>, 2> gradients{std::vector<float>(2000, 1), std::vector<float>(1000, -0.F)};
   lockstep::host::communicator world;
-  lockstep::data_parallel<lockstep::detail::shm_transport> replica;
+  lockstep::data_parallel<lockstep::host::transport> replica;
 };
 
 /// Sets LOCKSTEP_REPORT while no rank runs.
@@ -62,7 +67,7 @@ TEST_CASE("the loader, the marks and the reduction reach the record, and every r
       const lockstep::timed_section section(model.world, activity::optimizer);
       sleep_milliseconds(1);
     }
-    const reporting::rank_record record = record_of(job);
+    const rank_record record = record_of(model.world);
     CHECK(record.facts.steps == 12);
     CHECK(record.samples.size() == 11);
     for (const step_sample& each : record.samples) {
@@ -79,7 +84,7 @@ TEST_CASE("the loader, the marks and the reduction reach the record, and every r
 
     const std::string summary = model.replica.report().summary();
     CHECK(test::contains(summary, "2 ranks, 12 steps"));
-    CHECK(lockstep::detail::state_of(job).control.broadcast(summary) == summary);
+    CHECK(test::side_channel(job).broadcast(summary) == summary);
 
     model.replica.begin(lockstep::mean_over(4));
     CHECK(test::contains(test::message_of([&] { model.replica.report(); }), "in the middle of a step"));
@@ -97,10 +102,10 @@ TEST_CASE("a loop without a replica marks its own steps") {
       lockstep::mark_step(world, 5);
     }
     CHECK(test::contains(lockstep::report(world).summary(), "200 B a step in 1 call;"));
-    two_tensors model(job);
+    two_tensors model(world);
     model.train(3);
     lockstep::mark_step(world, 5);
-    CHECK(record_of(job).facts.steps == 13);
+    CHECK(record_of(world).facts.steps == 13);
   });
 }
 
@@ -116,6 +121,34 @@ TEST_CASE("the files are written as the job ends, whichever rank leaves first") 
     CHECK(test::contains(test::read_file(folder / "report.json"), "\"steps\": 10,"));
     CHECK_FALSE(test::contains(test::read_file(folder / "report.json"), "\"timed_steps\": 0"));
   }
+}
+
+TEST_CASE("each group has its own record, in the summary and in the files, under the job's ranks") {
+  const test::scratch_folder folder;
+  const requested_report request(folder.path());
+  test::on_threads(5, [](lockstep::job& job) {
+    const auto world = lockstep::host::connect(job);
+    const bool small = job.rank().value() % 2 == 1;
+    two_tensors model(world.split(small ? 1 : 0));
+    for (int step = 0; step < (small ? 7 : 12); ++step) {
+      model.train(1);
+      const lockstep::timed_section on_the_parent(world, activity::optimizer);
+      sleep_milliseconds(1);
+    }
+    CHECK(record_of(model.world).samples.back().optimizer >= 0.001);
+    const std::string own = model.replica.report().summary();
+    CHECK_MESSAGE(test::contains(own, small ? "2 ranks, 7 steps" : "3 ranks, 12 steps"), own);
+    CHECK_FALSE(test::contains(own, small ? "12 steps" : "7 steps"));
+    const std::string all = lockstep::report(world).summary();
+    CHECK_MESSAGE((test::contains(all, "the group of ranks 1, 3") && test::contains(all, "12 steps")), all);
+  });
+  const auto report = nlohmann::json::parse(test::read_file(folder / "report.json"));
+  REQUIRE(report["groups"].size() == 2);
+  CHECK(report["steps"] == 12);
+  CHECK(report["groups"][1]["steps"] == 7);
+  CHECK(report["groups"][1]["ranks"][1]["rank"] == 3);
+  CHECK(test::contains(test::read_file(folder / "report.html"), "the group of ranks 1, 3"));
+  CHECK(nlohmann::json::accept(test::read_file(folder / "trace.json")));
 }
 
 TEST_CASE("a job that fails keeps the last report, and a report that fails does not fail the job") {
@@ -150,12 +183,12 @@ TEST_CASE("on a GPU the times are the stream's, and taking them never waits") {
     }
     CHECK(standin::this_thread().host_waits == waits);
     CHECK(model.has_moved_by(0));
-    const reporting::rank_record record = record_of(world.job());
+    const rank_record record = record_of(world);
     CHECK(record.samples.size() == 3);
     for (const step_sample& each : record.samples) CHECK(each.optimizer >= 0.049);
 
     model.step();
-    CHECK(record_of(world.job()).facts.sparse_bytes == 600);
+    CHECK(record_of(world).facts.sparse_bytes == 600);
     CHECK(test::contains(model.replica.report().summary(), "2 ranks, 5 steps"));
   });
 }
@@ -172,7 +205,7 @@ TEST_CASE("graph replays count as steps, and a capture does not") {
     });
     for (int replay = 0; replay < 12; ++replay) CHECK(step.replay().finite());
     CHECK(model.has_moved_by(13));
-    const reporting::rank_record record = record_of(world.job());
+    const rank_record record = record_of(world);
     CHECK(record.facts.steps == 13);
     CHECK(record.facts.replayed_steps == 12);
     CHECK(record.samples.size() == 11);

@@ -6,7 +6,7 @@
 #include <functional>
 #include <string>
 
-#include "lockstep/report.hpp"
+#include "lockstep/detail/report/gather.hpp"
 #include "report/recording.hpp"
 
 namespace test {
@@ -45,6 +45,7 @@ inline rank_records made_up_job(int ranks, float exposed, const std::function<ma
                                            own.weight};
       scale_times(sample, 1e-3F);
       auto& record = records[static_cast<std::size_t>(rank)];
+      record.rank = rank;
       record.samples.push_back(sample);
       record.facts.steps = sample.step;
       record.facts.has_replica = true;
@@ -58,7 +59,7 @@ inline rank_records even_job(int ranks, float exposed, made_up_step each = {}, i
 }
 
 inline lockstep::step_report report_on(const rank_records& records) {
-  return reporting::report_on(reporting::break_down(records));
+  return reporting::report_on({reporting::break_down(records)});
 }
 
 /// Such as "straggler@3 communication-bound".

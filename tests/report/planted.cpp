@@ -10,6 +10,7 @@
 #include "lockstep/data/loader.hpp"
 #include "lockstep/lockstep.hpp"
 #include "report/recording.hpp"
+#include "support/internals.hpp"
 
 namespace {
 
@@ -71,11 +72,12 @@ void train(lockstep::job& job, const std::string& mode, std::size_t steps) {
 /// The last steps are kept: the first ones fault their memory in.
 void record(lockstep::job& job, const std::string& path) {
   namespace reporting = lockstep::detail::reporting;
-  auto& state = lockstep::detail::state_of(job);
-  reporting::rank_record own = reporting::take_record(state);
-  if (own.samples.size() > 24) own.samples.erase(own.samples.begin(), own.samples.end() - 24);
-  const std::vector<std::string> parts = state.control.all_gather(reporting::encode(own));
-  if (job.rank() == 0) test::save_recording(path, reporting::decode(parts));
+  const std::string own = reporting::encode(lockstep::detail::access::state(job)->recorder().records(), false);
+  test::rank_records records = reporting::break_down_groups(test::side_channel(job).all_gather(own)).at(0).records;
+  for (auto& each : records) {
+    if (each.samples.size() > 24) each.samples.erase(each.samples.begin(), each.samples.end() - 24);
+  }
+  if (job.rank() == 0) test::save_recording(path, records);
 }
 
 }  // namespace

@@ -10,7 +10,7 @@
 
 namespace test {
 
-using rank_records = std::vector<lockstep::detail::reporting::rank_record>;
+using rank_records = std::vector<lockstep::detail::rank_record>;
 
 /// A rank is a line of facts, then a line for each step with its times in microseconds.
 template <class Visit>
@@ -55,6 +55,7 @@ inline rank_records load_recording(const std::string& path) {
   rank_records records;
   for (std::size_t steps = 0; in >> steps;) {
     auto& record = records.emplace_back();
+    record.rank = static_cast<int>(records.size()) - 1;
     for_each_field(record.facts, read);
     record.samples.resize(steps);
     for (auto& sample : record.samples) {

@@ -48,7 +48,7 @@ TEST_CASE("waiting for a straggler is not taken for communication") {
   CHECK(job.ranks[3].share(reporting::exposed) == Approx(0.05));
   CHECK(job.ranks[3].share(reporting::waiting) == Approx(0.45));
   CHECK(job.ranks[11].share(reporting::waiting) == 0);
-  const lockstep::step_report report = lockstep::detail::reporting::report_on(job);
+  const lockstep::step_report report = lockstep::detail::reporting::report_on({job});
   CHECK(report.findings()[0].share == Approx(0.45));
   CHECK(contains(report.findings()[0].text, "19.0 ms a step to the others' 10.0 ms"));
   CHECK(contains(report.summary(), "\n        11 "));

@@ -30,7 +30,7 @@ class staged_device final : public event_clock {
     return true;
   }
 
-  open_span open(span_kind kind, std::size_t bytes = 0) { return timer.open(this, kind, nullptr, bytes); }
+  open_span open(span_kind kind, std::size_t bytes = 0) { return timer.open(kind, nullptr, bytes); }
   void spend(span_kind kind, int seconds, std::size_t bytes = 0) {
     const open_span span = open(kind, bytes);
     now += seconds;
@@ -38,7 +38,7 @@ class staged_device final : public event_clock {
   }
   void end_step(int after = 0) {
     now += after;
-    timer.end_step(*this, nullptr);
+    timer.end_step(nullptr);
   }
   std::vector<step_sample> samples() {
     std::vector<step_sample> found;

@@ -1,2 +1,3 @@
-rows_tests = files('on_host.cpp', 'on_standin.cpp')
-test('rows', executable('rows_tests', rows_tests, dependencies: [standin_dep, suite_dep], override_options: unity), suite: 'rows')
+rows_tests = executable('rows_tests', 'on_host.cpp', 'on_standin.cpp', dependencies: [standin_dep, suite_dep], override_options: unity)
+test('rows', rows_tests, suite: 'rows')
+test('rows in a group', rows_tests, env: in_group, suite: ['rows', 'plain'])

@@ -10,9 +10,10 @@
 #include <map>
 #include <vector>
 
-#include "lockstep/detail/rows/replicated_rows.hpp"
-#include "lockstep/detail/rows/sharded_rows.hpp"
 #include "lockstep/seed.hpp"
+#include "lockstep/sparse.hpp"
+#include "support/in_group.hpp"
+#include "support/internals.hpp"
 #include "support/ranks.hpp"
 
 namespace rows_test {
@@ -25,7 +26,7 @@ class shelf {
   using device_type = typename Transport::device_type;
 
  public:
-  explicit shelf(const lockstep::communicator<Transport>& world) : link_(lockstep::detail::channel_of(world)) {}
+  explicit shelf(const lockstep::communicator<Transport>& world) : link_(lockstep::detail::comm_of(world)) {}
 
   template <class T>
   lockstep::tensor_view put(const std::vector<T>& values) {
@@ -56,7 +57,7 @@ class shelf {
   }
 
  private:
-  lockstep::detail::channel<Transport>& link_;
+  lockstep::detail::device_comm<device_type>& link_;
   std::vector<typename device_type::memory> held_;
 };
 
@@ -238,7 +239,7 @@ TEST_CASE_TEMPLATE_DEFINE("an index out of range is named on every rank, and the
     for (const int bad : {10, 11, -1}) {
       const auto indices = store.put(std::vector<int>{9, world.rank() == 1 ? bad : 0, world.rank() == 0 ? 0 : 99});
       const std::string expected =
-          "rank 1: the index " + std::to_string(bad) + " at position 1 is outside the table \"words\"";
+          test::rank_name(1, 3) + ": the index " + std::to_string(bad) + " at position 1 is outside the table \"words\"";
       CHECK(test::contains(test::message_of([&] { reducer.reduce(indices, values, weight); }), expected));
       CHECK(test::contains(test::message_of([&] { table.lookup(shard, indices, values); }), expected));
     }
@@ -249,7 +250,7 @@ TEST_CASE_TEMPLATE_DEFINE("an index out of range is named on every rank, and the
     refusal([&] { table.reduce(values, weight); }, "call lookup first");
     refusal([&] { reducer.reduce(values, values, weight); }, "indices of fp32");
     refusal([&] { reducer.reduce(good, values.subview(0, 2), weight); }, "needs 3 rows of 1");
-    refusal([&] { reducer.reduce(good, values, lockstep::mean_over(-1)); }, "the weight -1");
+    refusal([&] { reducer.reduce(good, values, lockstep::mean_over(-1)); }, "a weight of -1");
     refusal([&] { table.lookup(shard.subview(0, 1), good, values); }, "of its shard");
     refusal([&] { table.lookup(shard, good, values.as_read_only()); }, "const");
     refusal([&] { lockstep::sharded_table(world, "flat", 4, 0); }, "width 0");
@@ -263,7 +264,7 @@ TEST_CASE_TEMPLATE_DEFINE("an index out of range is named on every rank, and the
       reducer.reduce(std::vector<int>{}, std::vector<float>{}, lockstep::mean_over(0));
     });
   });
-  CHECK(test::contains(mismatch, "rank 1: the table \"words\" has 11 rows"));
+  CHECK(test::contains(mismatch, test::rank_name(1, 2) + ": the table \"words\" has 11 rows"));
 }
 
 }  // namespace rows_test

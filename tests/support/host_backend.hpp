@@ -5,40 +5,44 @@
 #include <cstdlib>
 #include <functional>
 
+#include "lockstep/detail/transport/shm/transport.hpp"
 #include "lockstep/host.hpp"
-#include "support/ranks.hpp"
+#include "support/in_group.hpp"
+#include "support/on_processes.hpp"
 
 namespace test {
 
-/// Ranks are threads; but under a launcher they are its processes, and only that world size runs.
+/// Ranks are threads, or under a launcher its processes, of which there must be `max_ranks`.
 struct shared_memory {
   static constexpr int max_ranks = 5;
 
   static void run(int ranks, const std::function<void(lockstep::host::communicator&)>& body) {
-    const auto connect_and_run = [&](lockstep::job& job) {
-      auto world = lockstep::host::connect(job);
-      body(world);
-    };
-    if (std::getenv("WORLD_SIZE") == nullptr) return on_threads(ranks, connect_and_run);
-    static lockstep::job job;
-    if (ranks == job.size()) connect_and_run(job);
+    const auto connect_and_run = [&](lockstep::job& job) { run_in(lockstep::host::connect(job), ranks, body); };
+    if (std::getenv("WORLD_SIZE") == nullptr) return on_threads(job_size_for(ranks), connect_and_run);
+    if (ranks <= max_ranks) on_processes(job_size_for(ranks), connect_and_run);
   }
 };
 
 /// Takes the path of transports that need a flat buffer, such as MPI.
-struct unfused_transport : lockstep::detail::shm_transport {
+class unfused_transport final : public lockstep::detail::shm_transport {
+ public:
   using shm_transport::shm_transport;
-  static constexpr bool reduces_slices = false;
+  lockstep::detail::fused_collectives* fused() noexcept override { return nullptr; }
 };
+
+/// A communicator that has a progress thread, whether or not there is a core to spare.
+template <class Transport = lockstep::detail::shm_transport>
+lockstep::host::communicator connect_with_progress_thread(lockstep::job& job) {
+  return lockstep::detail::connect_job<lockstep::host::transport>(
+      job, [](lockstep::detail::group& members) { return std::make_unique<Transport>(members, true); });
+}
 
 struct packed_buckets {
   static constexpr int max_ranks = 4;
 
-  static void run(int ranks, const std::function<void(lockstep::communicator<unfused_transport>&)>& body) {
+  static void run(int ranks, const std::function<void(lockstep::host::communicator&)>& body) {
     on_threads(ranks, [&](lockstep::job& job) {
-      // So that this backend also covers the progress thread.
-      lockstep::detail::state_of(job).spare_cores = 1;
-      lockstep::communicator<unfused_transport> world(job);
+      auto world = connect_with_progress_thread<unfused_transport>(job);
       body(world);
     });
   }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "lockstep/detail/api/run.hpp"
+#include "lockstep/job.hpp"
 
 namespace test {
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/host.hpp"
+#include "support/internals.hpp"
 
 namespace test {
 
@@ -77,7 +78,7 @@ class tensor {
  public:
   tensor(const lockstep::communicator<Transport>& world, const numbers& values,
          lockstep::dtype type = lockstep::dtype::f32, placement where = {})
-      : link_(&lockstep::detail::channel_of(world)),
+      : link_(&lockstep::detail::comm_of(world)),
         shared_(lockstep::host::allocator<std::byte>(world)),
         size_(values.size()),
         type_(type) {
@@ -115,7 +116,7 @@ class tensor {
   }
 
  private:
-  lockstep::detail::channel<Transport>* link_;
+  lockstep::detail::device_comm<device_type>* link_;
   typename device_type::memory memory_;
   std::vector<std::byte, lockstep::host::allocator<std::byte>> shared_;
   std::byte* data_ = nullptr;

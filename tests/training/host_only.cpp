@@ -152,7 +152,7 @@ TEST_CASE("two models, or two communicators, taken in different orders are a mis
       (world.rank() == 0 ? first : second).synchronize(mean_over(1));
     });
   });
-  check_refusal("on communicator 2", [] {
+  check_refusal("deadlock: ranks wait for each other", [] {
     shared_memory::run(2, [](auto& world) {
       const auto other = lockstep::host::connect(world.job());
       (world.rank() == 0 ? world : other).barrier();
@@ -163,15 +163,13 @@ TEST_CASE("two models, or two communicators, taken in different orders are a mis
 TEST_CASE("an exception in mid-step does not wait for a slow rank, and keeps its text") {
   check_refusal("bad sample", [] {
     on_threads(2, [](lockstep::job& job) {
-      lockstep::detail::job_state& state = lockstep::detail::state_of(job);
-      state.spare_cores = 1;
-      const auto world = lockstep::host::connect(job);
+      const auto world = connect_with_progress_thread(job);
       model net(world);
       data_parallel replica(world, net.list);
       // Rank 0 never joins the step.
-      while (job.rank() == 0 && !state.monitor.failed()) std::this_thread::yield();
+      while (job.rank() == 0 && !monitor_of(job).failed()) std::this_thread::yield();
       replica.begin(mean_over(1));
-      while (!state.calls.waiting_in()) std::this_thread::yield();
+      while (log_of(world).peek(0).progress.waiting.empty()) std::this_thread::yield();
       throw std::runtime_error("bad sample");
     });
   });

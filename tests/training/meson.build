@@ -1,20 +1,21 @@
 training_tests = executable('training_tests', 'fused.cpp', 'host_only.cpp', dependencies: suite_dep, override_options: unity)
 test('training', training_tests, suite: 'training')
+test('training in a group', training_tests, args: '--test-case=*shared_memory*', env: in_group, suite: ['training', 'plain'])
 
 if have_launcher
   test(
-    'training on three processes',
+    'training on processes',
     lockstep_run,
-    args: ['--nproc-per-node', '3', training_tests, '--test-case=random models*', '--minimal'],
+    args: ['--nproc-per-node', '5', training_tests, '--test-case=*shared_memory*', '--minimal'],
     suite: 'training',
   )
 else
-  left_out += {'training on three processes': 'no launcher'}
+  left_out += {'training on processes': 'no launcher'}
 endif
 
 # Linking with -Ofast also sets the processor to flush denormals to zero.
 test(
   'training with -Ofast',
-  executable('packed_tests', 'packed.cpp', dependencies: suite_dep, cpp_args: '-Ofast', link_args: '-Ofast'),
+  executable('packed_tests', 'packed.cpp', dependencies: header_only_suite_dep, cpp_args: '-Ofast', link_args: '-Ofast'),
   suite: ['training', 'plain'],
 )

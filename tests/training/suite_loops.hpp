@@ -75,7 +75,7 @@ TEST_CASE_TEMPLATE_DEFINE("a null gradient is fine until another rank uses it", 
 
     if (world.rank() == 0) late = net.gradients[0].view();
     const std::string message = message_of([&] { replica.synchronize(mean_over(1)); });
-    CHECK(contains(message, "rank 1: parameter 'late' has a null gradient") == (world.rank() == 1));
+    CHECK(contains(message, rank_name(1, 2) + ": parameter 'late' has a null gradient") == (world.rank() == 1));
 
     late = net.gradients[0].view();
     net.gradients[0].set({by_rank(world, 1.0, 3.0)});
@@ -88,7 +88,7 @@ TEST_CASE_TEMPLATE_DEFINE("a short accumulation window is still a mean", Backend
   Backend::run(2, [](auto& world) {
     model net(world);
     data_parallel replica(world, net.list);
-    const auto& calls = lockstep::detail::state_of(world.job()).calls;
+    const auto& calls = log_of(world);
     numbers results;
     for (int batch = 1; batch <= 6; ++batch) {
       net.gradients[0].set({batch + by_rank(world, 0.0, 2.0)});

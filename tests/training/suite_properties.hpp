@@ -214,7 +214,7 @@ TEST_CASE_TEMPLATE_DEFINE("reproducible mode gives the same bits at any world an
     });
   }
   for (const auto& runs : hashes)
-    CHECK(static_cast<std::size_t>(std::count(runs.begin(), runs.end(), runs[0])) == runs.size());
+    CHECK(std::adjacent_find(runs.begin(), runs.end(), std::not_equal_to()) == runs.end());
 }
 
 }  // namespace test::training_suite

@@ -24,9 +24,9 @@ TEST_CASE_TEMPLATE_DEFINE("metrics count each sample once", Backend, exact_metri
 
     lockstep::mean_metric loss;
     loss.add(world.rank().value() < 2 ? 0.25 : 0.875);
-    const std::uint64_t before = lockstep::detail::state_of(world.job()).calls.collectives();
+    const std::uint64_t before = log_of(world).collectives();
     CHECK(loss.mean() != 0.5625);
-    CHECK(lockstep::detail::state_of(world.job()).calls.collectives() == before);
+    CHECK(log_of(world).collectives() == before);
     CHECK(loss.result(world) == 0.5625);
   });
 }
@@ -92,22 +92,25 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
 }
 
 TEST_CASE_TEMPLATE_DEFINE("models that differ are named with both sizes", Backend, differing_models) {
-  check_refusal("rank 2: has parameter 'b' as fp32 [6], where rank 0 has parameter 'b' as fp32 [8]", [] {
-    Backend::run(3, [](auto& world) {
-      model net(world, {1, world.rank() == 2 ? 6U : 8U});
-      const data_parallel replica(world, net.list);
-    });
-  });
-  check_refusal("rank 1: has no more than 1 parameter, where rank 0 has parameter 'b'", [] {
-    Backend::run(2, [](auto& world) {
-      model net(world, std::vector<std::size_t>(by_rank(world, 2U, 1U), 1));
-      const data_parallel replica(world, net.list);
-    });
-  });
+  check_refusal(
+      rank_name(2, 3) + ": has parameter 'b' as fp32 [6], where " + rank_name(0, 3) + " has parameter 'b' as fp32 [8]",
+      [] {
+        Backend::run(3, [](auto& world) {
+          model net(world, {1, world.rank() == 2 ? 6U : 8U});
+          const data_parallel replica(world, net.list);
+        });
+      });
+  check_refusal(rank_name(1, 2) + ": has no more than 1 parameter, where " + rank_name(0, 2) + " has parameter 'b'",
+                [] {
+                  Backend::run(2, [](auto& world) {
+                    model net(world, std::vector<std::size_t>(by_rank(world, 2U, 1U), 1));
+                    const data_parallel replica(world, net.list);
+                  });
+                });
 }
 
 TEST_CASE_TEMPLATE_DEFINE("weights that change behind the library are named within 100 steps", Backend, drift) {
-  check_refusal("rank 1: parameter 'b' differs from rank 0's by step 129", [] {
+  check_refusal(rank_name(1, 2) + ": parameter 'b' differs from " + rank_name(0, 2) + "'s by step 129", [] {
     Backend::run(2, [](auto& world) {
       model net(world, {5, 3});
       lockstep::data_parallel_options options;

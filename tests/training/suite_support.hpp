@@ -7,6 +7,7 @@
 #include <string>
 
 #include "lockstep/lockstep.hpp"
+#include "support/in_group.hpp"
 #include "support/ranks.hpp"
 #include "support/tensor.hpp"
 

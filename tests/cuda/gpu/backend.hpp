@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "lockstep/cuda/cuda.cuh"
+#include "support/internals.hpp"
 #include "support/ranks.hpp"
 
 namespace test {

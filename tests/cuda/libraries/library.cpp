@@ -8,7 +8,7 @@ using world_user = double (*)(void* world);
 /// Doubles (3, 4) into bf16 and returns the sum of squares.
 extern "C" double use_world(void* world) {
   using namespace lockstep::detail;
-  cuda_device& device = channel_of(*static_cast<lockstep::cuda::communicator*>(world)).device();
+  cuda_device& device = comm_of(*static_cast<lockstep::cuda::communicator*>(world)).device();
   struct numbers {
     double scale_then_squares = 2;
     std::array<float, 2> tensor{3, 4};

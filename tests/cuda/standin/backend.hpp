@@ -7,6 +7,8 @@
 
 #include "cuda/standin/control.hpp"
 #include "lockstep/cuda/cuda.cuh"
+#include "support/in_group.hpp"
+#include "support/internals.hpp"
 #include "support/ranks.hpp"
 
 namespace test {
@@ -15,10 +17,7 @@ struct standin_backend {
   static constexpr int max_ranks = 4;
 
   static void run(int ranks, const std::function<void(lockstep::cuda::communicator&)>& body) {
-    on_threads(ranks, [&](lockstep::job& job) {
-      lockstep::cuda::communicator world = lockstep::cuda::connect(job);
-      body(world);
-    });
+    on_threads(job_size_for(ranks), [&](lockstep::job& job) { run_in(lockstep::cuda::connect(job), ranks, body); });
   }
 };
 

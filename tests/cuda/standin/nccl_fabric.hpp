@@ -12,7 +12,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "lockstep/dtype.hpp"
+#include "lockstep/detail/base/dtypes.hpp"
 
 namespace standin {
 

@@ -23,12 +23,18 @@ LOCKSTEP_DETAIL_API void mark_step(any_comm& comm, std::size_t samples, const vo
   if (is_spot_check(timer.end_step(stream))) comm.note_memory(0);
 }
 
-LOCKSTEP_DETAIL_API open_span open_section(any_comm& comm, activity what, const void* stream) noexcept {
-  return comm.record().timer().open(what == activity::data ? span_kind::data : span_kind::optimizer, stream);
+LOCKSTEP_DETAIL_API open_section begin_section(any_comm& comm, activity what, const void* stream) noexcept {
+  open_section section{&comm.record(), nullptr, {}};
+  if (!comm.is_timed()) {
+    section.kept = comm.group().job().recorder().timing_this_thread(comm.memory());
+    if (section.kept) section.record = section.kept.get();
+  }
+  section.span = section.record->timer().open(what == activity::data ? span_kind::data : span_kind::optimizer, stream);
+  return section;
 }
 
-LOCKSTEP_DETAIL_API void close_section(any_comm& comm, open_span section, const void* stream) noexcept {
-  comm.record().timer().close(section, stream);
+LOCKSTEP_DETAIL_API void end_section(const open_section& section, const void* stream) noexcept {
+  section.record->timer().close(section.span, stream);
 }
 
 }  // namespace lockstep::detail

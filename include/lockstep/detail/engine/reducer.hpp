@@ -341,7 +341,8 @@ class reducer {
         if (is_held(plan_[index].pieces[piece].tensor)) device.fill(slices_[piece].data, 0, slices_[piece].bytes());
       }
     }
-    reduction_.reduce({purpose::bucket, step_.site, index}, index, slices_);
+    const call_context context{purpose::bucket, step_.site, index};
+    reduction_.reduce(context, index, slices_);
   }
 
   device_comm<Device>& comm_;

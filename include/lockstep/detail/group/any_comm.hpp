@@ -35,7 +35,7 @@ class any_comm {
     if (is_timed_) return;
     start_clock();
     const membership& own = group_->membership();
-    record_.note_start(own.local_size(), own.host_cores(), own.threads());
+    record_.note_start(memory(), own.local_size(), own.host_cores(), own.threads());
     group_->job().recorder().keep(group_->record());
     is_timed_ = true;
   }

@@ -59,6 +59,8 @@ class group_record {
   }
 
   step_timer& timer() noexcept { return timer_; }
+  /// Once steps are timed.
+  memory_kind device() const noexcept { return device_; }
   std::uint64_t group_id() const noexcept { return known_.group.id; }
 
   /// `own_bytes` is this rank's share of the transport's buffers, where that is known.
@@ -70,8 +72,9 @@ class group_record {
   }
 
   /// The calling thread is the one that will step.
-  LOCKSTEP_DETAIL_COLD void note_start(int local_ranks, int host_cores, int threads) {
+  LOCKSTEP_DETAIL_COLD void note_start(memory_kind device, int local_ranks, int host_cores, int threads) {
     const std::lock_guard lock(mutex_);
+    device_ = device;
     known_.facts.local_ranks = local_ranks;
     known_.facts.host_cores = host_cores;
     known_.facts.threads = threads;
@@ -166,6 +169,7 @@ class group_record {
   mutable std::mutex mutex_;
   rank_record known_;
   std::uint64_t transport_bytes_ = 0;
+  memory_kind device_ = memory_kind::host;
   int stepping_thread_ = 0;
   clock_readings at_start_;
 };

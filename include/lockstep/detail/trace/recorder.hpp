@@ -29,6 +29,15 @@ class recorder final : public data_wait_listener {
     return records_;
   }
 
+  /// The record that is timing a step of the calling thread on this kind of device, or null.
+  std::shared_ptr<group_record> timing_this_thread(memory_kind device) const noexcept {
+    const std::lock_guard lock(mutex_);
+    for (const auto& record : records_) {
+      if (record->timer().times_this_thread() && record->device() == device) return record;
+    }
+    return nullptr;
+  }
+
   void begin(const data_wait& wait) noexcept override {
     const std::lock_guard lock(mutex_);
     for (const auto& record : records_) record->timer().begin_data_wait(wait);

@@ -94,6 +94,13 @@ class step_timer {
     return steps_;
   }
 
+  /// Whether the calling thread is in a step that is being timed.
+  bool times_this_thread() noexcept {
+    if (!timing()) return false;
+    const std::lock_guard lock(mutex_);
+    return stepping_thread_ == std::this_thread::get_id();
+  }
+
   // On the device's queue a wait for data counts only once the last step is done: a host that is ahead starves nothing.
   void begin_data_wait(const data_wait& wait) noexcept {
     if (!timing()) return;

@@ -1,7 +1,7 @@
 // Stands in for CUDA's bfloat16.
 #pragma once
 
-#include "lockstep/detail/base/half.hpp"
+#include "lockstep/dtype.hpp"
 
 struct __nv_bfloat16 : lockstep::bfloat16 {
   using bfloat16::bfloat16;

@@ -1,7 +1,7 @@
 // Stands in for CUDA's binary16.
 #pragma once
 
-#include "lockstep/detail/base/half.hpp"
+#include "lockstep/dtype.hpp"
 
 struct __half : lockstep::float16 {
   using float16::float16;
