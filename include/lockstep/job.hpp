@@ -76,7 +76,26 @@ class job {
 
 namespace detail {
 
-int run_program(int argc, char** argv, const job_options& options, const std::function<int(job&)>& body) noexcept;
+using rank_body = std::function<int(job&)>;
+using rank_starter = int(int argc, char** argv, const job_options& options, const rank_body& body);
+
+int start_ranks(int argc, char** argv, const job_options& options, const rank_body& body);
+/// `starter` is `start_ranks`. A program without options passes null, and so does not compile a launcher.
+int run_program(int argc, char** argv, const job_options& options, const rank_body& body,
+                rank_starter* starter) noexcept;
+
+template <class Body>
+rank_body with_status(Body& body) noexcept {
+  static_assert(std::is_invocable_v<Body&, job&>, "the body of lockstep::run must take a lockstep::job&");
+  return [&body](job& member) -> int {
+    if constexpr (std::is_void_v<std::invoke_result_t<Body&, job&>>) {
+      body(member);
+      return 0;
+    } else {
+      return body(member);
+    }
+  };
+}
 
 /// Joins every rank, then throws the first cause: the very exception, if a rank's body threw it. With
 /// `options.quiet` it prints nothing at all.
@@ -92,20 +111,12 @@ void run_on_threads(int ranks, const job_options& options, const std::function<v
 /// `options.threads` the ranks are threads, which call `body` at the same time.
 template <class Body>
 int run(int argc, char** argv, const job_options& options, Body&& body) {
-  static_assert(std::is_invocable_v<Body&, job&>, "the body of lockstep::run must take a lockstep::job&");
-  return detail::run_program(argc, argv, options, [&body](job& member) -> int {
-    if constexpr (std::is_void_v<std::invoke_result_t<Body&, job&>>) {
-      body(member);
-      return 0;
-    } else {
-      return body(member);
-    }
-  });
+  return detail::run_program(argc, argv, options, detail::with_status(body), detail::start_ranks);
 }
 
 template <class Body>
 int run(int argc, char** argv, Body&& body) {
-  return run(argc, argv, job_options{}, std::forward<Body>(body));
+  return detail::run_program(argc, argv, {}, detail::with_status(body), nullptr);
 }
 
 /// The processors that this process may use, within its affinity mask and its cgroup's quota. At least 1. Local.

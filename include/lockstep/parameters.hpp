@@ -2,8 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <string>
-#include <unordered_map>
 #include <utility>
 
 #include "lockstep/detail/base/access.hpp"
@@ -53,7 +54,8 @@ class parameters {
 
   slot add_entry(detail::parameter_entry entry) {
     const tensor_view value = entry.value.view();
-    const auto known = value.size() == 0 ? by_address_.end() : by_address_.find(value.data());
+    const auto address = reinterpret_cast<std::uintptr_t>(value.data());
+    const auto known = value.size() == 0 ? by_address_.end() : by_address_.find(address);
     if (known != by_address_.end()) {
       detail::parameter_entry& first = state_.trained[known->second];
       const tensor_view first_value = first.value.view();
@@ -63,12 +65,12 @@ class parameters {
       }
     }
     state_.trained.push_back(std::move(entry));
-    if (value.data() != nullptr && value.size() != 0) by_address_[value.data()] = size() - 1;
+    if (value.data() != nullptr && value.size() != 0) by_address_[address] = size() - 1;
     return slot(size() - 1);
   }
 
   detail::parameter_entries state_;
-  std::unordered_map<const void*, std::size_t> by_address_;
+  std::map<std::uintptr_t, std::size_t> by_address_;
 };
 
 }  // namespace lockstep

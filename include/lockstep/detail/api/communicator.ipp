@@ -20,7 +20,7 @@ auto share_comm(const communicator<Transport>& world) noexcept {
 
 /// A communicator of all the job's ranks, over the transport that `connect(group&)` gives.
 template <class Transport, class Connect>
-communicator<Transport> connect_job(job& ranks, const Connect& connect) {
+LOCKSTEP_DETAIL_OPAQUE communicator<Transport> connect_job(job& ranks, const Connect& connect) {
   return access::make<communicator<Transport>>(ranks, std::make_shared<device_comm<typename Transport::device_type>>(
                                                           group::of_job(*access::state(ranks)), connect));
 }
@@ -74,7 +74,8 @@ void communicator<Transport>::set_stream(stream_type stream) noexcept {
 }
 
 template <class Transport>
-communicator<Transport> communicator<Transport>::split(int colour, int key, detail::call_site site) const {
+LOCKSTEP_DETAIL_OPAQUE communicator<Transport> communicator<Transport>::split(int colour, int key,
+                                                                              detail::call_site site) const {
   // Rank 0 writes the report also where only other groups train.
   detail::reporting::report_at_exit(state_->group().job());
   return {*job_, detail::comm_of(*this).split(colour, key, site)};

@@ -8,8 +8,8 @@
 namespace lockstep {
 
 template <class Transport>
-data_parallel<Transport>::data_parallel(const communicator<Transport>& world, parameters list,
-                                        data_parallel_options chosen, options call)
+LOCKSTEP_DETAIL_OPAQUE data_parallel<Transport>::data_parallel(const communicator<Transport>& world, parameters list,
+                                                               data_parallel_options chosen, options call)
     : state_(std::make_unique<detail::trainer<typename Transport::device_type>>(detail::share_comm(world))) {
   detail::start_timing(state_->comm());
   rebind(std::move(list), std::move(chosen), call);
@@ -97,14 +97,15 @@ void data_parallel<Transport>::synchronize_buffers(buffer_mode mode, options cal
 }
 
 template <class Transport>
-void data_parallel<Transport>::rebind(parameters list, options call) {
+LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::rebind(parameters list, options call) {
   data_parallel_options kept = state_->options();
   kept.order.clear();
   rebind(std::move(list), std::move(kept), call);
 }
 
 template <class Transport>
-void data_parallel<Transport>::rebind(parameters list, data_parallel_options chosen, options call) {
+LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::rebind(parameters list, data_parallel_options chosen,
+                                                             options call) {
   state_->bind(std::move(list), std::move(chosen), stream_of(state_->comm(), call), call.site);
 }
 

@@ -21,15 +21,13 @@ inline job make_job(rank_origin origin) {
   return access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origin)));
 }
 
-using rank_body = std::function<int(job&)>;
-
 struct rank_end {
   int status = 0;
   std::exception_ptr thrown;
   std::optional<fault> cause;
 };
 
-inline rank_end run_rank(job& member, const rank_body& body) {
+LOCKSTEP_DETAIL_COLD inline rank_end run_rank(job& member, const rank_body& body) {
   job_runtime& runtime = *access::state(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
   rank_end end;
@@ -57,8 +55,8 @@ inline rank_end run_rank(job& member, const rank_body& body) {
 }
 
 /// Rank 0 is the calling thread.
-inline std::vector<rank_end> run_thread_ranks(int ranks, const job_options& options, notifier out,
-                                              const rank_body& body) {
+LOCKSTEP_DETAIL_COLD inline std::vector<rank_end> run_thread_ranks(int ranks, const job_options& options, notifier out,
+                                                                   const rank_body& body) {
   std::vector<rank_origin> origins = origins_of_threads(ranks, settings_of(options), out);
   std::vector<std::unique_ptr<job>> jobs(origins.size());
   // NOLINTNEXTLINE(modernize-make-unique): a job cannot be moved
@@ -112,31 +110,34 @@ inline void abort_through_hydra() noexcept {
   ::send(fd, request.data(), request.size(), MSG_NOSIGNAL);
 }
 
-LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& options, const rank_body& body) noexcept {
+LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& options, const rank_body& body) {
+  if (options.threads) {
+    int status = 0;
+    for (const rank_end& end : run_thread_ranks(options.ranks, options, {}, body)) {
+      if (status == 0) status = end.status;
+    }
+    return status;
+  }
+  launch_plan plan;
+  plan.timeout_seconds = options.timeout_seconds;
+  plan.program = own_executable();
+  for (int i = 0; i < argc; ++i) plan.arguments.emplace_back(argv[i]);
+  plan.local_size = options.ranks;
+  return supervise(std::move(plan));
+}
+
+LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& options, const rank_body& body,
+                                    rank_starter* starter) noexcept {
   try {
     std::vector<char*> words(argv, argv + argc);
     rank_origin origin = origin_of_process(settings_of(options), strip_local_rank(argc, words.data()));
     if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
     const launcher_kind launcher = origin.launch.launcher;
-    if (launcher != launcher_kind::none || options.ranks <= 1) {
-      job member = make_job(std::move(origin));
-      const rank_end end = run_rank(member, body);
-      if (end.cause && member.size() > 1 && launcher == launcher_kind::hydra) std::atexit(abort_through_hydra);
-      return end.status;
-    }
-    if (options.threads) {
-      int status = 0;
-      for (const rank_end& end : run_thread_ranks(options.ranks, options, {}, body)) {
-        if (status == 0) status = end.status;
-      }
-      return status;
-    }
-    launch_plan plan;
-    plan.timeout_seconds = options.timeout_seconds;
-    plan.program = own_executable();
-    plan.arguments.assign(words.begin(), words.begin() + argc);
-    plan.local_size = options.ranks;
-    return supervise(std::move(plan));
+    if (launcher == launcher_kind::none && options.ranks > 1) return starter(argc, words.data(), options, body);
+    job member = make_job(std::move(origin));
+    const rank_end end = run_rank(member, body);
+    if (end.cause && member.size() > 1 && launcher == launcher_kind::hydra) std::atexit(abort_through_hydra);
+    return end.status;
   } catch (const std::exception& failure) {
     notifier_of_process().tell(failure.what(), true);
     return 1;

@@ -8,8 +8,8 @@
 namespace lockstep {
 
 template <class Transport>
-sparse_reducer<Transport>::sparse_reducer(const communicator<Transport>& world, std::string name, std::uint64_t rows,
-                                          std::size_t width, dtype type)
+LOCKSTEP_DETAIL_OPAQUE sparse_reducer<Transport>::sparse_reducer(const communicator<Transport>& world, std::string name,
+                                                                 std::uint64_t rows, std::size_t width, dtype type)
     : state_(std::make_unique<detail::replicated_rows<typename Transport::device_type>>(
           detail::share_comm(world), std::move(name), rows, width, type)) {}
 
@@ -28,8 +28,8 @@ sparse_rows sparse_reducer<Transport>::reduce(tensor indices, tensor values, con
 }
 
 template <class Transport>
-sharded_table<Transport>::sharded_table(const communicator<Transport>& world, std::string name, std::uint64_t rows,
-                                        std::size_t width, dtype type)
+LOCKSTEP_DETAIL_OPAQUE sharded_table<Transport>::sharded_table(const communicator<Transport>& world, std::string name,
+                                                               std::uint64_t rows, std::size_t width, dtype type)
     : state_(std::make_unique<detail::sharded_rows<typename Transport::device_type>>(
           detail::share_comm(world), std::move(name), rows, width, type)),
       rows_(rows),

@@ -13,9 +13,17 @@
 // For code that runs rarely: it stays out of the paths that take nanoseconds, and is quicker to compile.
 #define LOCKSTEP_DETAIL_COLD __attribute__((cold))
 
+// GCC takes whatever follows a call of cold code for cold too, and would then optimise the program's training loop for
+// size. So a public function that always reaches cold code hides its body from its callers.
+#if defined(__clang__)
+#define LOCKSTEP_DETAIL_OPAQUE __attribute__((noinline))
+#else
+#define LOCKSTEP_DETAIL_OPAQUE __attribute__((noipa))
+#endif
+
 // Marks the body of a function that a public header declares. By default every file has its own inline copy.
 #ifdef LOCKSTEP_SEPARATE_COMPILATION
-#define LOCKSTEP_DETAIL_API
+#define LOCKSTEP_DETAIL_API LOCKSTEP_DETAIL_OPAQUE
 #else
-#define LOCKSTEP_DETAIL_API inline
+#define LOCKSTEP_DETAIL_API LOCKSTEP_DETAIL_OPAQUE inline
 #endif

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <cstdio>
 #include <initializer_list>
 #include <string>
@@ -12,44 +13,47 @@
 
 namespace lockstep::detail {
 
-/// One argument of `concat`. It borrows text and defers formatting, so a call site stays small.
+/// One argument of `concat`. It borrows text and defers formatting. Messages have thousands, so it is two words.
 class text_piece {
  public:
-  text_piece(const char* text) noexcept : text_(text) {}
-  text_piece(std::string_view text) noexcept : text_(text) {}
-  text_piece(const std::string& text) noexcept : text_(text) {}
-  text_piece(const char& letter) noexcept : text_(&letter, 1) {}
+  text_piece(const char* text) noexcept : text_(text), size_(terminated) {}
+  text_piece(std::string_view text) noexcept : text_(text.data()), size_(text.size()) {}
+  text_piece(const std::string& text) noexcept : string_(&text), size_(in_string) {}
+  text_piece(const char& letter) noexcept : text_(&letter), size_(1) {}
+  text_piece(double number) noexcept : real_(number), size_(real) {}
 
-  template <class Number, class = std::enable_if_t<std::is_arithmetic_v<Number>>>  // NOLINT(modernize-avoid-c-arrays)
-  text_piece(Number number) noexcept {
-    if constexpr (std::is_floating_point_v<Number>) {
-      form_ = form::real;
-      real_ = static_cast<double>(number);
-    } else {
-      form_ = std::is_signed_v<Number> ? form::signed_whole : form::unsigned_whole;
-      whole_ = static_cast<unsigned long long>(static_cast<long long>(number));
-    }
-  }
+  template <class Whole, class = std::enable_if_t<std::is_integral_v<Whole>>>  // NOLINT(modernize-avoid-c-arrays)
+  text_piece(Whole number) noexcept
+      : whole_(static_cast<long long>(number)), size_(std::is_signed_v<Whole> ? signed_whole : unsigned_whole) {}
 
+  // NOLINTBEGIN(cppcoreguidelines-pro-type-union-access)
   void append_to(std::string& out) const {
     std::array<char, 32> digits{};
-    switch (form_) {
-      case form::text: out += text_; return;
-      case form::real: std::snprintf(digits.data(), digits.size(), "%g", real_); break;
-      case form::signed_whole:
-        std::snprintf(digits.data(), digits.size(), "%lld", static_cast<long long>(whole_));
+    switch (size_) {
+      case terminated: out += text_; return;
+      case in_string: out += *string_; return;
+      case real: std::snprintf(digits.data(), digits.size(), "%g", real_); break;
+      case signed_whole: std::snprintf(digits.data(), digits.size(), "%lld", whole_); break;
+      case unsigned_whole:
+        std::snprintf(digits.data(), digits.size(), "%llu", static_cast<unsigned long long>(whole_));
         break;
-      case form::unsigned_whole: std::snprintf(digits.data(), digits.size(), "%llu", whole_); break;
+      default: out += std::string_view(text_, size_); return;
     }
     out += digits.data();
   }
+  // NOLINTEND(cppcoreguidelines-pro-type-union-access)
 
  private:
-  enum class form : unsigned char { text, real, signed_whole, unsigned_whole };
-  form form_ = form::text;
-  std::string_view text_;
-  unsigned long long whole_ = 0;
-  double real_ = 0;
+  /// Sizes that no text has, which say what else the piece holds.
+  enum : std::size_t { terminated = SIZE_MAX - 4, in_string, real, signed_whole, unsigned_whole };
+
+  union {
+    const char* text_;
+    const std::string* string_;
+    long long whole_;
+    double real_;
+  };
+  std::size_t size_;
 };
 
 LOCKSTEP_DETAIL_COLD inline std::string join_pieces(std::initializer_list<text_piece> pieces) {

@@ -42,7 +42,7 @@ class call_log {
         made.signature.sequence = ++collectives_;
         running_hash_ = fold_signature(running_hash_, made.signature);
       } else {
-        messages_.resize(static_cast<std::size_t>(identity_.size));
+        messages_.resize(2 * static_cast<std::size_t>(identity_.size));
         message_number = ++count_of(made, messages_);
       }
       ring_[++calls_ % capacity] = {made, first + i, first, running_hash_, collectives_, message_number};
@@ -138,9 +138,9 @@ class call_log {
     progress.started_collectives = current.collectives - (held_back && current.message_number == 0 ? 1 : 0);
   }
 
-  static std::uint64_t& count_of(const call& message, std::vector<message_counts>& counts) noexcept {
-    message_counts& with_peer = counts[static_cast<std::size_t>(message.root)];
-    return message.signature.kind == operation::send ? with_peer.sent : with_peer.received;
+  static std::uint64_t& count_of(const call& message, std::vector<std::uint64_t>& counts) noexcept {
+    return counts[message_count_index(static_cast<std::size_t>(message.root),
+                                      message.signature.kind == operation::send)];
   }
 
   const group_identity identity_;
@@ -152,7 +152,7 @@ class call_log {
   std::uint64_t calls_ = 0;
   std::uint64_t collectives_ = 0;
   std::uint64_t running_hash_ = 0;
-  std::vector<message_counts> messages_;
+  std::vector<std::uint64_t> messages_;
   int waiting_thread_ = 0;
   int gpu_ = -1;
   std::optional<logged_call> in_flight_;

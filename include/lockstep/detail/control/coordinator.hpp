@@ -25,7 +25,7 @@ class coordinator {
   }
 
   /// Returns once every rank has left or has been told why the job failed.
-  void serve() noexcept {
+  LOCKSTEP_DETAIL_COLD void serve() noexcept {
     try {
       while (!cause_ && left_ < members_.size()) {
         listen(next_beat_ - now_);
@@ -67,7 +67,7 @@ class coordinator {
     for (member& m : members_) m.link.send(kind, body);
   }
 
-  void listen(double seconds) {
+  LOCKSTEP_DETAIL_COLD void listen(double seconds) {
     watched_.clear();
     for (const member& m : members_) watched_.push_back(m.link.interest());
     poll_for(watched_.data(), watched_.size(), seconds);
@@ -83,7 +83,7 @@ class coordinator {
     }
   }
 
-  void drain(int rank, member& from) {
+  LOCKSTEP_DETAIL_COLD void drain(int rank, member& from) {
     from.link.flush();
     try {
       while (auto message = from.link.receive()) handle(rank, from, *message);
@@ -97,7 +97,7 @@ class coordinator {
     accuse(fault{error_kind::rank_lost, rank, death_causes, true});
   }
 
-  void handle(int rank, member& from, control_message& message) {
+  LOCKSTEP_DETAIL_COLD void handle(int rank, member& from, control_message& message) {
     switch (message.kind) {
       case message_kind::last_status: from.answered = true; [[fallthrough]];
       case message_kind::status: accuse(diagnosis_.observe(rank, decode_status(message.body, files_), now_)); break;
@@ -118,7 +118,7 @@ class coordinator {
     }
   }
 
-  void contribute(int rank, control_message& message) {
+  LOCKSTEP_DETAIL_COLD void contribute(int rank, control_message& message) {
     wire_reader in(message.body);
     const group_identity group = decode_identity(in);
     wire_reader::require(static_cast<std::size_t>(group.size) <= members_.size());
@@ -143,7 +143,7 @@ class coordinator {
     exchanges_.erase(group.id);
   }
 
-  void answer(std::uint64_t group, const pending_exchange& exchange, std::size_t parts) {
+  LOCKSTEP_DETAIL_COLD void answer(std::uint64_t group, const pending_exchange& exchange, std::size_t parts) {
     wire_writer outcome;
     outcome.put(group);
     for (std::size_t index = 0; index < parts; ++index) outcome.put_text(exchange.parts[index]);
@@ -162,7 +162,7 @@ class coordinator {
     if (!cause_) cause_ = std::move(found);
   }
 
-  void examine() {
+  LOCKSTEP_DETAIL_COLD void examine() {
     if (now_ < next_beat_) return;
     next_beat_ = now_ + heartbeat_seconds;
     accuse(diagnosis_.examine(now_));
@@ -175,7 +175,7 @@ class coordinator {
     if (const auto warning = diagnosis_.warning(now_)) notifier_.warn(*warning);
   }
 
-  void announce_failure() {
+  LOCKSTEP_DETAIL_COLD void announce_failure() {
     // A bad file or argument is explained by its message; a list of calls would only bury it.
     const error_kind kind = cause_->kind;
     if (kind != error_kind::data && kind != error_kind::usage && kind != error_kind::launch) {

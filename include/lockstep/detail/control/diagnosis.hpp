@@ -14,7 +14,8 @@ namespace lockstep::detail {
 
 class diagnosis {
  public:
-  diagnosis(int size, double timeout) : timeout_(timeout) { job_.ranks.resize(static_cast<std::size_t>(size)); }
+  diagnosis(int size, double timeout)
+      : job_{std::vector<rank_view>(static_cast<std::size_t>(size)), {}}, timeout_(timeout) {}
 
   /// Compares the new calls with those that other ranks have reported.
   LOCKSTEP_DETAIL_COLD std::optional<fault> observe(int rank, rank_status status, double now) {

@@ -23,7 +23,7 @@ struct fault {
 };
 
 /// An exception that names no rank is blamed on `finder`, unless ranks disagree and none is known to be right.
-inline fault fault_of(const std::exception& cause, int finder) {
+LOCKSTEP_DETAIL_COLD inline fault fault_of(const std::exception& cause, int finder) {
   const auto* ours = dynamic_cast<const error*>(&cause);
   fault found{ours != nullptr ? ours->kind() : error_kind::rank_lost, finder, cause.what()};
   if (ours != nullptr && ours->rank()) {
@@ -46,7 +46,7 @@ inline fault decode_fault(std::string_view bytes) {
 }
 
 /// "rank 3", or "ranks 0-2, 5", in the order given. A long list is cut short.
-inline std::string name_ranks(const std::vector<int>& ranks) {
+LOCKSTEP_DETAIL_COLD inline std::string name_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
     if (text.size() > 100) return concat(text, " and ", ranks.size() - first, " more");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -16,22 +17,24 @@ class call_history {
   /// Takes a group's new calls, oldest first.
   LOCKSTEP_DETAIL_COLD void add(const std::vector<logged_call>& calls, const std::string& label) {
     for (std::size_t i = calls.size() - std::min(calls.size(), calls_shown); i < calls.size(); ++i) {
-      entry_for(calls[i], label);
-      if (entries_.size() > calls_shown) entries_.erase(entries_.begin());
+      keep({calls[i], label}, calls_shown);
     }
   }
 
   /// Marks calls that hold the rank up. A GPU may be held up in one that its host made long before.
   LOCKSTEP_DETAIL_COLD void mark_waiting(const std::vector<logged_call>& calls, const std::string& label) {
-    for (std::size_t i = 0; i < std::min(calls.size(), calls_shown); ++i) entry_for(calls[i], label).waiting = true;
+    for (std::size_t i = 0; i < std::min(calls.size(), calls_shown); ++i)
+      keep({calls[i], label, true}, entries_.size());
   }
 
-  bool empty() const noexcept { return entries_.empty(); }
+  bool empty() const noexcept { return entries_[0].logged.serial == 0; }
 
   /// One indented line for each call.
   LOCKSTEP_DETAIL_COLD std::string text() const {
     std::string lines = empty() ? " none" : "";
-    for (const entry& each : entries_) {
+    for (std::size_t i = entries_.size(); i-- > 0;) {
+      const entry& each = entries_[i];
+      if (each.logged.serial == 0) continue;
       const std::uint64_t number = each.logged.made.signature.sequence;
       lines += concat("\n    ", number == 0 ? "" : concat("#", number, " "), describe(each.logged.made),
                       in_group(each.label), each.waiting ? "  <- in this call" : "");
@@ -46,14 +49,16 @@ class call_history {
     bool waiting = false;
   };
 
-  LOCKSTEP_DETAIL_COLD entry& entry_for(const logged_call& logged, const std::string& label) {
-    auto place = entries_.begin();
-    while (place != entries_.end() && place->logged.serial < logged.serial) ++place;
-    if (place != entries_.end() && place->logged.serial == logged.serial) return *place;
-    return *entries_.insert(place, entry{logged, label});
+  /// Sorts it into the first `room` entries, from which the oldest may drop out.
+  LOCKSTEP_DETAIL_COLD void keep(entry added, std::size_t room) {
+    for (std::size_t i = 0; i < room; ++i) {
+      const bool replaces = entries_[i].logged.serial == added.logged.serial;
+      if (entries_[i].logged.serial <= added.logged.serial) std::swap(entries_[i], added);
+      if (replaces) return;
+    }
   }
 
-  std::vector<entry> entries_;
+  std::array<entry, 2 * calls_shown> entries_;  // the latest first
 };
 
 }  // namespace lockstep::detail

@@ -22,9 +22,8 @@ struct member_view {
   /// Whether this member has yet to start its side of a call that member `caller` is in.
   bool is_late_for(const logged_call& awaited, std::size_t caller) const noexcept {
     if (awaited.message_number == 0) return progress.started_collectives < awaited.made.signature.sequence;
-    if (caller >= progress.started_messages.size()) return true;
-    const message_counts& counts = progress.started_messages[caller];
-    return (awaited.made.signature.kind == operation::send ? counts.received : counts.sent) < awaited.message_number;
+    const std::size_t answer = message_count_index(caller, awaited.made.signature.kind != operation::send);
+    return answer >= progress.started_messages.size() || progress.started_messages[answer] < awaited.message_number;
   }
 };
 

@@ -73,7 +73,7 @@ class control_link {
     flush();
   }
 
-  void flush() noexcept {
+  LOCKSTEP_DETAIL_COLD void flush() noexcept {
     while (backlogged()) {
       outgoing& next = outbox_.front();
       const ssize_t sent = send_some(next);
@@ -89,7 +89,7 @@ class control_link {
   }
 
   /// The next message, if all of it has arrived. It reads no further, so `poll` tells whether there is more.
-  std::optional<control_message> receive() {
+  LOCKSTEP_DETAIL_COLD std::optional<control_message> receive() {
     if (!fill(reinterpret_cast<char*>(&head_), sizeof head_, head_filled_)) return std::nullopt;
     if (head_.size > limit_) {
       close();
@@ -103,7 +103,7 @@ class control_link {
   }
 
   /// Waits up to `seconds` for the next message.
-  std::optional<control_message> receive_within(double seconds) {
+  LOCKSTEP_DETAIL_COLD std::optional<control_message> receive_within(double seconds) {
     for (awake_clock clock;;) {
       flush();
       auto message = receive();
@@ -141,7 +141,7 @@ class control_link {
     }
   };
 
-  ssize_t send_some(outgoing& next) noexcept {
+  LOCKSTEP_DETAIL_COLD ssize_t send_some(outgoing& next) noexcept {
     packet out(next.bytes.data() + next.sent, next.bytes.size() - next.sent, static_cast<bool>(next.descriptor));
     if (cmsghdr* rights = CMSG_FIRSTHDR(&out.header)) {
       const int fd = next.descriptor.get();
@@ -153,7 +153,7 @@ class control_link {
     return ::sendmsg(socket_.get(), &out.header, MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 
-  bool fill(char* data, std::size_t size, std::size_t& filled) noexcept {
+  LOCKSTEP_DETAIL_COLD bool fill(char* data, std::size_t size, std::size_t& filled) noexcept {
     while (open() && filled < size) {
       packet in(data + filled, size - filled, true);
       const ssize_t got = ::recvmsg(socket_.get(), &in.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);

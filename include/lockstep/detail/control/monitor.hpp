@@ -29,8 +29,9 @@ class monitor {
   monitor& operator=(const monitor&) = delete;
   ~monitor() { leave(false); }
 
-  /// Rank 0 passes its links to ranks 1 and up, in order; another rank passes its link to rank 0.
-  void start(std::vector<control_link> links, int printing_rank = 0, int backup_printing_rank = 1) {
+  /// `links[r]` leads to rank r. Rank 0 has one for every rank, its own still closed; the others have only the first.
+  LOCKSTEP_DETAIL_COLD void start(std::vector<control_link> links, int printing_rank = 0,
+                                  int backup_printing_rank = 1) {
     const std::lock_guard lock(mutex_);
     if (started_ || first_cause_) return;
     notifier_.printing_rank = printing_rank;
@@ -39,7 +40,7 @@ class monitor {
     if (rank_ == 0) {
       fd_pair ends = make_socket_pair();
       link_ = control_link(std::move(ends.first));
-      links.emplace(links.begin(), std::move(ends.second));
+      links[0] = control_link(std::move(ends.second));
       coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, notifier_);
       hub_thread_ = start_service_thread("hub", [this] { coordinator_->serve(); });
     } else {
@@ -92,7 +93,7 @@ class monitor {
     failed_.store(true, std::memory_order_release);
   }
 
-  void report(const fault& found) noexcept {
+  LOCKSTEP_DETAIL_COLD void report(const fault& found) noexcept {
     std::unique_lock lock(mutex_);
     if (own_fault_ || first_cause_) return;
     own_fault_ = found;
@@ -110,7 +111,7 @@ class monitor {
 
   /// Runs about every 100 ms on the monitor's thread until the job fails. What it throws fails the job.
   [[nodiscard]] subscription on_tick(std::function<void()> callback) {
-    if (size_ == 1) start({});
+    if (size_ == 1) start(std::vector<control_link>(1));
     return {on_tick_, std::move(callback)};
   }
 
@@ -136,7 +137,8 @@ class monitor {
 
   /// For the call that `log` has entered last, in a group of more than one. Blocks until the coordinator has every
   /// member's part. Its answer holds the group's id, then all parts if it `gathers`, and else the first member's.
-  control_message exchange(const call_log& log, bool gathers, std::string_view part, int descriptor) {
+  LOCKSTEP_DETAIL_COLD control_message exchange(const call_log& log, bool gathers, std::string_view part,
+                                                int descriptor) {
     std::unique_lock lock(mutex_);
     if (!failed()) {
       if (!started_) {
@@ -163,7 +165,7 @@ class monitor {
 
   /// Tells the others that this rank is done. Rank 0 always waits for them, since it holds the coordinator.
   /// It gets each rank's `exit_data`.
-  std::vector<std::string> leave(bool wait_for_all, std::string_view exit_data = {}) noexcept {
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> leave(bool wait_for_all, std::string_view exit_data = {}) noexcept {
     if (thread_.joinable()) {
       {
         const std::lock_guard lock(mutex_);
@@ -182,13 +184,13 @@ class monitor {
   static constexpr int answer_wait_seconds = 2;
 
   /// With the mutex held.
-  std::string status() {
+  LOCKSTEP_DETAIL_COLD std::string status() {
     rank_status news;
     news.rank_thread = rank_thread_;
     if (lists_threads_) news.active_threads = list_active_threads(event_loops_);
     for (auto log = logs_.begin(); log != logs_.end();) {
       std::optional<group_status> group = (*log)->report();
-      log = group && group->closed ? logs_.erase(log) : log + 1;
+      log = group && group->closed ? logs_.erase(log) : std::next(log);
       if (group) news.groups.push_back(std::move(*group));
     }
     return encode_status(news);
@@ -210,7 +212,7 @@ class monitor {
     changed_.notify_all();
   }
 
-  void watch() noexcept {
+  LOCKSTEP_DETAIL_COLD void watch() noexcept {
     awake_clock clock;
     std::unique_lock lock(mutex_);
     for (double now = 0, next_beat = 0; !first_cause_ && !released_;) {
@@ -249,7 +251,7 @@ class monitor {
     }
   }
 
-  void exchange_messages(double now, bool beat) {
+  LOCKSTEP_DETAIL_COLD void exchange_messages(double now, bool beat) {
     link_.flush();
     while (auto message = link_.receive()) {
       heard_ = now;
@@ -271,7 +273,7 @@ class monitor {
     }
   }
 
-  void handle(control_message& message) {
+  LOCKSTEP_DETAIL_COLD void handle(control_message& message) {
     switch (message.kind) {
       case message_kind::heartbeat: lists_threads_ = wire_reader(message.body).get<bool>(); break;
       case message_kind::status_request: link_.send(message_kind::last_status, status()); break;
@@ -294,7 +296,7 @@ class monitor {
   }
 
   /// Without the coordinator, a rank knows only its own calls.
-  void lose_coordinator(error_kind kind, const std::string& text) {
+  LOCKSTEP_DETAIL_COLD void lose_coordinator(error_kind kind, const std::string& text) {
     fault found{kind, 0, text, true};
     call_history last;
     for (const auto& log : logs_) last.add(log->peek(call_history::calls_shown).calls, log->label());
@@ -315,7 +317,7 @@ class monitor {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   control_link link_;
-  std::vector<std::shared_ptr<call_log>> logs_;
+  std::list<std::shared_ptr<call_log>> logs_;
   int rank_thread_ = 0;
   std::vector<int> event_loops_;
   bool lists_threads_ = false;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <optional>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -34,18 +34,16 @@ struct logged_call {
   std::uint64_t message_number = 0;  ///< From 1, over the sends to its peer, or the receives from it.
 };
 
-struct message_counts {
-  std::uint64_t sent = 0;
-  std::uint64_t received = 0;
-};
+/// Where `member_progress` counts the sends to a member, or the receives from it.
+constexpr std::size_t message_count_index(std::size_t peer, bool sent) noexcept { return 2 * peer + (sent ? 0 : 1); }
 
 /// How far a member has come in a group. On a GPU, a call starts later than the host makes it.
 struct member_progress {
   std::uint64_t collectives = 0;
   std::uint64_t started_collectives = 0;
-  std::vector<message_counts> started_messages;  ///< By peer; empty before the first.
-  std::vector<logged_call> waiting;              ///< One collective, or sends and receives posted together.
-  int waiting_thread = 0;                        ///< 0 if it is the GPU that waits.
+  std::vector<std::uint64_t> started_messages;  ///< By `message_count_index`; empty before the first.
+  std::vector<logged_call> waiting;             ///< One collective, or sends and receives posted together.
+  int waiting_thread = 0;                       ///< 0 if it is the GPU that waits.
   int gpu = -1;
 };
 
@@ -59,7 +57,7 @@ struct group_status {
 };
 
 struct rank_status {
-  std::vector<group_status> groups;  ///< Those that have changed.
+  std::list<group_status> groups;  ///< Those that have changed.
   /// Where ranks are threads, the one that runs this rank's body; else 0.
   int rank_thread = 0;
   /// As `list_active_threads` gives them, when the coordinator has asked.
@@ -70,12 +68,14 @@ struct rank_status {
 class file_names {
  public:
   LOCKSTEP_DETAIL_COLD const char* keep(std::string_view name) {
-    if (name.size() > 4096 || names_.size() >= 4096) return "?";
-    return names_.emplace(name).first->c_str();
+    for (const std::string& known : names_) {
+      if (known == name) return known.c_str();
+    }
+    return name.size() > 4096 || names_.size() >= 4096 ? "?" : names_.emplace_back(name).c_str();
   }
 
  private:
-  std::set<std::string> names_;
+  std::list<std::string> names_;
 };
 
 LOCKSTEP_DETAIL_COLD inline void encode_calls(const std::vector<logged_call>& calls, wire_writer& out) {
@@ -138,7 +138,7 @@ LOCKSTEP_DETAIL_COLD inline rank_status decode_status(std::string_view bytes, fi
     group.label = in.get_text();
     in.read(group.closed).read(progress.collectives).read(progress.started_collectives);
     in.read(progress.waiting_thread).read(progress.gpu);
-    progress.started_messages = in.get_list<message_counts>();
+    progress.started_messages = in.get_list<std::uint64_t>();
     progress.waiting = decode_calls(in, group.identity.size, files);
     group.calls = decode_calls(in, group.identity.size, files);
     status.groups.push_back(std::move(group));

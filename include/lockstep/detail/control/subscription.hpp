@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
+#include <list>
 #include <mutex>
 #include <utility>
 
@@ -14,36 +14,41 @@ class callback_list {
   std::uint64_t add(std::function<void()> callback) {
     const std::lock_guard lock(mutex_);
     if (closed_) callback();
-    callbacks_.emplace(++added_, std::move(callback));
+    callbacks_.push_back({++added_, std::move(callback)});
     return added_;
   }
 
   /// Waits for a run on another thread to end.
   void remove(std::uint64_t id) noexcept {
     const std::lock_guard lock(mutex_);
-    callbacks_.erase(id);
+    callbacks_.remove_if([id](const entry& each) { return each.id == id; });
   }
 
   void run() {
     const std::lock_guard lock(mutex_);
-    for (const auto& entry : callbacks_) entry.second();
+    for (const entry& each : callbacks_) each.callback();
   }
 
   /// Runs each callback for the only time, whatever the others throw. One that is added later runs at once.
-  void run_once() noexcept {
+  LOCKSTEP_DETAIL_COLD void run_once() noexcept {
     const std::lock_guard lock(mutex_);
     if (std::exchange(closed_, true)) return;
-    for (const auto& entry : callbacks_) {
+    for (const entry& each : callbacks_) {
       try {
-        entry.second();
+        each.callback();
       } catch (...) {  // NOLINT(bugprone-empty-catch): the job has already failed, for a better reason.
       }
     }
   }
 
  private:
+  struct entry {
+    std::uint64_t id;
+    std::function<void()> callback;
+  };
+
   std::recursive_mutex mutex_;
-  std::map<std::uint64_t, std::function<void()>> callbacks_;
+  std::list<entry> callbacks_;
   std::uint64_t added_ = 0;
   bool closed_ = false;
 };

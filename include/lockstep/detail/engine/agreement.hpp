@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 
 /// A line for each thing that must agree, each ending in a NUL.
-inline std::string describe_model(const bound_model& model) {
+LOCKSTEP_DETAIL_COLD inline std::string describe_model(const bound_model& model) {
   std::string lines;
   for (std::size_t index = 0; index < model.size(); ++index) {
     const parameter_entry& entry = model.entry(index);
@@ -28,7 +28,7 @@ inline std::string describe_model(const bound_model& model) {
 }
 
 /// A value and a gradient that both state a shape must lie in memory in the same order.
-inline void require_same_layout(const bound_model& model) {
+LOCKSTEP_DETAIL_COLD inline void require_same_layout(const bound_model& model) {
   for (const parameter_entry& entry : model.entries().trained) {
     const tensor_view value = entry.value.view();
     const tensor_view gradient = entry.gradient.view();
@@ -43,7 +43,7 @@ inline void require_same_layout(const bound_model& model) {
 }
 
 /// Collective, and blocks. Fails the job in the name of the first member whose lines differ from the first one's.
-inline void require_agreement(group& members, const std::string& lines, call_site site) {
+LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::string& lines, call_site site) {
   const call_context context{purpose::set_up, site};
   const std::vector<std::string> hashes =
       members.all_gather(operation::exchange, context, wire_writer().put(fold_text(0, lines)).bytes());

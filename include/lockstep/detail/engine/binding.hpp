@@ -37,8 +37,8 @@ class binding {
   using stream_type = typename Device::stream_type;
 
   /// Collective. Checks that the ranks agree, and copies the first one's weights and buffers. It borrows `current`.
-  binding(device_comm<Device>& comm, step<stream_type>& current, parameters list, const data_parallel_options& options,
-          stream_type stream, call_site site)
+  LOCKSTEP_DETAIL_COLD binding(device_comm<Device>& comm, step<stream_type>& current, parameters list,
+                               const data_parallel_options& options, stream_type stream, call_site site)
       : comm_(comm),
         step_(current),
         steps_before_(current.finished),
@@ -126,7 +126,7 @@ class binding {
   }
 
  private:
-  bucket_plan agreed_plan(const data_parallel_options& options, call_site site) const {
+  LOCKSTEP_DETAIL_COLD bucket_plan agreed_plan(const data_parallel_options& options, call_site site) const {
     group& members = comm_.group();
     require_valid(options, members.job_rank(), members.size());
     require_same_layout(model_);
@@ -147,7 +147,7 @@ class binding {
   }
 
   /// Reproducible mode keeps whole gradients even with a sharded optimizer, so that the norm adds them in one order.
-  std::unique_ptr<bucket_reduction> choose_reduction(const data_parallel_options& options) {
+  LOCKSTEP_DETAIL_COLD std::unique_ptr<bucket_reduction> choose_reduction(const data_parallel_options& options) {
     if (options.leaves != 0) {
       auto tree = std::make_unique<leaf_tree<Device>>(comm_, plan_, shard_map_, options.leaves, totals_.numbers());
       tree_ = tree.get();

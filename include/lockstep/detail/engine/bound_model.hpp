@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/engine/bucket_plan.hpp"
 #include "lockstep/parameters.hpp"
 
@@ -13,7 +14,7 @@ namespace lockstep::detail {
 
 class bound_model {
  public:
-  bound_model(parameters list, global_rank rank, memory_kind memory)
+  LOCKSTEP_DETAIL_COLD bound_model(parameters list, global_rank rank, memory_kind memory)
       : entries_(std::move(access::state(list))), rank_(rank), memory_(memory) {
     for (const parameter_entry& entry : entries_.trained) {
       const tensor_view value = view_from(entry, entry.value);
@@ -117,17 +118,17 @@ class bound_model {
   }
 
   /// Overlapping gradients would be scaled twice, and overlapping values updated twice.
-  void require_disjoint(const std::vector<slice>& tensors, const char* role) const {
-    std::vector<std::pair<std::uintptr_t, std::size_t>> starts;
+  LOCKSTEP_DETAIL_COLD void require_disjoint(const std::vector<slice>& tensors, const char* role) const {
+    std::vector<keyed_index> starts;
     for (std::size_t index = 0; index < tensors.size(); ++index) {
       if (tensors[index].data != nullptr)
-        starts.emplace_back(reinterpret_cast<std::uintptr_t>(tensors[index].data), index);
+        starts.push_back({reinterpret_cast<std::uintptr_t>(tensors[index].data), index});
     }
-    std::sort(starts.begin(), starts.end());
+    sort_for_set_up(starts);
     for (std::size_t i = 1; i < starts.size(); ++i) {
       const auto [start, index] = starts[i - 1];
-      if (start + tensors[index].bytes() > starts[i].first) {
-        refuse(entry(index), concat("overlaps '", entry(starts[i].second).name, "' in its ", role,
+      if (start + tensors[index].bytes() > starts[i].key) {
+        refuse(entry(index), concat("overlaps '", entry(starts[i].index).name, "' in its ", role,
                                     "; add each element once, or tie the two by adding the same value and gradient"));
       }
     }

@@ -9,6 +9,7 @@
 
 #include "lockstep/detail/base/bits.hpp"
 #include "lockstep/detail/base/slice.hpp"
+#include "lockstep/detail/base/sort.hpp"
 
 namespace lockstep::detail {
 
@@ -22,6 +23,8 @@ struct bucket_piece {
   std::size_t tensor = 0;
   std::size_t offset = 0;
   std::size_t count = 0;
+
+  bool operator<(const bucket_piece& other) const noexcept { return tensor < other.tensor; }
 };
 
 struct bucket {
@@ -43,14 +46,14 @@ inline std::vector<std::size_t> reverse_order(std::size_t tensors) {
 
 /// `order` lists every tensor once, as they become ready. The first bucket is at most 1 MiB, so that
 /// communication starts early. Tensors are split from their ends, at multiples of 64 elements.
-inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order,
-                                std::size_t bucket_bytes) {
+LOCKSTEP_DETAIL_COLD inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order,
+                                                     std::size_t bucket_bytes) {
   constexpr std::size_t first_bucket_bytes = std::size_t{1} << 20U;
   constexpr std::size_t split_multiple = 64;
   bucket_plan plan;
   std::vector<bucket> open;  // one for each pair of dtypes, the least recently used first
   const auto close = [&](bucket& full) {
-    std::sort(full.pieces.begin(), full.pieces.end(), [](const auto& a, const auto& b) { return a.tensor < b.tensor; });
+    sort_for_set_up(full.pieces);
     plan.push_back(std::exchange(full, bucket{full.type, full.value_type, 0, {}}));
   };
 

@@ -37,13 +37,13 @@ template <class Device>
 class leaf_tree final : public bucket_reduction {
  public:
   /// `leaves` is a power of two, and at least the world size.
-  leaf_tree(device_comm<Device>& comm, const bucket_plan& plan, shard_map& shards, std::size_t leaves,
-            step_numbers* numbers)
+  LOCKSTEP_DETAIL_COLD leaf_tree(device_comm<Device>& comm, const bucket_plan& plan, shard_map& shards,
+                                 std::size_t leaves, step_numbers* numbers)
       : comm_(comm), plan_(plan), shards_(shards), leaves_(leaves), numbers_(numbers) {
     const auto ranks = static_cast<std::size_t>(comm.size());
     std::size_t depth = 0;
     std::size_t nodes = 0;
-    subtrees_.resize(ranks);
+    subtrees_ = std::vector<std::vector<tree_node>>(ranks);
     for (std::size_t rank = 0; rank < ranks; ++rank) {
       for (auto leaf = leaf_begin(static_cast<int>(rank)); leaf < leaf_begin(static_cast<int>(rank) + 1); ++leaf) {
         if (static_cast<int>(rank) == comm.rank()) depth = std::max(depth, subtrees_[rank].size() + 1);

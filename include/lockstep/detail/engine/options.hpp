@@ -19,7 +19,7 @@ inline std::size_t bucket_bytes_for(const data_parallel_options& options, memory
   return (memory == memory_kind::host ? std::size_t{4} : std::size_t{25}) << 20U;
 }
 
-inline void require_valid(const data_parallel_options& options, global_rank rank, int ranks) {
+LOCKSTEP_DETAIL_COLD inline void require_valid(const data_parallel_options& options, global_rank rank, int ranks) {
   if (options.wire_type && (!is_floating(*options.wire_type) || options.wire_type == dtype::f64)) {
     throw error(error_kind::usage, rank,
                 concat("wire_type is ", name_of(*options.wire_type), "; choose fp32, fp16 or bf16"));
@@ -41,13 +41,13 @@ inline void require_valid(const data_parallel_options& options, global_rank rank
 }
 
 /// Every parameter once: those of `options.order`, then the rest in reverse.
-inline std::vector<std::size_t> ready_order(const data_parallel_options& options, std::size_t parameters,
-                                            global_rank rank) {
+LOCKSTEP_DETAIL_COLD inline std::vector<std::size_t> ready_order(const data_parallel_options& options,
+                                                                 std::size_t parameters, global_rank rank) {
   std::vector<std::size_t> order;
-  std::vector<bool> listed(parameters);
+  std::vector<char> listed(parameters);
   const auto list = [&](std::size_t index) {
-    if (!listed[index]) order.push_back(index);
-    listed[index] = true;
+    if (listed[index] == 0) order.push_back(index);
+    listed[index] = 1;
   };
   for (const slot each : options.order) {
     if (each.index() >= parameters) {
@@ -61,7 +61,8 @@ inline std::vector<std::size_t> ready_order(const data_parallel_options& options
 }
 
 /// Lines like those of `describe_model`.
-inline std::string describe_options(const data_parallel_options& options, const std::vector<std::size_t>& order) {
+LOCKSTEP_DETAIL_COLD inline std::string describe_options(const data_parallel_options& options,
+                                                         const std::vector<std::size_t>& order) {
   std::uint64_t order_hash = 0;
   for (const std::size_t index : order) order_hash = fold(order_hash, index);
   return concat("bucket_bytes ", options.bucket_bytes, '\0', "an `order` with hash ", order_hash, '\0', "wire_type ",

@@ -12,13 +12,13 @@ namespace lockstep::detail {
 class readiness {
  public:
   readiness(const bucket_plan& plan, std::size_t tensors) : first_bucket_(tensors), arrived_(tensors) {
-    std::vector<bool> seen(tensors);
+    std::vector<char> seen(tensors);
     // A bucket waits only for the tensors that first appear in it: earlier buckets waited for the rest.
     for (std::size_t index = 0; index < plan.size(); ++index) {
       needed_.push_back(0);
       for (const bucket_piece& piece : plan[index].pieces) {
-        if (seen[piece.tensor]) continue;
-        seen[piece.tensor] = true;
+        if (seen[piece.tensor] != 0) continue;
+        seen[piece.tensor] = 1;
         first_bucket_[piece.tensor] = index + 1;
         ++needed_.back();
       }
@@ -28,14 +28,14 @@ class readiness {
 
   void reset() {
     missing_ = needed_;
-    arrived_.assign(arrived_.size(), false);
+    std::fill(arrived_.begin(), arrived_.end(), 0);
     next_ = 0;
   }
 
-  bool has_arrived(std::size_t tensor) const { return arrived_[tensor]; }
+  bool has_arrived(std::size_t tensor) const { return arrived_[tensor] != 0; }
 
   void arrive(std::size_t tensor) {
-    arrived_[tensor] = true;
+    arrived_[tensor] = 1;
     if (first_bucket_[tensor] != 0) --missing_[first_bucket_[tensor] - 1];
   }
 
@@ -46,7 +46,7 @@ class readiness {
 
  private:
   std::vector<std::size_t> first_bucket_;  // its index plus 1; 0 for an empty tensor
-  std::vector<bool> arrived_;
+  std::vector<char> arrived_;
   std::vector<std::size_t> needed_;
   std::vector<std::size_t> missing_;
   std::size_t next_ = 0;

@@ -23,8 +23,9 @@ class reducer {
   using stream_type = typename Device::stream_type;
 
   /// Borrows all of these. `tree` is `reduction` in reproducible mode, and else null.
-  reducer(device_comm<Device>& comm, const bound_model& model, const bucket_plan& plan, step<stream_type>& current,
-          step_totals<Device>& totals, bucket_reduction& reduction, leaf_tree<Device>* tree)
+  LOCKSTEP_DETAIL_COLD reducer(device_comm<Device>& comm, const bound_model& model, const bucket_plan& plan,
+                               step<stream_type>& current, step_totals<Device>& totals, bucket_reduction& reduction,
+                               leaf_tree<Device>* tree)
       : comm_(comm),
         model_(model),
         plan_(plan),

@@ -23,7 +23,7 @@ class replica_check {
     checksums_ = comm.device().allocate(2 * bytes());
     copy_ = comm.device().allocate_host(2 * bytes());
     copied_.emplace(comm.device().make_event());
-    warned_.resize(model.size());
+    warned_ = std::vector<char>(model.size());
     values_.reserve(model.size());
   }
 
@@ -63,8 +63,8 @@ class replica_check {
     std::size_t first = 0;
     std::size_t drifted = 0;
     for (std::size_t index = 0; index < model_.size(); ++index) {
-      if (own[index] == own[model_.size() + index] || warned_[index]) continue;
-      warned_[index] = true;
+      if (own[index] == own[model_.size() + index] || warned_[index] != 0) continue;
+      warned_[index] = 1;
       if (drifted++ == 0) first = index;
     }
     if (drifted == 0) return;
@@ -86,7 +86,7 @@ class replica_check {
   typename Device::memory copy_;
   std::optional<typename Device::event> copied_;
   std::vector<slice> values_;
-  std::vector<bool> warned_;
+  std::vector<char> warned_;
 };
 
 }  // namespace lockstep::detail

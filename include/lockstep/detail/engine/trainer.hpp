@@ -28,7 +28,7 @@ class trainer final : public step_reader {
   /// How often it has been bound. A captured step is good for one binding.
   std::uint64_t bindings() const noexcept { return bindings_; }
 
-  void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site) {
+  LOCKSTEP_DETAIL_COLD void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site) {
     if (bound_) reducer().require_idle("rebind");
     bound_ = std::make_unique<binding<Device>>(comm(), step_, std::move(list), chosen, stream, site);
     options_ = std::move(chosen);

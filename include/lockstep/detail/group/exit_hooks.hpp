@@ -25,9 +25,10 @@ class exit_hooks {
   }
 
   /// Runs once every rank has left without a fault. It is for what would block otherwise, such as MPI_Finalize.
+  /// A second call replaces the first.
   void after_success(std::function<void()> hook) {
     const std::lock_guard lock(mutex_);
-    after_success_.push_back(std::move(hook));
+    after_success_ = std::move(hook);
   }
 
   /// Owns an object until the job is destroyed.
@@ -40,13 +41,11 @@ class exit_hooks {
   LOCKSTEP_DETAIL_COLD void leave(monitor& job, int rank, bool waits_for_all) noexcept {
     std::string own;
     if (on_each_rank_) warn_of_failure(job, [&] { own = std::exchange(on_each_rank_, nullptr)(); });
-    std::vector<std::string> all = job.leave(waits_for_all || !after_success_.empty(), own);
+    std::vector<std::string> all = job.leave(waits_for_all || after_success_ != nullptr, own);
     if (const auto on_rank0 = std::exchange(on_rank0_, nullptr); on_rank0 && rank == 0 && !job.failed()) {
       warn_of_failure(job, [&] { on_rank0(all.empty() ? std::vector{own} : all); });
     }
-    for (const std::function<void()>& hook : std::exchange(after_success_, {})) {
-      if (!job.failed()) warn_of_failure(job, hook);
-    }
+    if (const auto hook = std::exchange(after_success_, nullptr); hook && !job.failed()) warn_of_failure(job, hook);
   }
 
  private:
@@ -61,7 +60,7 @@ class exit_hooks {
   std::mutex mutex_;
   std::function<std::string()> on_each_rank_;
   std::function<void(const std::vector<std::string>&)> on_rank0_;
-  std::vector<std::function<void()>> after_success_;
+  std::function<void()> after_success_;
   std::vector<std::shared_ptr<void>> kept_;
 };
 

@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <memory>
-#include <numeric>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "lockstep/detail/base/slice.hpp"
+#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/group/job_runtime.hpp"
 
 namespace lockstep::detail {
@@ -24,7 +24,7 @@ class group {
   LOCKSTEP_DETAIL_COLD static std::unique_ptr<group> of_job(job_runtime& job) {
     const detail::membership& own = job.membership();
     std::vector<int> members(static_cast<std::size_t>(own.size()));
-    std::iota(members.begin(), members.end(), 0);
+    for (int rank = 0; rank < own.size(); ++rank) members[static_cast<std::size_t>(rank)] = rank;
     const std::uint64_t number = job.number_connection();
     return std::make_unique<group>(job, group_identity{number, own.size(), own.rank()}, std::move(members),
                                    number == 1 ? "" : concat("communicator ", number));
@@ -45,19 +45,19 @@ class group {
   LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site) {
     const std::vector<std::string> choices =
         all_gather(operation::split, {purpose::user, site}, wire_writer().put(colour).put(key).bytes());
-    std::vector<std::pair<std::uint64_t, std::uint64_t>> order;
+    std::vector<keyed_index> order;
     for (std::size_t index = 0; index < choices.size(); ++index) {
       wire_reader in(choices[index]);
       if (in.get<int>() != colour) continue;
-      order.emplace_back(static_cast<std::uint64_t>(std::int64_t{in.get<int>()} - INT32_MIN), index);
+      order.push_back({static_cast<std::uint64_t>(std::int64_t{in.get<int>()} - INT32_MIN), index});
     }
-    std::sort(order.begin(), order.end());
+    sort_for_set_up(order);
     group_identity identity;
     identity.id = fold(fold(identity_.id, ++splits_), static_cast<std::uint64_t>(colour)) | group_identity::split_bit;
     identity.size = static_cast<int>(order.size());
     std::vector<int> members(order.size());
     for (std::size_t index = 0; index < order.size(); ++index) {
-      members[index] = members_[order[index].second];
+      members[index] = members_[order[index].index];
       if (job_rank() == members[index]) identity.index = static_cast<int>(index);
     }
     const std::string label =

@@ -31,7 +31,7 @@ inline notifier notifier_of_process() {
 }
 
 /// `local_rank_flag` is the value of --local-rank, or -1.
-inline rank_origin origin_of_process(const job_settings& settings, int local_rank_flag) {
+LOCKSTEP_DETAIL_COLD inline rank_origin origin_of_process(const job_settings& settings, int local_rank_flag) {
   fill_standard_descriptors();
   rank_origin origin{environment_reader().launch(), settings, notifier_of_process(), {}};
   launch_environment& launch = origin.launch;
@@ -44,7 +44,8 @@ inline rank_origin origin_of_process(const job_settings& settings, int local_ran
 }
 
 /// For `ranks` threads of this process.
-inline std::vector<rank_origin> origins_of_threads(int ranks, const job_settings& settings, notifier out) {
+LOCKSTEP_DETAIL_COLD inline std::vector<rank_origin> origins_of_threads(int ranks, const job_settings& settings,
+                                                                        notifier out) {
   if (ranks < 1 || ranks > most_ranks)
     throw error(error_kind::usage, concat("a job has from 1 to ", most_ranks, " ranks"));
   launch_environment launch;
@@ -52,11 +53,12 @@ inline std::vector<rank_origin> origins_of_threads(int ranks, const job_settings
   std::vector<rank_origin> origins(static_cast<std::size_t>(ranks));
   const auto assignments = assign_ranks(std::vector<rank_hello>(origins.size(), introduce(launch)), 0);
   for (std::size_t rank = 0; rank < origins.size(); ++rank, ++launch.rank) {
-    origins[rank] = {launch, settings, out, meeting{{}, assignments[rank]}};
+    origins[rank] = {launch, settings, out,
+                     meeting{std::vector<control_link>(rank == 0 ? origins.size() : 1), assignments[rank]}};
     if (rank == 0) continue;
     fd_pair ends = make_socket_pair();
-    origins[0].met->links.emplace_back(std::move(ends.first));
-    origins[rank].met->links.emplace_back(std::move(ends.second));
+    origins[0].met->links[rank] = control_link(std::move(ends.first));
+    origins[rank].met->links[0] = control_link(std::move(ends.second));
   }
   return origins;
 }

@@ -30,7 +30,7 @@ inline std::vector<char*> pointers_to(std::vector<std::string>& words) {
 }
 
 /// The child is killed when the calling thread ends. Throws if the program cannot be run.
-inline pid_t start_child(child_plan plan) {
+LOCKSTEP_DETAIL_COLD inline pid_t start_child(child_plan plan) {
   const auto chosen = static_cast<std::ptrdiff_t>(plan.variables.size());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view name(*entry, std::string_view(*entry).find('=') + 1);
@@ -78,7 +78,7 @@ class signal_inbox {
     int from_terminal;  ///< Then the launcher's whole process group has had it.
   };
 
-  signal_inbox() : pipe_(make_pipe(O_NONBLOCK)) {
+  LOCKSTEP_DETAIL_COLD signal_inbox() : pipe_(make_pipe(O_NONBLOCK)) {
     target() = pipe_.second.get();
     struct sigaction action{};
     action.sa_sigaction = &deliver;

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <algorithm>
-#include <tuple>
 #include <vector>
 
+#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/os/topology.hpp"
 
 namespace lockstep::detail {
@@ -16,13 +16,11 @@ struct rank_place {
 
 /// Disjoint shares. Hyperthreads are parted only when ranks outnumber cores, and a rank stays inside one NUMA
 /// node whenever the ranks divide evenly among the nodes.
-inline std::vector<rank_place> place_ranks(std::vector<processor> cpus, int quota, int ranks) {
+LOCKSTEP_DETAIL_COLD inline std::vector<rank_place> place_ranks(std::vector<processor> cpus, int quota, int ranks) {
   const auto count = static_cast<std::size_t>(ranks);
   std::vector<rank_place> places(count);
   if (count > cpus.size()) return places;
-  std::sort(cpus.begin(), cpus.end(), [](const processor& a, const processor& b) {
-    return std::tie(a.node, a.core, a.id) < std::tie(b.node, b.core, b.id);
-  });
+  sort_for_set_up(cpus);
   // Indices into `cpus` at which a share may begin, and indices into those at which a node does.
   std::vector<std::size_t> units;
   std::vector<std::size_t> nodes;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <climits>
-#include <deque>
+#include <list>
 #include <string>
 
 #include "lockstep/detail/os/posix.hpp"
@@ -24,7 +24,7 @@ class output_queue {
 
   void notice(std::string_view text) { push(STDERR_FILENO, notice_line(text)); }
 
-  void flush() noexcept {
+  LOCKSTEP_DETAIL_COLD void flush() noexcept {
     while (!empty()) {
       pollfd writable = interest();
       poll_for(&writable, 1, 0);
@@ -49,7 +49,7 @@ class output_queue {
     std::string lines;
   };
 
-  std::deque<queued_text> texts_;
+  std::list<queued_text> texts_;
   std::size_t written_ = 0;  ///< Of the first text.
   std::array<bool, 2> unread_{};
 };
@@ -67,7 +67,7 @@ class line_relay {
   pollfd interest(const output_queue& out) const noexcept { return {out.empty() ? from_.get() : -1, POLLIN, 0}; }
 
   /// Reads once, and says whether there was anything.
-  bool pump(output_queue& out) {
+  LOCKSTEP_DETAIL_COLD bool pump(output_queue& out) {
     if (!from_) return false;
     std::array<char, 1U << 16U> block;
     const ssize_t got = ::read(from_.get(), block.data(), block.size());

@@ -39,7 +39,7 @@ struct launch_plan {
 /// One start of the ranks.
 class launch_attempt {
  public:
-  launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts)
+  LOCKSTEP_DETAIL_COLD launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts)
       : plan_(plan), signals_(signals), causes_(make_socket_pair(SOCK_SEQPACKET)) {
     if (restarts > 0) out_.notice(concat("restarting the job (", restarts, " of ", plan.max_restarts, ")"));
     const auto places = place_ranks(read_topology(cpu_mask::allowed()), quota_cores(), plan.local_size);
@@ -53,7 +53,7 @@ class launch_attempt {
   }
 
   /// Blocks until every rank has ended and its output has been passed on, and returns the status to exit with.
-  int wait() {
+  LOCKSTEP_DETAIL_COLD int wait() {
     while (running_ > 0) attend();
     for (line_relay& relay : relays_) relay.finish(out_);
     hear_ranks();
@@ -89,7 +89,7 @@ class launch_attempt {
     return plan_.host_index * plan_.local_size + static_cast<int>(local);
   }
 
-  std::vector<std::string> variables_for(std::size_t local, int threads, int restarts) const {
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> variables_for(std::size_t local, int threads, int restarts) const {
     const int size = plan_.hosts * plan_.local_size;
     std::vector<std::string> variables{concat("RANK=", rank_of(local)),
                                        concat("WORLD_SIZE=", size),
@@ -113,7 +113,7 @@ class launch_attempt {
   }
 
   /// The pipe's end for the rank, or nothing if it is to write to `stream` itself.
-  unique_fd relay(int stream, int rank) {
+  LOCKSTEP_DETAIL_COLD unique_fd relay(int stream, int rank) {
     const bool leads = rank == 0 && plan_.output != output_mode::all_tagged;
     if (plan_.output == output_mode::inherit || (leads && ::isatty(stream) != 0)) return {};
     const bool bare = plan_.output == output_mode::untagged || (leads && stream == STDOUT_FILENO);
@@ -122,7 +122,7 @@ class launch_attempt {
     return std::move(pipe.second);
   }
 
-  void start_rank(const rank_place& place, int restarts) {
+  LOCKSTEP_DETAIL_COLD void start_rank(const rank_place& place, int restarts) {
     const std::size_t local = ranks_.size();
     const unique_fd output = relay(STDOUT_FILENO, rank_of(local));
     const unique_fd errors = relay(STDERR_FILENO, rank_of(local));
@@ -132,12 +132,13 @@ class launch_attempt {
     ++running_;
   }
 
-  void attend() {
+  LOCKSTEP_DETAIL_COLD void attend() {
     std::vector<pollfd> watched;
     watched.reserve(relays_.size() + 3);
     for (const line_relay& relay : relays_) watched.push_back(relay.interest(out_));
-    watched.insert(watched.end(),
-                   {{signals_.descriptor(), POLLIN, 0}, {causes_.first.get(), POLLIN, 0}, out_.interest()});
+    watched.push_back({signals_.descriptor(), POLLIN, 0});
+    watched.push_back({causes_.first.get(), POLLIN, 0});
+    watched.push_back(out_.interest());
     poll_for(watched.data(), watched.size(), 0.05);
     out_.flush();
     for (std::size_t i = 0; i < relays_.size(); ++i) {
@@ -157,7 +158,7 @@ class launch_attempt {
     }
   }
 
-  void handle(const signal_inbox::arrival& signal) {
+  LOCKSTEP_DETAIL_COLD void handle(const signal_inbox::arrival& signal) {
     if (signal.number == SIGCHLD || signal.number == SIGPIPE) return;
     if (signal.number == SIGTSTP) {
       signal_all(SIGSTOP);
@@ -183,7 +184,7 @@ class launch_attempt {
     if (!std::exchange(failed_, true) && !interrupted()) terminate_at_ = clock_.now() + unwind_seconds;
   }
 
-  void hear_ranks() {
+  LOCKSTEP_DETAIL_COLD void hear_ranks() {
     std::array<char, 2 * fault::longest_text> text;
     for (ssize_t got = 0; (got = ::recv(causes_.first.get(), text.data(), text.size(), MSG_DONTWAIT)) > 0;) {
       if (joining_notice notice; got == sizeof notice && text[0] == 0) {
@@ -200,7 +201,7 @@ class launch_attempt {
     }
   }
 
-  void reap() {
+  LOCKSTEP_DETAIL_COLD void reap() {
     for (std::size_t local = 0; local < ranks_.size(); ++local) {
       siginfo_t end{};
       const pid_t pid = ranks_[local].pid;
@@ -224,7 +225,7 @@ class launch_attempt {
   }
 
   /// Ranks name a stopped one while it is in the job. This finds one that stops after it has left.
-  void watch_stops() {
+  LOCKSTEP_DETAIL_COLD void watch_stops() {
     const double now = clock_.now();
     for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
       rank_process& rank = ranks_[local];
@@ -240,7 +241,7 @@ class launch_attempt {
   }
 
   /// A rank that ends well without joining would keep the others waiting until the deadline.
-  void find_absentee() {
+  LOCKSTEP_DETAIL_COLD void find_absentee() {
     int awaited = 0;
     for (const rank_process& rank : ranks_) {
       if (rank.pid != 0 && rank.waits_to_join) awaited = std::max(awaited, rank.joins);
@@ -264,7 +265,7 @@ class launch_attempt {
     told_ = true;
   }
 
-  void escalate() {
+  LOCKSTEP_DETAIL_COLD void escalate() {
     const double now = clock_.now();
     if (running_ > 0 && terminate_at_ && now >= *terminate_at_) {
       tell();
@@ -302,7 +303,7 @@ inline int spare_port() {
 }
 
 /// Runs the plan to its end, restarts included, and returns the status to exit with.
-inline int supervise(launch_plan&& plan) {
+LOCKSTEP_DETAIL_COLD inline int supervise(launch_plan&& plan) {
   if (plan.local_size < 1 || plan.hosts < 1 || plan.local_size > most_ranks / plan.hosts) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
   }

@@ -46,7 +46,7 @@ struct socket_address {
 };
 
 /// A name in the abstract namespace, which leaves no file behind.
-inline socket_address unix_address(const std::string& name) {
+LOCKSTEP_DETAIL_COLD inline socket_address unix_address(const std::string& name) {
   sockaddr_un local{};
   local.sun_family = AF_UNIX;
   const std::size_t size = name.copy(&local.sun_path[1], sizeof local.sun_path - 1);
@@ -57,7 +57,7 @@ inline socket_address unix_address(const std::string& name) {
 }
 
 /// Nothing if the name is unknown.
-inline std::vector<socket_address> resolve_host(const std::string& host, int port, int flags = 0) {
+LOCKSTEP_DETAIL_COLD inline std::vector<socket_address> resolve_host(const std::string& host, int port, int flags = 0) {
   addrinfo wanted{};
   wanted.ai_socktype = SOCK_STREAM;
   wanted.ai_flags = AI_NUMERICSERV | flags;
@@ -81,7 +81,7 @@ inline bool names_loopback(const std::string& host) {
 }
 
 /// This host's addresses that another could reach, or loopback if it has none.
-inline std::vector<std::string> own_addresses() {
+LOCKSTEP_DETAIL_COLD inline std::vector<std::string> own_addresses() {
   std::vector<std::string> found;
   ifaddrs* list = nullptr;
   if (::getifaddrs(&list) != 0) list = nullptr;
@@ -122,7 +122,7 @@ inline socket_result open_socket(int family) noexcept {
 }
 
 /// Binding alone accepts no connection, but shows whether the address is free.
-inline socket_result bind_to(const socket_address& address) noexcept {
+LOCKSTEP_DETAIL_COLD inline socket_result bind_to(const socket_address& address) noexcept {
   socket_result made = open_socket(address.family());
   if (!made.socket) return made;
   // A restarted job must not wait for the last one's connections to age.
@@ -138,7 +138,7 @@ inline socket_result listen_on(const socket_address& address) noexcept {
   return made;
 }
 
-inline socket_result connect_to(const socket_address& address, double seconds) noexcept {
+LOCKSTEP_DETAIL_COLD inline socket_result connect_to(const socket_address& address, double seconds) noexcept {
   socket_result made = open_socket(address.family());
   if (!made.socket || ::connect(made.socket.get(), address.raw(), address.length) == 0) return made;
   if (errno != EINPROGRESS) return {{}, errno};

@@ -24,7 +24,7 @@ class cpu_mask {
   /// Safe between fork and exec.
   bool apply() const noexcept { return ::sched_setaffinity(0, sizeof sets_, sets_.data()) == 0; }
 
-  static std::vector<int> allowed() {
+  LOCKSTEP_DETAIL_COLD static std::vector<int> allowed() {
     cpu_mask mask;
     if (::sched_getaffinity(0, sizeof mask.sets_, mask.sets_.data()) != 0) return {0};
     std::vector<int> cpus;
@@ -39,7 +39,7 @@ class cpu_mask {
 };
 
 /// The kernel's "0-3,8". Whatever is not such a list gives nothing.
-inline std::vector<int> parse_cpu_list(std::string_view text) {
+LOCKSTEP_DETAIL_COLD inline std::vector<int> parse_cpu_list(std::string_view text) {
   std::vector<int> cpus;
   for (const std::string_view range : split_text(text, ',')) {
     const auto ends = split_text(range, '-');
@@ -53,7 +53,7 @@ inline std::vector<int> parse_cpu_list(std::string_view text) {
 
 /// The whole cores that the tightest cgroup above this process grants: at least 1, and `most_cpus` without a quota.
 /// `root` stands before /proc and /sys.
-inline int quota_cores(const std::string& root = "") {
+LOCKSTEP_DETAIL_COLD inline int quota_cores(const std::string& root = "") {
   long long cores = most_cpus;
   const auto limit = [&](std::string_view quota, std::string_view period) {
     const long long granted = parse_integer(quota).value_or(-1);
@@ -87,9 +87,14 @@ struct processor {
   int node = 0;  ///< NUMA.
   int core = 0;  ///< The lowest id among its hyperthreads.
   int id = 0;
+
+  bool operator<(const processor& other) const noexcept {
+    return node != other.node ? node < other.node : core != other.core ? core < other.core : id < other.id;
+  }
 };
 
-inline std::vector<processor> read_topology(const std::vector<int>& cpus, const std::string& root = "") {
+LOCKSTEP_DETAIL_COLD inline std::vector<processor> read_topology(const std::vector<int>& cpus,
+                                                                 const std::string& root = "") {
   const auto list_in = [&](const std::string& file) {
     return parse_cpu_list(read_system_file(concat(root, "/sys/devices/system/", file)));
   };

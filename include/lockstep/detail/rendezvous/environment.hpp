@@ -49,7 +49,7 @@ class environment_reader {
   }
 
   /// Launchers nest, so the innermost that is likely comes first.
-  launch_environment launch() const {
+  LOCKSTEP_DETAIL_COLD launch_environment launch() const {
     launch_environment found;
     const bool torch_variables = has("RANK") && has("WORLD_SIZE");
     if (torch_variables && (has("LOCKSTEP_LAUNCHER_SOCKET") || has("TORCHELASTIC_RUN_ID"))) {
@@ -67,7 +67,7 @@ class environment_reader {
   }
 
   /// `chosen` stands if it is positive.
-  double timeout_seconds(double chosen) const {
+  LOCKSTEP_DETAIL_COLD double timeout_seconds(double chosen) const {
     constexpr double longest = 1e9;
     if (chosen > 0) return std::min(chosen, longest);
     const std::string value = text("LOCKSTEP_TIMEOUT");
@@ -125,7 +125,7 @@ class environment_reader {
     }
   }
 
-  void read_cluster_launcher(launch_environment& found) const {
+  LOCKSTEP_DETAIL_COLD void read_cluster_launcher(launch_environment& found) const {
     if (has("OMPI_COMM_WORLD_RANK") || has("OMPI_COMM_WORLD_SIZE")) {
       found.launcher = launcher_kind::open_mpi;
       read_ranks(found, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
@@ -149,7 +149,7 @@ class environment_reader {
     return ::getpgrp() != ::getsid(0) && unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC));
   }
 
-  void read_torch(launch_environment& found) const {
+  LOCKSTEP_DETAIL_COLD void read_torch(launch_environment& found) const {
     found.launcher = has("LOCKSTEP_LAUNCHER_SOCKET") ? launcher_kind::lockstep
                      : has("TORCHELASTIC_RUN_ID")    ? launcher_kind::torchrun
                                                      : launcher_kind::by_hand;
@@ -166,7 +166,7 @@ class environment_reader {
     found.job_name = concat(text("TORCHELASTIC_RUN_ID"), "/", text("MASTER_PORT"));
   }
 
-  void read_slurm(launch_environment& found) const {
+  LOCKSTEP_DETAIL_COLD void read_slurm(launch_environment& found) const {
     read_ranks(found, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
     // One task, as in an interactive shell, is free to start ranks of its own.
     if (found.size == 1) return;
@@ -192,7 +192,7 @@ class environment_reader {
   }
 
   /// Batch scripts often export RANK or WORLD_SIZE. That is harmless while they agree with the launcher.
-  void check_strays(const launch_environment& found) const {
+  LOCKSTEP_DETAIL_COLD void check_strays(const launch_environment& found) const {
     const auto check = [&](const char* name, const char* partner, int value) {
       if (!has(name) || parse_integer(text(name)) == value) return;
       if (read_size_from_ == nullptr) require(partner, name);
@@ -203,7 +203,7 @@ class environment_reader {
     if (read_size_from_ == nullptr && parse_integer(text("LOCAL_RANK")) > 0) require("RANK", "LOCAL_RANK");
   }
 
-  void read_master(launch_environment& found) const {
+  LOCKSTEP_DETAIL_COLD void read_master(launch_environment& found) const {
     if (has("MASTER_ADDR")) found.master_address = text("MASTER_ADDR");
     std::string& address = found.master_address;
     if (address.size() > 2 && address.front() == '[' && address.back() == ']') {
@@ -222,7 +222,7 @@ class environment_reader {
 };
 
 /// Removes the --local-rank or --local_rank that torch.distributed.launch adds, and returns its value or -1.
-inline int strip_local_rank(int& argc, char** argv) noexcept {
+LOCKSTEP_DETAIL_COLD inline int strip_local_rank(int& argc, char** argv) noexcept {
   int local_rank = -1;
   int kept = std::min(argc, 1);
   for (int i = 1; i < argc; ++i) {

@@ -47,7 +47,7 @@ class reception {
     }
   }
 
-  meeting admit_all(double timeout) {
+  LOCKSTEP_DETAIL_COLD meeting admit_all(double timeout) {
     awake_clock clock;
     double next_warning = patience_for(timeout);
     try {
@@ -69,14 +69,13 @@ class reception {
     for (std::size_t rank = 1; rank < links_.size(); ++rank) {
       links_[rank].send(message_kind::welcome, wire_writer().put(assignments[rank]).bytes());
     }
-    links_.erase(links_.begin());
     return {std::move(links_), assignments[0]};
   }
 
  private:
   static constexpr std::size_t most_strangers = 64;
 
-  std::string absence(double now) const {
+  LOCKSTEP_DETAIL_COLD std::string absence(double now) const {
     std::vector<int> absent;
     for (std::size_t rank = 1; rank < links_.size(); ++rank) {
       if (!links_[rank].open()) absent.push_back(static_cast<int>(rank));
@@ -86,7 +85,7 @@ class reception {
                   last_refusal_);
   }
 
-  void attend(double seconds) {
+  LOCKSTEP_DETAIL_COLD void attend(double seconds) {
     std::vector<pollfd> watched;
     watched.reserve(links_.size() + listeners_.size() + callers_.size());
     for (const control_link& link : links_) watched.push_back(link.interest());
@@ -104,7 +103,7 @@ class reception {
   }
 
   /// One at a time, so that callers are heard between newcomers. A rank that is pushed out calls again.
-  void greet(int listener) {
+  LOCKSTEP_DETAIL_COLD void greet(int listener) {
     unique_fd socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE);
     if (exhausted && callers_.empty()) checked_fd(-1, "accept another rank");
@@ -114,7 +113,7 @@ class reception {
     callers_.emplace_back(std::move(socket), largest_hello).send(message_kind::greeting, protocol_greeting);
   }
 
-  void interview(control_link& caller) {
+  LOCKSTEP_DETAIL_COLD void interview(control_link& caller) {
     const auto message = caller.receive();
     if (!message) return;
     rank_hello hello;
@@ -138,7 +137,7 @@ class reception {
     ++admitted_;
   }
 
-  std::string objection(const rank_hello& hello) const {
+  LOCKSTEP_DETAIL_COLD std::string objection(const rank_hello& hello) const {
     const rank_hello& own = roster_[0];
     if (!same_token(hello.token, own.token)) return "its LOCKSTEP_TOKEN is not rank 0's";
     if (hello.job_name != own.job_name) return "it belongs to another job: give each job its own MASTER_PORT";
@@ -159,8 +158,8 @@ class reception {
 };
 
 /// Another rank's side, at one address. Nothing, with the reason in `obstacle`, if it is worth calling again.
-inline std::optional<meeting> call_on_rank0(const socket_address& address, const rank_hello& own, double timeout,
-                                            std::string& obstacle) {
+LOCKSTEP_DETAIL_COLD inline std::optional<meeting> call_on_rank0(const socket_address& address, const rank_hello& own,
+                                                                 double timeout, std::string& obstacle) {
   const double patience = std::min(timeout, 5.0);
   socket_result reached = connect_to(address, patience);
   if (!reached.socket || is_other_user(reached.socket.get())) {
@@ -184,14 +183,15 @@ inline std::optional<meeting> call_on_rank0(const socket_address& address, const
   }
   if (message->kind == message_kind::refusal) throw decode_fault(message->body).as_error();
   wire_reader::require(message->kind == message_kind::welcome);
-  meeting met{{}, wire_reader(message->body).get<rank_assignment>()};
+  meeting met{std::vector<control_link>(1), wire_reader(message->body).get<rank_assignment>()};
   link.set_limit(largest_control_message);
-  met.links.push_back(std::move(link));
+  met.links[0] = std::move(link);
   return met;
 }
 
 /// Calls `attempt` at growing intervals until it succeeds. It explains each failure in its argument.
-inline void keep_trying(double timeout, const std::string& goal, const std::function<bool(std::string&)>& attempt) {
+LOCKSTEP_DETAIL_COLD inline void keep_trying(double timeout, const std::string& goal,
+                                             const std::function<bool(std::string&)>& attempt) {
   const double start = monotonic_seconds();
   std::string obstacle;
   bool warned = false;

@@ -40,7 +40,7 @@ class rendezvous {
   }
 
   /// Blocks until every rank is there, or the deadline.
-  meeting meet() {
+  LOCKSTEP_DETAIL_COLD meeting meet() {
     const bool hosts_known = launch_.local_size > 0;
     if (hosts_known ? launch_.local_size == launch_.size : names_loopback(launch_.master_address)) {
       if (launch_.port_was_chosen && launch_.rank == 0) require_free_port(launch_.master_address, launch_.master_port);
@@ -50,7 +50,7 @@ class rendezvous {
   }
 
   /// Rank 0 listens on all of its addresses, for holders of a fresh token that only the broadcast carries.
-  meeting meet_through(const outside_broadcast& broadcast) {
+  LOCKSTEP_DETAIL_COLD meeting meet_through(const outside_broadcast& broadcast) {
     std::vector<unique_fd> listeners;
     std::string card;
     if (launch_.rank == 0) {
@@ -86,7 +86,7 @@ class rendezvous {
     return reception(std::move(listeners), own_, place).admit_all(timeout_);
   }
 
-  meeting call(const std::string& place, const address_finder& find) {
+  LOCKSTEP_DETAIL_COLD meeting call(const std::string& place, const address_finder& find) {
     std::optional<meeting> met;
     keep_trying(timeout_, concat("rank 0 from rank ", launch_.rank, " at ", place), [&](std::string& obstacle) {
       for (const socket_address& address : find(obstacle)) {
@@ -98,7 +98,7 @@ class rendezvous {
     return std::move(*met);
   }
 
-  meeting meet_on_this_host(const std::string& job_name) {
+  LOCKSTEP_DETAIL_COLD meeting meet_on_this_host(const std::string& job_name) {
     const std::string name = concat("lockstep-", ::geteuid(), "-", fold_text(0, job_name));
     const socket_address address = unix_address(name);
     const std::string place = "the Unix socket @" + name;
@@ -122,8 +122,8 @@ class rendezvous {
     return resolve_host(launch_.master_address, launch_.master_port);
   }
 
-  static std::vector<unique_fd> listen_at(const std::vector<socket_address>& addresses, const std::string& host,
-                                          int port) {
+  LOCKSTEP_DETAIL_COLD static std::vector<unique_fd> listen_at(const std::vector<socket_address>& addresses,
+                                                               const std::string& host, int port) {
     std::vector<unique_fd> listeners;
     std::vector<std::string> tried;
     int failure = EADDRNOTAVAIL;
@@ -149,7 +149,7 @@ class rendezvous {
            std::all_of(addresses.begin(), addresses.end(), [](const socket_address& a) { return a.loopback(); });
   }
 
-  meeting meet_at_master() {
+  LOCKSTEP_DETAIL_COLD meeting meet_at_master() {
     if (launch_.rank != 0) return call(master(), [&](std::string& obstacle) { return resolve_master(obstacle); });
     std::vector<socket_address> addresses;
     keep_trying(timeout_, master(),
@@ -160,17 +160,17 @@ class rendezvous {
   }
 
   /// A card is a word, a port, and hosts, with spaces between.
-  static std::vector<socket_address> addresses_on(std::string_view card) {
+  LOCKSTEP_DETAIL_COLD static std::vector<socket_address> addresses_on(std::string_view card) {
     const auto words = split_text(card, ' ');
     std::vector<socket_address> addresses;
     for (std::size_t i = 2; i < words.size(); ++i) {
       const auto found = resolve_host(std::string(words[i]), static_cast<int>(parse_integer(words[1]).value_or(0)));
-      addresses.insert(addresses.end(), found.begin(), found.end());
+      for (const socket_address& each : found) addresses.emplace_back() = each;
     }
     return addresses;
   }
 
-  unique_fd connect_to_store(std::string& obstacle) const {
+  LOCKSTEP_DETAIL_COLD unique_fd connect_to_store(std::string& obstacle) const {
     for (const socket_address& address : resolve_master(obstacle)) {
       socket_result reached = connect_to(address, std::min(timeout_, 5.0));
       if (reached.socket) return std::move(reached.socket);
@@ -181,7 +181,7 @@ class rendezvous {
 
   /// The store outlives restarts, so the key may hold an earlier attempt's address. Nothing answers there any
   /// more, and a caller reads the key again before each try.
-  meeting meet_through_store() {
+  LOCKSTEP_DETAIL_COLD meeting meet_through_store() {
     const std::string key = "/lockstep/rank0/" + launch_.job_name;
     const std::string place = "the address in torchrun's store at " + master();
     const double patience = std::min(timeout_, 10.0);

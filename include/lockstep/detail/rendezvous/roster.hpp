@@ -44,7 +44,7 @@ inline std::uint64_t file_identity(std::uint64_t hash, const char* path) noexcep
   return fold(fold(hash, facts.st_dev), facts.st_ino);
 }
 
-inline rank_hello introduce(const launch_environment& launch) {
+LOCKSTEP_DETAIL_COLD inline rank_hello introduce(const launch_environment& launch) {
   // Ranks that can reach the same abstract socket share a host.
   const std::uint64_t boot = fold_text(0, read_system_file("/proc/sys/kernel/random/boot_id") + this_host_name());
   const std::uint64_t host = file_identity(boot, "/proc/self/ns/net");
@@ -53,7 +53,7 @@ inline rank_hello introduce(const launch_environment& launch) {
   return {launch.job_name, launch.token, launch.rank, launch.size, host, output, quota_cores(), cpu_mask::allowed()};
 }
 
-inline std::string encode_hello(const rank_hello& hello) {
+LOCKSTEP_DETAIL_COLD inline std::string encode_hello(const rank_hello& hello) {
   std::string mask(most_cpus / 8, '\0');
   for (const int cpu : hello.cpus) {
     char& byte = mask[static_cast<std::size_t>(cpu / 8)];
@@ -64,7 +64,7 @@ inline std::string encode_hello(const rank_hello& hello) {
   return out.put(hello.quota).put_text(mask.substr(0, mask.find_last_not_of('\0') + 1)).bytes();
 }
 
-inline rank_hello decode_hello(std::string_view bytes) {
+LOCKSTEP_DETAIL_COLD inline rank_hello decode_hello(std::string_view bytes) {
   wire_reader in(bytes);
   rank_hello hello{std::string(in.get_text()), std::string(in.get_text()), in.get<int>(), in.get<int>(),
                    in.get<std::uint64_t>(),    in.get<std::uint64_t>(),    in.get<int>(), {}};
@@ -77,35 +77,44 @@ inline rank_hello decode_hello(std::string_view bytes) {
   return hello;
 }
 
+/// The ranks, in sets that agree in one field.
+LOCKSTEP_DETAIL_COLD inline std::vector<std::vector<std::size_t>> ranks_by(const std::vector<rank_hello>& roster,
+                                                                           std::uint64_t rank_hello::* field) {
+  std::map<std::uint64_t, std::size_t> set_of;
+  for (const rank_hello& hello : roster) set_of.emplace(hello.*field, set_of.size());
+  std::vector<std::vector<std::size_t>> sets(set_of.size());
+  for (std::size_t rank = 0; rank < roster.size(); ++rank) sets[set_of.at(roster[rank].*field)].push_back(rank);
+  return sets;
+}
+
 /// `roster[r]` is rank r's. A processor that several ranks may use counts for each in part.
-inline std::vector<rank_assignment> assign_ranks(const std::vector<rank_hello>& roster, std::uint64_t nonce) {
-  std::map<std::uint64_t, std::vector<std::size_t>> hosts;
-  std::map<std::uint64_t, std::vector<std::size_t>> outputs;
-  for (std::size_t rank = 0; rank < roster.size(); ++rank) {
-    hosts[roster[rank].host].push_back(rank);
-    outputs[roster[rank].output].push_back(rank);
-  }
+LOCKSTEP_DETAIL_COLD inline std::vector<rank_assignment> assign_ranks(const std::vector<rank_hello>& roster,
+                                                                      std::uint64_t nonce) {
+  const auto hosts = ranks_by(roster, &rank_hello::host);
   std::vector<rank_assignment> assignments(roster.size());
   for (const auto& host : hosts) {
-    const auto local_size = static_cast<int>(host.second.size());
+    const auto local_size = static_cast<int>(host.size());
     std::vector<int> users(most_cpus);
     int cpus = 0;
-    for (const std::size_t rank : host.second) {
+    for (const std::size_t rank : host) {
       for (const int cpu : roster[rank].cpus) cpus += users[static_cast<std::size_t>(cpu)]++ == 0 ? 1 : 0;
     }
     int local_rank = 0;
-    for (const std::size_t rank : host.second) {
+    for (const std::size_t rank : host) {
       double share = 1e-6;
       for (const int cpu : roster[rank].cpus) share += 1.0 / users[static_cast<std::size_t>(cpu)];
-      const auto& same_output = outputs[roster[rank].output];
       assignments[rank] = {nonce,
                            local_rank++,
                            local_size,
                            static_cast<int>(hosts.size()),
                            std::min(cpus, roster[rank].quota),
-                           std::min(static_cast<int>(share), roster[rank].quota / local_size),
-                           static_cast<int>(same_output[0]),
-                           same_output.size() > 1 ? static_cast<int>(same_output[1]) : -1};
+                           std::min(static_cast<int>(share), roster[rank].quota / local_size)};
+    }
+  }
+  for (const auto& same_output : ranks_by(roster, &rank_hello::output)) {
+    for (const std::size_t rank : same_output) {
+      assignments[rank].printing_rank = static_cast<int>(same_output[0]);
+      assignments[rank].backup_printing_rank = same_output.size() > 1 ? static_cast<int>(same_output[1]) : -1;
     }
   }
   return assignments;

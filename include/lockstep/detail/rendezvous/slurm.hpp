@@ -10,7 +10,7 @@
 namespace lockstep::detail {
 
 /// The first host of a list such as "rack[1-2]n[07-09,12],login".
-inline std::optional<std::string> first_slurm_node(std::string_view list) {
+LOCKSTEP_DETAIL_COLD inline std::optional<std::string> first_slurm_node(std::string_view list) {
   std::string name;
   while (!list.empty() && list.front() != ',') {
     if (list.front() == ']') return std::nullopt;
@@ -31,7 +31,7 @@ inline std::optional<std::string> first_slurm_node(std::string_view list) {
 }
 
 /// Entry `node` of a list of task counts such as "2(x3),1".
-inline std::optional<long long> slurm_tasks_on(std::string_view counts, long long node) {
+LOCKSTEP_DETAIL_COLD inline std::optional<long long> slurm_tasks_on(std::string_view counts, long long node) {
   for (const std::string_view entry : split_text(counts, ',')) {
     const std::size_t open = entry.find("(x");
     std::optional<long long> repeats = 1;

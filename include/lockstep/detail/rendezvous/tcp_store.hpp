@@ -25,7 +25,7 @@ class tcp_store_client {
   }
 
   /// Empty text if the key is not there yet; nothing if the store does not answer as one.
-  std::optional<std::string> get(const std::string& key) {
+  LOCKSTEP_DETAIL_COLD std::optional<std::string> get(const std::string& key) {
     // Some versions drop a client that asks for a missing key.
     send(wire_writer().put(opcode::check).put(std::uint64_t{1}).put_text(key));
     const auto missing = receive(1);
@@ -46,7 +46,7 @@ class tcp_store_client {
     ::send(socket_.get(), request.bytes().data(), request.bytes().size(), MSG_NOSIGNAL);
   }
 
-  std::optional<std::string> receive(std::size_t size) {
+  LOCKSTEP_DETAIL_COLD std::optional<std::string> receive(std::size_t size) {
     std::string bytes(size, '\0');
     awake_clock clock;
     for (std::size_t filled = 0; filled < size;) {

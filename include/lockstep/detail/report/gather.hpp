@@ -31,7 +31,7 @@ LOCKSTEP_DETAIL_COLD inline step_report report_on(const std::vector<breakdown>& 
 LOCKSTEP_DETAIL_COLD inline step_report gather_report(any_comm& comm, call_site site) {
   comm.check(site);
   group& members = comm.group();
-  const auto gather = [&](const std::vector<std::shared_ptr<group_record>>& records) {
+  const auto gather = [&](const record_list& records) {
     return break_down_groups(members.all_gather(operation::exchange, {purpose::report, site}, encode(records, false)));
   };
   const std::vector<breakdown> own = gather({members.record()});

@@ -1,17 +1,17 @@
 // Sends a rank's records to others as bytes, and sorts what has arrived into groups.
 #pragma once
 
-#include <map>
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "lockstep/detail/report/breakdown.hpp"
+#include "lockstep/detail/trace/recorder.hpp"
 
 namespace lockstep::detail::reporting {
 
-LOCKSTEP_DETAIL_COLD inline std::string encode(const std::vector<std::shared_ptr<group_record>>& records,
-                                               bool with_timeline) {
+LOCKSTEP_DETAIL_COLD inline std::string encode(const record_list& records, bool with_timeline) {
   wire_writer out;
   for (const auto& each : records) {
     rank_record record = each->copy();
@@ -28,12 +28,15 @@ LOCKSTEP_DETAIL_COLD inline std::string encode(const std::vector<std::shared_ptr
 /// A rank of the job that never set training up gets an empty record. A split group that lacks a member is left out.
 LOCKSTEP_DETAIL_COLD inline std::vector<breakdown> break_down_groups(const std::vector<std::string>& parts) {
   std::vector<std::vector<rank_record>> groups;
-  std::map<std::uint64_t, std::size_t> place_of;
+  std::vector<std::uint64_t> ids;
   for (const std::string& part : parts) {
     for (wire_reader in(part); !in.done();) {
       const group_identity identity = decode_identity(in);
-      const std::size_t place = place_of.emplace(identity.id, groups.size()).first->second;
-      if (place == groups.size()) groups.emplace_back(static_cast<std::size_t>(identity.size));
+      const auto place = static_cast<std::size_t>(std::find(ids.begin(), ids.end(), identity.id) - ids.begin());
+      if (place == groups.size()) {
+        ids.push_back(identity.id);
+        groups.emplace_back(static_cast<std::size_t>(identity.size));
+      }
       rank_record& record = groups[place].at(static_cast<std::size_t>(identity.index));
       record.group = identity;
       record.group_label = in.get_text();

@@ -1,14 +1,16 @@
 // The records of all groups in which one rank has timed steps. They outlive their groups, for the report at the end.
 #pragma once
 
+#include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "lockstep/detail/base/data_waits.hpp"
 #include "lockstep/detail/trace/group_record.hpp"
 
 namespace lockstep::detail {
+
+using record_list = std::list<std::shared_ptr<group_record>>;
 
 /// Thread-safe. A wait for data counts in every record whose steps the waiting thread makes.
 class recorder final : public data_wait_listener {
@@ -24,7 +26,7 @@ class recorder final : public data_wait_listener {
     records_.push_back(std::move(record));
   }
 
-  LOCKSTEP_DETAIL_COLD std::vector<std::shared_ptr<group_record>> records() const {
+  LOCKSTEP_DETAIL_COLD record_list records() const {
     const std::lock_guard lock(mutex_);
     return records_;
   }
@@ -50,7 +52,7 @@ class recorder final : public data_wait_listener {
 
  private:
   mutable std::mutex mutex_;
-  std::vector<std::shared_ptr<group_record>> records_;
+  record_list records_;
 };
 
 }  // namespace lockstep::detail

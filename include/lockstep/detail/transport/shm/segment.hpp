@@ -90,7 +90,7 @@ class segment {
   static constexpr std::size_t message_piece_bytes = 64 * 1024;
 
   /// Collective. Ranks that are threads get the same object, and so the same addresses.
-  static std::shared_ptr<segment> open(group& members) {
+  LOCKSTEP_DETAIL_COLD static std::shared_ptr<segment> open(group& members) {
     std::shared_ptr<segment> result;
     if (members.rank() == 0) result = std::make_shared<segment>(members, create_file(members));
     if (members.membership().ranks_are_threads()) return share_between_threads(members, result);
