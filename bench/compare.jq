@@ -28,8 +28,7 @@ def target:
       "sparse step / PyTorch at its best": 6,
       "sparse step / one rank": 1.5,
       "step on one rank / no library": 0.99,
-      "step with the replica check / without": 0.99,
-      "compiling a trainer at -O2 / the limit": 1
+      "step with the replica check / without": 0.99
     }["\(.work) / \(.peer)"]
   end;
 

@@ -2,6 +2,8 @@
 
 #include <doctest/doctest.h>
 
+#include "lockstep/detail/base/layout.hpp"
+
 #include <array>
 
 #include "lockstep/lockstep.hpp"

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "lockstep/detail/base/layout.hpp"
 #include "lockstep/lockstep.hpp"
 #include "support/ranks.hpp"
 

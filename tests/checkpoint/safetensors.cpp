@@ -6,6 +6,9 @@
 #include <csignal>
 #include <numeric>
 
+#include "lockstep/detail/checkpoint/crc32.hpp"
+#include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/tensor_bytes.hpp"
 #include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"

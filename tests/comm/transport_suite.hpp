@@ -6,6 +6,7 @@
 
 #include <array>
 #include <numeric>
+#include <ostream>
 
 #include "support/ranks.hpp"
 #include "support/tensor.hpp"

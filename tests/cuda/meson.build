@@ -19,7 +19,7 @@ library_code = static_library(
   'library_code',
   'libraries/library.cpp',
   include_directories: standin_includes,
-  dependencies: lockstep_dep,
+  dependencies: declare_dependency(include_directories: '..', dependencies: lockstep_dep),
   override_options: unoptimized,
 )
 test(

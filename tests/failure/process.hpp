@@ -12,6 +12,7 @@
 
 #include "lockstep/detail/launch/child.hpp"
 #include "lockstep/detail/os/socket.hpp"
+#include "lockstep/job.hpp"
 
 namespace test {
 

@@ -1,6 +1,7 @@
 // What takes a communicator takes a group, on shared memory and on the stand-ins for CUDA.
 #include <doctest/doctest.h>
 
+#include <ostream>
 #include <thread>
 
 #include "cuda/standin/backend.hpp"

@@ -4,6 +4,7 @@
 
 #include <map>
 
+#include "lockstep/detail/launch/child.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::detail {

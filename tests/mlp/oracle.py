@@ -58,6 +58,9 @@ def write_split(folder: Path, split: str, count: int) -> tuple[torch.Tensor, tor
 def train(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
     model = make_model()
     model.load_state_dict(start)
+    # PyTorch's own fp32 products round more than the tolerance allows on some processors.
+    if case.precision == "fp32":
+        model, images = model.double(), images.double()
     optimizer = (torch.optim.SGD if case.optimizer == "sgd" else torch.optim.Adam)(model.parameters(), lr=case.rate)
     scaler = torch.amp.GradScaler("cpu", enabled=case.precision == "fp16")
     half = torch.float16 if case.precision == "fp16" else torch.bfloat16
@@ -119,7 +122,8 @@ def main(program: str, folder: Path) -> int:
         model = train(case, start, images, labels)
         error = distance(load_file(folder / "end"), model.state_dict()) / distance(start, model.state_dict())
         with torch.no_grad():
-            loss_error = abs(line["valid_loss"] - nn.functional.cross_entropy(model(test_images), test_labels).item())
+            scores = model(test_images.to(next(model.parameters()).dtype))
+            loss_error = abs(line["valid_loss"] - nn.functional.cross_entropy(scores, test_labels).item())
         verdicts.append(error < case.tolerance and loss_error < case.tolerance)
         print("ok    " if verdicts[-1] else "FAILED", f"weights {error:.1e}, loss {loss_error:.1e}: {case}")
 

@@ -29,7 +29,8 @@ inline void on_processes(int ranks, const std::function<void(lockstep::job&)>& b
   origin.out.silent = true;
   std::string cause;
   if (origin.launch.rank < ranks) {
-    auto job = detail::access::make<lockstep::job>(std::in_place, std::make_unique<detail::job_runtime>(origin));
+    auto job =
+        detail::access::make<lockstep::job>(std::in_place, std::make_unique<detail::job_runtime>(std::move(origin)));
     try {
       body(job);
     } catch (const std::exception& failure) {
