@@ -325,8 +325,8 @@ TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes o
     refuses("in place", [&] { world.all_to_all(wide, wide); });
     refuses("itself", [&] { world.send(two, world.rank()); });
     refuses("the ranks are 0 to", [&] { world.send_receive({{two, global_rank(world.size())}}, {}); });
-    refuses("const", [&] { world.send_receive({{two, world.rank()}}, {{std::as_const(two), world.rank()}}); });
-    refuses("overlap", [&] { world.send_receive({{two, world.rank()}}, {{two, world.rank()}}); });
+    refuses("const", [&] { world.send_receive({{many, world.rank()}}, {{std::as_const(two), world.rank()}}); });
+    refuses("do not overlap", [&] { world.send_receive({{two, world.rank()}}, {{two, world.rank()}}); });
     CHECK(world.sum(1) == world.size());
   });
 }

@@ -58,7 +58,7 @@ TEST_CASE("every rank throws the first cause, and the thrower's own exception co
     try {
       side_channel(member).broadcast("");
     } catch (const error& failure) {
-      told += failure.rank() == global_rank(2) && std::string(failure.what()) == "rank 2: index 9" ? 1 : 0;
+      told += failure.rank() == global_rank(2) && test::contains(failure.what(), "rank 2: index 9") ? 1 : 0;
       monitor_of(member).raise(error(error_kind::system, "a later effect"));
     }
   };

@@ -49,7 +49,7 @@ void check_meeting_at(const std::string& address) {
   const test::free_port port;
   auto second = start_meeting(tcp_rank(1, port.number, address));
   meeting first = start_meeting(tcp_rank(0, port.number, address)).get();
-  first.links.at(0).send(message_kind::heartbeat, "over " + address);
+  first.links.at(1).send(message_kind::heartbeat, "over " + address);
   CHECK(second.get().links.at(0).receive_within(test::hang_seconds).value().body == "over " + address);
 }
 
@@ -89,7 +89,7 @@ TEST_CASE("stray, silent and oversized connections neither stop nor join a job")
   CHECK(is_dropped(std::move(silent.front())));
   CHECK(first.wait_for(std::chrono::seconds(0)) == std::future_status::timeout);
   CHECK(start_meeting(tcp_rank(1, port.number)).get().links.size() == 1);
-  CHECK(first.get().links.size() == 1);
+  CHECK(first.get().links.size() == 2);
 }
 
 TEST_CASE("a caller with the wrong token, job or size is told why, and the job goes on") {
@@ -106,7 +106,7 @@ TEST_CASE("a caller with the wrong token, job or size is told why, and the job g
   CHECK(test::contains(refusal([](launch_environment& l) { l.job_name = "other"; }), "another job"));
   CHECK(test::contains(refusal([](launch_environment& l) { l.size = 3; }), "its WORLD_SIZE is 3 and rank 0's is 2"));
   CHECK(start_meeting(tcp_rank(1, port.number)).get().links.size() == 1);
-  CHECK(first.get().links.size() == 1);
+  CHECK(first.get().links.size() == 2);
 }
 
 TEST_CASE("of two processes with one RANK, the second is turned away") {
@@ -126,7 +126,7 @@ TEST_CASE("of two processes with one RANK, the second is turned away") {
   CHECK(test::contains(test::message_of([&] { twins[loser].get(); }), "already has RANK 1"));
   const meeting last = start(2).get();
   CHECK(last.assignment.nonce == twins[1 - loser].get().assignment.nonce);
-  CHECK(first.get().links.size() == 2);
+  CHECK(first.get().links.size() == 3);
 }
 
 TEST_CASE("a job on one host hangs up on another user" * doctest::skip(::geteuid() != 0)) {
@@ -151,7 +151,7 @@ TEST_CASE("a job on one host hangs up on another user" * doctest::skip(::geteuid
   CHECK(status == 0);
   std::string obstacle;
   CHECK(call_on_rank0(address, introduce(tcp_rank(1, 0)), test::hang_seconds, obstacle));
-  CHECK(first.get().links.size() == 1);
+  CHECK(first.get().links.size() == 2);
 }
 
 TEST_CASE("a port that answers as neither rank 0 nor a store gives a message at the deadline") {

@@ -70,6 +70,11 @@ constexpr bool has_tensor(operation kind) noexcept { return kind < operation::ba
 
 constexpr bool is_collective(operation kind) noexcept { return kind != operation::send && kind != operation::receive; }
 
+/// Messages number the collectives that the program can count, so they skip the library's own exchanges.
+constexpr bool is_numbered(operation kind) noexcept {
+  return is_collective(kind) && (kind < operation::connect || kind == operation::split);
+}
+
 constexpr bool reduces(operation kind) noexcept {
   return kind == operation::all_reduce || kind == operation::reduce || kind == operation::reduce_scatter;
 }

@@ -40,12 +40,13 @@ class call_log {
       std::uint64_t message_number = 0;
       if (is_collective(made.signature.kind)) {
         made.signature.sequence = ++collectives_;
+        numbered_ += is_numbered(made.signature.kind) ? 1U : 0U;
         running_hash_ = fold_signature(running_hash_, made.signature);
       } else {
         messages_.resize(2 * static_cast<std::size_t>(identity_.size));
         message_number = ++count_of(made, messages_);
       }
-      ring_[++calls_ % capacity] = {made, first + i, first, running_hash_, collectives_, message_number};
+      ring_[++calls_ % capacity] = {made, first + i, first, running_hash_, collectives_, numbered_, message_number};
     }
     waiting_thread_ = this_thread_id();
     has_news_ = true;
@@ -111,6 +112,7 @@ class call_log {
     }
     member_progress& progress = status.progress;
     progress.collectives = progress.started_collectives = collectives_;
+    progress.numbered_collectives = numbered_;
     progress.started_messages = messages_;
     progress.gpu = gpu_;
     if (in_flight_) {
@@ -151,6 +153,7 @@ class call_log {
   std::vector<logged_call> ring_ = std::vector<logged_call>(capacity);
   std::uint64_t calls_ = 0;
   std::uint64_t collectives_ = 0;
+  std::uint64_t numbered_ = 0;
   std::uint64_t running_hash_ = 0;
   std::vector<std::uint64_t> messages_;
   int waiting_thread_ = 0;

@@ -160,11 +160,11 @@ class diagnosis {
     const std::string made = describe(mine.made) + in_group(group.label);
     fault found{error_kind::mismatch, -1, {}};
     if (!differs) {
-      found.text = concat("the counts of collective ", number, ", ", made,
+      found.text = concat("the counts of collective ", mine.number, ", ", made,
                           ", disagree: each rank must expect what the others send to it");
     } else if (entry.first.made.signature == mine.made.signature) {
       found.text = concat("rank ", entry.first_rank, " and rank ", rank, " made different calls before collective ",
-                          number, ", ", made);
+                          mine.number, ", ", made);
     } else {
       found.text = concat("rank ", entry.first_rank, " called ", describe(entry.first.made), ", but rank ", rank,
                           " called ", made, "; every rank must make the same collectives in the same order");
@@ -192,8 +192,8 @@ class diagnosis {
 
   LOCKSTEP_DETAIL_COLD static fault early_exit(const member_view& gone, int waiting_rank, const std::string& call) {
     return {error_kind::rank_lost, gone.rank,
-            concat("left the job early, after ", counted(gone.progress.collectives, "collective"), ", but rank ",
-                   waiting_rank, " went on to ", call),
+            concat("left the job early, after ", counted(gone.progress.numbered_collectives, "collective"),
+                   ", but rank ", waiting_rank, " went on to ", call),
             true};
   }
 

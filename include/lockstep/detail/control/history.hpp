@@ -35,7 +35,7 @@ class call_history {
     for (std::size_t i = entries_.size(); i-- > 0;) {
       const entry& each = entries_[i];
       if (each.logged.serial == 0) continue;
-      const std::uint64_t number = each.logged.made.signature.sequence;
+      const std::uint64_t number = is_numbered(each.logged.made.signature.kind) ? each.logged.number : 0;
       lines += concat("\n    ", number == 0 ? "" : concat("#", number, " "), describe(each.logged.made),
                       in_group(each.label), each.waiting ? "  <- in this call" : "");
     }

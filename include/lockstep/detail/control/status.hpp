@@ -31,6 +31,7 @@ struct logged_call {
   std::uint64_t batch = 0;           ///< The serial of the first call that was posted with this one.
   std::uint64_t running_hash = 0;    ///< Of the group's collectives up to and including this call.
   std::uint64_t collectives = 0;     ///< How many those are.
+  std::uint64_t number = 0;          ///< How many of those are `is_numbered`.
   std::uint64_t message_number = 0;  ///< From 1, over the sends to its peer, or the receives from it.
 };
 
@@ -40,6 +41,7 @@ constexpr std::size_t message_count_index(std::size_t peer, bool sent) noexcept 
 /// How far a member has come in a group. On a GPU, a call starts later than the host makes it.
 struct member_progress {
   std::uint64_t collectives = 0;
+  std::uint64_t numbered_collectives = 0;
   std::uint64_t started_collectives = 0;
   std::vector<std::uint64_t> started_messages;  ///< By `message_count_index`; empty before the first.
   std::vector<logged_call> waiting;             ///< One collective, or sends and receives posted together.
@@ -83,7 +85,7 @@ LOCKSTEP_DETAIL_COLD inline void encode_calls(const std::vector<logged_call>& ca
   const char* file = nullptr;
   for (const logged_call& c : calls) {
     out.put(c.made.signature).put(c.made.balance).put(c.made.root).put(c.made.site.line);
-    out.put(c.serial).put(c.batch).put(c.running_hash).put(c.collectives).put(c.message_number);
+    out.put(c.serial).put(c.batch).put(c.running_hash).put(c.collectives).put(c.number).put(c.message_number);
     out.put(c.made.site.file != file);
     if (c.made.site.file != file) out.put_text(c.made.site.file);
     file = c.made.site.file;
@@ -96,7 +98,7 @@ LOCKSTEP_DETAIL_COLD inline std::vector<logged_call> decode_calls(wire_reader& i
   for (auto left = in.get<std::uint64_t>(); left != 0; --left) {
     logged_call c;
     in.read(c.made.signature).read(c.made.balance).read(c.made.root).read(c.made.site.line);
-    in.read(c.serial).read(c.batch).read(c.running_hash).read(c.collectives).read(c.message_number);
+    in.read(c.serial).read(c.batch).read(c.running_hash).read(c.collectives).read(c.number).read(c.message_number);
     wire_reader::require(c.message_number == 0 || (c.made.root >= 0 && c.made.root < group_size));
     if (in.get<bool>()) file = files.keep(in.get_text());
     c.made.site.file = file;
@@ -118,7 +120,8 @@ LOCKSTEP_DETAIL_COLD inline std::string encode_status(const rank_status& status)
   for (const group_status& group : status.groups) {
     const member_progress& progress = group.progress;
     out.put(group.identity).put_text(group.label).put(group.closed);
-    out.put(progress.collectives).put(progress.started_collectives).put(progress.waiting_thread).put(progress.gpu);
+    out.put(progress.collectives).put(progress.numbered_collectives);
+    out.put(progress.started_collectives).put(progress.waiting_thread).put(progress.gpu);
     out.put_list(progress.started_messages);
     encode_calls(progress.waiting, out);
     encode_calls(group.calls, out);
@@ -136,7 +139,10 @@ LOCKSTEP_DETAIL_COLD inline rank_status decode_status(std::string_view bytes, fi
     member_progress& progress = group.progress;
     group.identity = decode_identity(in);
     group.label = in.get_text();
-    in.read(group.closed).read(progress.collectives).read(progress.started_collectives);
+    in.read(group.closed)
+        .read(progress.collectives)
+        .read(progress.numbered_collectives)
+        .read(progress.started_collectives);
     in.read(progress.waiting_thread).read(progress.gpu);
     progress.started_messages = in.get_list<std::uint64_t>();
     progress.waiting = decode_calls(in, group.identity.size, files);

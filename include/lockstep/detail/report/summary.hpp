@@ -12,8 +12,8 @@
 namespace lockstep::detail::reporting {
 
 LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
-  std::string line =
-      concat(counted(job.size(), "rank"), in_group(job.label()), ", ", counted(job.facts().steps, "step"));
+  std::string line = concat(job.label(), job.label().empty() ? "" : ": ", counted(job.size(), "rank"), ", ",
+                            counted(job.facts().steps, "step"));
   if (job.timed_steps == 0) return line;
   append(line, {", ", duration(job.mean.total), " a step (mean of ", job.timed_steps, " timed"});
   if (job.pauses != 0)
