@@ -1,6 +1,6 @@
 comm_tests = executable('comm_tests', 'shared_memory.cpp', 'mismatches.cpp', dependencies: suite_dep, override_options: unity)
 test('comm', comm_tests, suite: 'comm')
-test('comm in a group', comm_tests, args: '--test-case=*shared_memory*', env: in_group, suite: ['comm', 'plain'])
+test('comm in a group', comm_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: in_group, suite: ['comm', 'plain'])
 
 # Threads reach each other's memory, so only processes go through staging and the shared heap.
 if have_launcher

@@ -4,8 +4,8 @@
 #include <limits>
 
 #include "lockstep/detail/base/exact_sum.hpp"
-#include "lockstep/dtype.hpp"
 #include "lockstep/detail/control/call_log.hpp"
+#include "lockstep/dtype.hpp"
 #include "lockstep/seed.hpp"
 
 TEST_CASE("every finite fp16 widens to its value, and midpoints round to even") {

@@ -11,7 +11,7 @@ cuda_suite = executable(
   override_options: unity,
 )
 test('cuda on stand-ins', cuda_suite, suite: 'cuda')
-test('cuda in a group', cuda_suite, args: '--test-suite=shared', env: in_group, suite: ['cuda', 'plain'])
+test('cuda in a group', cuda_suite, args: ['--test-suite=shared', '--minimal'], env: in_group, suite: ['cuda', 'plain'])
 
 # One object in two libraries. The program exports the stand-ins to both, as one shared CUDA runtime would.
 dl = cpp.find_library('dl', required: false)

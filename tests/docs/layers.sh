@@ -6,7 +6,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/../../include/lockstep"
 
 status=0 allowed=
 # shellcheck disable=SC2016  # Markdown's backticks
-for layer in $(sed -nE '/^## Layers/,/^## /s/^\| `([a-z]+)` \|.*/\1/p' ../../docs/architecture.md); do
+mapfile -t layers < <(sed -nE '/^## Layers/,/^## /s/^\| `([a-z]+)` \|.*/\1/p' ../../docs/architecture.md)
+for layer in "${layers[@]}"; do
   allowed+=${allowed:+|}$layer
   if grep -rn '#include "lockstep/detail/' "detail/$layer" | grep -vE "\"lockstep/detail/($allowed)/"; then
     echo "detail/$layer must not include the later layers above"

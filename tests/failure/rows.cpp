@@ -123,6 +123,14 @@ TEST_CASE("ranks started by hand, each with its own stderr, all give the cause")
   }
 }
 
+TEST_CASE("a sampler of the whole job beside a replica of a group draws one warning for each group") {
+  process job(rows::command("other-sampler"));
+  CHECK(job.finish() == 0);
+  CHECK(lacks(job.errors(),
+              {"rank 0: its sampler deals each batch to 3 ranks, but data_parallel has 2 in the group"}) == "");
+  CHECK(occurrences(job.errors(), "warning") == 2);
+}
+
 TEST_CASE("sixty-four ranks finish") {
   process job(scenario("sound") + words{"64"});
   CHECK(job.finish() == 0);

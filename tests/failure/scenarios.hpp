@@ -56,8 +56,8 @@ void disagree(World& world, const Odd& odd) {
 }
 
 template <class World>
-void train(World& world, const std::string& mode) {
-  const bool odd = world.rank() == 1;
+void train(const World& world, const std::string& mode) {
+  const bool odd = world.rank() == 1 && mode != "sound";
   std::vector<float> bias(4, 1);
   std::vector<float> bias_gradient(bias.size());
   std::vector<float> weight(mode == "shapes" && odd ? 12 : 16, 1);
@@ -146,6 +146,11 @@ void play(World& world, const std::string& mode) {
   if (mode == "crossed") cross(world);
   if (mode == "two-threads") work_in_two_threads(world);
   if (mode == "two-models" && test::two_models::distance_from_one_rank(world) > 1e-12) say("WRONG DATA in a group");
+  if (mode == "other-sampler") {
+    const lockstep::batch_sampler sampler(world.job(), 100, 10);
+    const World group = world.split(rank / 2);
+    train(group, "sound");
+  }
   if (mode == "both-send") {
     std::vector<float> values(std::size_t{1} << 20U);
     if (rank < 2) world.send(values, lockstep::global_rank(1 - rank));

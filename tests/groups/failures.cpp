@@ -2,11 +2,14 @@
 #include <doctest/doctest.h>
 
 #include <condition_variable>
+#include <future>
 #include <mutex>
 #include <thread>
 
 #include "cuda/support.hpp"
+#include "lockstep/checkpoint/checkpoint.hpp"
 #include "support/host_backend.hpp"
+#include "support/scratch_folder.hpp"
 
 namespace test {
 namespace {
@@ -74,6 +77,43 @@ TEST_CASE("it is no deadlock while a sleeping thread has yet to make the awaited
   });
 }
 
+TEST_CASE("it is no deadlock while that thread waits for a lock that another rank's thread holds") {
+  std::mutex loading;
+  shared_memory::run(3, [&](auto& world) {
+    const auto first = world.split(world.rank().value() / 2);
+    const auto second = first.split(0);
+    std::unique_lock held(loading, std::defer_lock);
+    if (world.rank() == 2) held.lock();
+    world.barrier();
+    if (world.rank() == 2) return pause_for(1.5);
+    if (world.rank() == 1) {
+      CHECK(second.sum(1) == 3);
+      return first.barrier();
+    }
+    std::thread late([&] {
+      const std::lock_guard lock(loading);
+      second.sum(2);
+    });
+    first.barrier();
+    late.join();
+  });
+}
+
+TEST_CASE("a deadlock of workers is named while the ranks' own threads wait for futures") {
+  const std::string message = message_of([] {
+    shared_memory::run(2, [](auto& world) {
+      const auto other = world.split(0);
+      std::packaged_task<void()> work([&] { (world.rank() == 0 ? world : other).barrier(); });
+      std::future<void> done = work.get_future();
+      std::thread worker(std::move(work));
+      done.wait();
+      worker.join();
+      done.get();
+    });
+  });
+  CHECK_MESSAGE(contains(message, "deadlock: "), message);
+}
+
 TEST_CASE_TEMPLATE("a mismatch in a group names the job's ranks and the group, and stops the other groups", Backend,
                    shared_memory, standin_backend) {
   const std::string message = message_of([] {
@@ -106,6 +146,59 @@ TEST_CASE("a rank that leaves is named to its group, and only if that still need
   const std::string message = run(2);
   CHECK_MESSAGE(contains(message, "rank 2: left the job early"), message);
   CHECK(contains(message, "rank 3 went on to barrier"));
+}
+
+TEST_CASE("a rank that has destroyed a group is said to have") {
+  const std::string message = message_of([] {
+    shared_memory::run(2, [](auto& world) {
+      std::optional group(world.split(0));
+      world.rank() == 0 ? group->barrier() : group.reset();
+      world.barrier();
+    });
+  });
+  CHECK_MESSAGE(contains(message, "), which that rank has destroyed"), message);
+}
+
+TEST_CASE("two threads in one communicator are named") {
+  const std::string message = message_of([] {
+    shared_memory::run(2, [](auto& world) {
+      while (world.rank() == 1 && !monitor_of(world.job()).failed()) pause_for(0.001);
+      if (world.rank() == 1) return;
+      std::thread first([&] { message_of([&] { world.barrier(); }); });
+      while (log_of(world).peek(0).progress.waiting.empty()) pause_for(0.001);
+      message_of([copy = world] { copy.barrier(); });
+      first.join();
+    });
+  });
+  CHECK_MESSAGE(contains(message, "rank 0: two threads use one communicator at once"), message);
+}
+
+TEST_CASE("two groups that save to one checkpoint folder are stopped before the second writes") {
+  const scratch_folder folder;
+  const auto save = [&](const lockstep::host::communicator& group, const std::string& name, int value) {
+    lockstep::checkpoint state(group, folder / name);
+    state.add_value("value", value);
+    state.save();
+  };
+  const std::string message = message_of([&] {
+    shared_memory::run(4, [&](auto& world) {
+      const auto group = world.split(world.rank().value() / 2);
+      save(world.split(0), "state", 1);  // It shares ranks with both.
+      if (world.rank().value() < 2) save(group, "state", 2);
+      world.barrier();
+      if (world.rank().value() >= 2) save(group, "./state/", 3);
+    });
+  });
+  CHECK_MESSAGE(contains(message, "the group of ranks 0-1 (split at "), message);
+  CHECK(contains(message, " and the group of ranks 2-3 "));
+  CHECK(contains(message, "both save to"));
+  shared_memory::run(1, [&](auto& world) {
+    int value = 0;
+    lockstep::checkpoint state(world, folder / "state");
+    state.add_value("value", value);
+    state.load();
+    CHECK(value == 2);
+  });
 }
 
 TEST_CASE("a split that only some ranks make is a mismatch") {

@@ -83,7 +83,7 @@ TEST_CASE("memory from the parent's allocator is reduced correctly in a group") 
   });
 }
 
-TEST_CASE("groups that come and go leave no descriptor and no NCCL communicator behind") {
+TEST_CASE("groups that come and go leave no descriptor behind, and no NCCL communicator outlives the job") {
   const auto descriptors = [] { return names_in("/proc/self/fd").size(); };
   shared_memory::run(2, [&](auto& world) {
     const std::size_t before = world.max(descriptors());
@@ -94,8 +94,22 @@ TEST_CASE("groups that come and go leave no descriptor and no NCCL communicator 
   const int before = standin::take_census().communicators;
   standin_backend::run(2, [&](auto& world) {
     for (int round = 0; round < 3; ++round) CHECK(world.split(0).sum(1) == 2);
+  });
+  CHECK(standin::take_census().communicators == before);
+}
+
+TEST_CASE("a rank that drops a GPU group waits for no peer and frees nothing") {
+  standin_backend::run(2, [](auto& world) {
+    std::optional group(world.split(0));
+    CHECK(group->sum(1) == 2);
     world.barrier();
-    CHECK(standin::take_census().communicators == before + 2);
+    const standin::census before = standin::take_census();
+    if (world.rank() == 0) {
+      group.reset();
+      CHECK(standin::take_census().communicators == before.communicators);
+      CHECK(standin::take_census().allocations == before.allocations);
+    }
+    world.barrier();
   });
 }
 

@@ -50,7 +50,9 @@ TEST_CASE("a thread that could still make the call leaves a cycle to the deadlin
   simulated_job::enter(job.group_of({0, 1}, "B"), 1);
   job.add_free_thread(1);
   CHECK(job.beat_for(5) == "");
-  CHECK(test::contains(job.beat(700), "they wait for each other, and no other thread has made the awaited call"));
+  const std::string found = job.beat(700);
+  CHECK(test::contains(found, "probable deadlock: "));
+  CHECK(test::contains(found, "rank 1 waits for rank 0 in all_reduce(sum, 8 x uint8) at train.cpp:7 in B"));
 }
 
 TEST_CASE("a cycle that is seen only in old heartbeats is no deadlock") {

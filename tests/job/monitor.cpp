@@ -14,7 +14,7 @@ using test::side_channel;
 
 void log_barrier(const group& members) {
   call made;
-  const logged_scope logged(members.log(), {&made, 1});
+  const group::logged_scope logged(members, {&made, 1});
 }
 
 void wait_for(const std::function<bool()>& condition) {
@@ -116,7 +116,8 @@ TEST_CASE("verify_calls passes equal calls, and returns on no rank otherwise") {
     ++passed;
   };
   const std::string message = test::message_of([&] { test::on_threads(3, body); });
-  CHECK_MESSAGE(test::contains(message, "called check(), but rank 1 called barrier"), message);
+  CHECK_MESSAGE(test::contains(message, "rank 1 called barrier"), message);
+  CHECK(test::contains(message, "called check()"));
   CHECK(passed == 3);
 }
 

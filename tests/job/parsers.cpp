@@ -21,8 +21,8 @@ std::string sound_conversation() {
     log.enter({&made, 1});
   }
   const std::string contribution =
-      wire_writer().put(log.identity()).put(serials.load()).put(true).put_text("part").bytes();
-  return framed(message_kind::status, encode_status({{log.peek(3)}, 7, std::vector{7, 8}})) +
+      wire_writer().put(log.identity()).put(serials.load()).put(exchange_shape::gather).put_text("part").bytes();
+  return framed(message_kind::status, encode_status({{log.peek(3)}, 7, thread_census{{7}, {8}}})) +
          framed(message_kind::contribution, contribution) +
          framed(message_kind::own_fault, encode_fault({error_kind::timeout, 1, "late"})) +
          framed(message_kind::leaving, "\1");

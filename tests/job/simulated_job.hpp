@@ -47,7 +47,7 @@ class simulated_job {
     std::optional<fault> found;
     for (std::size_t rank = 0; rank < std::min(ranks, ranks_.size()) && !found; ++rank) {
       rank_status status;
-      if (doctor.needs_threads_of(static_cast<int>(rank))) status.active_threads = ranks_[rank].threads;
+      if (doctor.needs_threads_of(static_cast<int>(rank))) status.threads = {ranks_[rank].threads, {}};
       for (call_log& log : ranks_[rank].groups) {
         if (auto news = log.report()) status.groups.push_back(std::move(*news));
       }

@@ -10,7 +10,7 @@ mpi_tests = executable('mpi_tests', 'transport.cpp', dependencies: mpi_test_dep,
 
 on_four = ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '4', mpi_tests, '--no-colors']
 test('mpi transport', mpirun, args: on_four, suite: ['mpi', 'plain'])
-test('mpi in a group', mpirun, args: [on_four, '--test-case=*over_mpi*'], env: in_group, suite: ['mpi', 'plain'])
+test('mpi in a group', mpirun, args: [on_four, '--test-case=*over_mpi*', '--minimal'], env: in_group, suite: ['mpi', 'plain'])
 
 test(
   'mpi rows',

@@ -33,6 +33,11 @@ TEST_CASE("without MPI_THREAD_MULTIPLE, groups work from one thread, and two thr
   rows::check_named(two_threads, {"two threads use MPI", "granted only MPI_THREAD_FUNNELED", "MPI_THREAD_MULTIPLE"}, 3);
 }
 
+TEST_CASE("a deadlock is named also where the program has started MPI and its threads") {
+  test::process job(rows::command("crossed"), {"SCENARIO_STARTS_MPI=1"});
+  rows::check_named(job, {"deadlock: ranks wait"}, 3);
+}
+
 TEST_CASE("F2: a rank that stops inside one of MPI's blocking calls ends the job at the deadline") {
   std::list<test::process> jobs;
   for (const char* function : {"MPI_Init_thread", "MPI_Comm_dup", "MPI_Finalize"}) {

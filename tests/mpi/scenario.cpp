@@ -31,5 +31,7 @@ extern "C" int MPI_Finalize() {
 // NOLINTEND(readability-identifier-naming)
 
 int main(int argc, char** argv) {
+  // Only for scenarios that fail, so nothing finalises it.
+  if (std::getenv("SCENARIO_STARTS_MPI") != nullptr) MPI_Init(&argc, &argv);
   return scenario::main(argc, argv, [](lockstep::job& job) { return lockstep::mpi::connect(job); });
 }

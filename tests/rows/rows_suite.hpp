@@ -238,8 +238,8 @@ TEST_CASE_TEMPLATE_DEFINE("an index out of range is named on every rank, and the
     const auto weight = lockstep::mean_over(1);
     for (const int bad : {10, 11, -1}) {
       const auto indices = store.put(std::vector<int>{9, world.rank() == 1 ? bad : 0, world.rank() == 0 ? 0 : 99});
-      const std::string expected =
-          test::rank_name(1, 3) + ": the index " + std::to_string(bad) + " at position 1 is outside the table \"words\"";
+      const std::string expected = test::rank_name(1, 3) + ": the index " + std::to_string(bad) +
+                                   " at position 1 is outside the table \"words\"";
       CHECK(test::contains(test::message_of([&] { reducer.reduce(indices, values, weight); }), expected));
       CHECK(test::contains(test::message_of([&] { table.lookup(shard, indices, values); }), expected));
     }

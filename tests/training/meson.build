@@ -1,6 +1,6 @@
 training_tests = executable('training_tests', 'fused.cpp', 'host_only.cpp', dependencies: suite_dep, override_options: unity)
 test('training', training_tests, suite: 'training')
-test('training in a group', training_tests, args: '--test-case=*shared_memory*', env: in_group, suite: ['training', 'plain'])
+test('training in a group', training_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: in_group, suite: ['training', 'plain'])
 
 if have_launcher
   test(

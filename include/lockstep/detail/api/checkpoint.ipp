@@ -46,6 +46,7 @@ LOCKSTEP_DETAIL_API void checkpoint::add_rank_state(const std::string& name, std
 
 LOCKSTEP_DETAIL_API void checkpoint::save(detail::call_site site) {
   const detail::file_team team(*comm_, site);
+  team.claim(folder_, true);
   detail::manifest next;
   next.save = std::stoull(team.ask_first([&] { return std::to_string(detail::begin_save(folder_)); }));
   bool committing = false;

@@ -17,10 +17,6 @@ inline job_settings settings_of(const job_options& options) {
   return {options.timeout_seconds, options.quiet, options.note};
 }
 
-inline job make_job(rank_origin origin) {
-  return access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origin)));
-}
-
 struct rank_end {
   int status = 0;
   std::exception_ptr thrown;
@@ -58,19 +54,23 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(job& member, const rank_body& body
 LOCKSTEP_DETAIL_COLD inline std::vector<rank_end> run_thread_ranks(int ranks, const job_options& options, notifier out,
                                                                    const rank_body& body) {
   std::vector<rank_origin> origins = origins_of_threads(ranks, settings_of(options), out);
-  std::vector<std::unique_ptr<job>> jobs(origins.size());
-  // NOLINTNEXTLINE(modernize-make-unique): a job cannot be moved
-  for (std::size_t rank = 0; rank < jobs.size(); ++rank) jobs[rank].reset(new job(make_job(std::move(origins[rank]))));
-  std::vector<rank_end> ends(jobs.size());
-  std::vector<std::thread> threads(jobs.size());
-  try {
-    for (std::size_t rank = 1; rank < jobs.size(); ++rank) {
-      threads[rank] = std::thread([&, rank] { ends[rank] = run_rank(*jobs[rank], body); });
-    }
-  } catch (const std::system_error& failure) {
-    jobs[0]->fail(error(error_kind::system, concat("cannot start a thread for every rank: ", failure.what())));
+  std::vector<std::unique_ptr<job_runtime>> runtimes(origins.size());
+  for (std::size_t rank = 0; rank < origins.size(); ++rank) {
+    runtimes[rank] = std::make_unique<job_runtime>(std::move(origins[rank]));
   }
-  ends[0] = run_rank(*jobs[0], body);
+  std::vector<rank_end> ends(origins.size());
+  const auto run = [&](std::size_t rank) {
+    job member = access::make<job>(std::in_place, std::move(runtimes[rank]));
+    ends[rank] = run_rank(member, body);
+  };
+  std::vector<std::thread> threads(origins.size());
+  try {
+    for (std::size_t rank = 1; rank < threads.size(); ++rank) threads[rank] = std::thread([&run, rank] { run(rank); });
+  } catch (const std::system_error& failure) {
+    runtimes[0]->monitor().report(
+        error(error_kind::system, concat("cannot start a thread for every rank: ", failure.what())));
+  }
+  run(0);
   for (std::thread& thread : threads) {
     if (thread.joinable()) thread.join();
   }
@@ -134,7 +134,7 @@ LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& op
     if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
     const launcher_kind launcher = origin.launch.launcher;
     if (launcher == launcher_kind::none && options.ranks > 1) return starter(argc, words.data(), options, body);
-    job member = make_job(std::move(origin));
+    job member = access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origin)));
     const rank_end end = run_rank(member, body);
     if (end.cause && member.size() > 1 && launcher == launcher_kind::hydra) std::atexit(abort_through_hydra);
     return end.status;

@@ -19,6 +19,8 @@ LOCKSTEP_DETAIL_API void detail::save_together(any_comm& comm, const std::string
                                                const std::vector<named_view>& tensors, const file_metadata& metadata,
                                                call_site site) {
   const file_team team(comm, site);
+  // A file is replaced whole, and groups that take turns, as for the best model so far, may mean to share it.
+  team.claim(path, false);
   team.all_do([&] {
     if (team.rank() == 0) write_safetensors(path, tensors, metadata, team.gpu());
   });

@@ -1,4 +1,5 @@
-// How a loader, which knows nothing of jobs or devices, tells the step report that it kept the rank waiting.
+// How a loader, which knows nothing of jobs or devices, tells the step report that it kept the rank waiting,
+// and a sampler tells the job how many ranks it deals to.
 #pragma once
 
 namespace lockstep::detail {
@@ -9,6 +10,7 @@ class data_wait_listener {
  public:
   virtual void begin(const data_wait& wait) noexcept = 0;
   virtual void end(const data_wait& wait) noexcept = 0;
+  virtual void note_sampler(int ranks) = 0;
 
  protected:
   ~data_wait_listener() = default;

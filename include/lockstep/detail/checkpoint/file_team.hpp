@@ -2,6 +2,7 @@
 #pragma once
 
 #include <exception>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
@@ -29,6 +30,15 @@ class file_team {
   std::size_t rank() const noexcept { return static_cast<std::size_t>(group_.rank()); }
   std::size_t size() const noexcept { return static_cast<std::size_t>(group_.size()); }
   const gpu_copies& gpu() const noexcept { return gpu_; }
+
+  /// Collective, before writing there. See `group::claim`.
+  void claim(const std::string& path, bool is_fatal) const {
+    std::error_code ignored;
+    const std::filesystem::path place =
+        std::filesystem::weakly_canonical(std::filesystem::absolute(path, ignored) / "", ignored);
+    group_.claim((place / "").parent_path().string(), is_fatal);
+    if (group_.log().identity().is_from_split()) all_do([] {});
+  }
 
   /// Runs `work` on every rank and gathers its answers. If it throws anywhere, all throw the lowest rank's error,
   /// so the ranks stay in step and the caller may train on.

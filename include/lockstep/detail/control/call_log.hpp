@@ -31,8 +31,8 @@ class call_log {
   const std::string& label() const noexcept { return label_; }
 
   /// Numbers and records one collective, or sends and receives that are posted together. The calling thread then
-  /// counts as waiting in them.
-  void enter(span<call> together) {
+  /// counts as waiting in them. Returns false if another thread is still in a call.
+  bool enter(span<call> together) {
     const std::uint64_t first = serials_.fetch_add(together.size(), std::memory_order_relaxed) + 1;
     const std::lock_guard lock(mutex_);
     for (std::size_t i = 0; i < together.size(); ++i) {
@@ -48,8 +48,9 @@ class call_log {
       }
       ring_[++calls_ % capacity] = {made, first + i, first, running_hash_, collectives_, numbered_, message_number};
     }
-    waiting_thread_ = this_thread_id();
     has_news_ = true;
+    const int earlier = std::exchange(waiting_thread_, this_thread_id());
+    return earlier == 0 || earlier == waiting_thread_;
   }
 
   /// The host is no longer in the calls that it entered last.
@@ -164,18 +165,6 @@ class call_log {
   std::uint64_t reported_ = 0;
   bool has_news_ = true;
   bool has_reported_label_ = false;
-};
-
-/// Has the calling thread count as waiting in some calls while it lives.
-class logged_scope {
- public:
-  logged_scope(call_log& log, span<call> together) : log_(log) { log.enter(together); }
-  logged_scope(const logged_scope&) = delete;
-  logged_scope& operator=(const logged_scope&) = delete;
-  ~logged_scope() { log_.leave(); }
-
- private:
-  call_log& log_;
 };
 
 }  // namespace lockstep::detail

@@ -11,6 +11,7 @@
 #include "lockstep/detail/control/diagnosis.hpp"
 #include "lockstep/detail/control/link.hpp"
 #include "lockstep/detail/control/notifier.hpp"
+#include "lockstep/detail/control/path_claims.hpp"
 
 namespace lockstep::detail {
 
@@ -61,6 +62,7 @@ class coordinator {
     std::vector<int> ranks;          // those that have contributed
     std::uint64_t running_hash = 0;
     unique_fd descriptor;
+    int first_member = -1;
   };
 
   void send_to_all(message_kind kind, std::string_view body = {}) {
@@ -103,6 +105,9 @@ class coordinator {
       case message_kind::status: accuse(diagnosis_.observe(rank, decode_status(message.body, files_), now_)); break;
       case message_kind::own_fault: accuse(decode_fault(message.body)); break;
       case message_kind::contribution: contribute(rank, message); break;
+      case message_kind::claim:
+        if (const std::string warning = claims_.add(message.body); !warning.empty()) notifier_.warn(warning);
+        break;
       case message_kind::leaving: {
         const bool waits_for_all = wire_reader(message.body).get<bool>();
         wire_reader::require(!diagnosis_.has_left(rank));
@@ -124,7 +129,7 @@ class coordinator {
     wire_reader::require(static_cast<std::size_t>(group.size) <= members_.size());
     pending_exchange& exchange = exchanges_[group.id];
     const auto running_hash = in.get<std::uint64_t>();
-    const bool gathers = in.get<bool>();
+    const auto shape = in.get<exchange_shape>();
     if (exchange.parts.empty()) {
       const auto size = static_cast<std::size_t>(group.size);
       exchange = {std::vector<std::string>(size), {}, running_hash, {}};
@@ -137,22 +142,25 @@ class coordinator {
     }
     exchange.parts[static_cast<std::size_t>(group.index)] = in.get_text();
     exchange.ranks.push_back(rank);
+    if (group.index == 0) exchange.first_member = rank;
     if (message.descriptor) exchange.descriptor = std::move(message.descriptor);
     if (exchange.ranks.size() < exchange.parts.size()) return;
-    answer(group.id, exchange, gathers ? exchange.parts.size() : 1);
+    answer(group.id, exchange, shape);
     exchanges_.erase(group.id);
   }
 
-  LOCKSTEP_DETAIL_COLD void answer(std::uint64_t group, const pending_exchange& exchange, std::size_t parts) {
+  LOCKSTEP_DETAIL_COLD void answer(std::uint64_t group, const pending_exchange& exchange, exchange_shape shape) {
     wire_writer outcome;
-    outcome.put(group);
+    const std::string no_parts = outcome.put(group).bytes();
+    const std::size_t parts = shape == exchange_shape::broadcast ? 1 : exchange.parts.size();
     for (std::size_t index = 0; index < parts; ++index) outcome.put_text(exchange.parts[index]);
     if (outcome.bytes().size() > largest_control_message) {
       accuse(fault{error_kind::usage, -1, "the ranks' set-up messages come to more than 64 MiB"});
     }
     if (cause_) return;
     for (const int rank : exchange.ranks) {
-      members_[static_cast<std::size_t>(rank)].link.send(message_kind::outcome, outcome.bytes(),
+      const bool hears = shape != exchange_shape::gather || rank == exchange.first_member;
+      members_[static_cast<std::size_t>(rank)].link.send(message_kind::outcome, hears ? outcome.bytes() : no_parts,
                                                          exchange.descriptor.get());
     }
   }
@@ -197,6 +205,7 @@ class coordinator {
   std::vector<std::string> exit_data_;
   std::vector<pollfd> watched_;
   file_names files_;
+  path_claims claims_;
   diagnosis diagnosis_;
   notifier notifier_;
   awake_clock clock_;

@@ -10,7 +10,6 @@
 
 #include "lockstep/detail/base/hash.hpp"
 #include "lockstep/detail/control/job_view.hpp"
-#include "lockstep/detail/os/threads.hpp"
 
 namespace lockstep::detail {
 
@@ -75,7 +74,8 @@ class wait_graph {
       has_gpu = has_gpu || waits_on_gpu(each);
       if (found.ranks.size() > waits_shown) continue;
       found.text += concat("\n  rank ", each.rank(), " waits for rank ", waiters_[waits_[at].behind].rank(), " in ",
-                           each.describe(awaited));
+                           each.describe(awaited),
+                           each.group->members[waits_[at].late_member].closed ? ", which that rank has destroyed" : "");
     }
     if (found.ranks.size() > waits_shown) found.text += concat("\n  and so on, round ", found.ranks.size(), " ranks");
     found.text.insert(0, concat("deadlock: ranks wait for each other; ", advice(has_message, has_gpu)));
@@ -93,7 +93,9 @@ class wait_graph {
   };
 
   static const char* advice(bool has_message, bool has_gpu) noexcept {
-    if (has_message) return "a send may wait for its receive, so receive first or post both with send_receive";
+    if (has_message)
+      return "a send and its receive wait for each other, on one communicator: let one rank send while the other "
+             "receives, or post both with send_receive";
     if (!has_gpu) return "every rank must make the calls of its groups in the same order, or each from its own thread";
     return "a GPU runs the calls of all groups in the order of their launch, which must be the same on every rank, "
            "also between threads";
@@ -132,22 +134,30 @@ class wait_graph {
     }
   }
 
-  /// Where ranks share a process, the threads that are known to serve another rank are not this one's.
   LOCKSTEP_DETAIL_COLD bool has_free_thread(int rank) const {
     const rank_view& own = job_.rank(rank);
-    if (!own.active_threads) return true;
-    std::vector<int> taken;
-    for (const std::size_t at : waits_of(rank)) taken.push_back(waiters_[at].member().progress.waiting_thread);
-    if (own.rank_thread != 0) {
-      for (const waiter& each : waiters_) taken.push_back(each.member().progress.waiting_thread);
-      for (const rank_view& other : job_.ranks) {
-        if (&other != &own) taken.push_back(other.rank_thread);
+    if (!own.threads) return true;
+    const bool shares_process = own.rank_thread != 0;
+    std::vector<int> ruled_out;
+    for (std::size_t at = 0; at < waits_.size(); ++at) {
+      if (waits_[at].stuck && (shares_process || waiters_[at].rank() == rank)) {
+        ruled_out.push_back(waiters_[at].member().progress.waiting_thread);
       }
     }
-    for (const int thread : *own.active_threads) {
-      if (!has_thread(taken, thread)) return true;
+    if (shares_process) {
+      std::vector<int> of_others = ruled_out;
+      for (const rank_view& other : job_.ranks) {
+        if (&other != &own) of_others.push_back(other.rank_thread);
+      }
+      // Another rank's thread cannot make this one's call, but it may hold a lock that an idle thread of this one
+      // needs.
+      if (!has_other_than(own.threads->idle, of_others)) return has_other_than(own.threads->active, of_others);
     }
-    return false;
+    return has_other_than(own.threads->active, ruled_out);
+  }
+
+  static bool has_other_than(const std::vector<int>& threads, const std::vector<int>& known) noexcept {
+    return std::any_of(threads.begin(), threads.end(), [&](int thread) { return !has_thread(known, thread); });
   }
 
   /// The stuck wait that keeps `late` from ever starting its side of `held_up`'s call.

@@ -22,7 +22,7 @@ class diagnosis {
     rank_view& sender = job_.rank(rank);
     sender.heard = now;
     sender.rank_thread = status.rank_thread;
-    sender.active_threads = std::move(status.active_threads);
+    sender.threads = std::move(status.threads);
     std::optional<fault> found;
     for (group_status& news : status.groups) {
       group_view& group = group_of(news);
@@ -218,6 +218,7 @@ class diagnosis {
     for (int rank = 0; rank < size(); ++rank) {
       if (graph.has_stuck_wait(rank)) suspects_.push_back(rank);
     }
+    suspected_cycle_ = graph.find_cycle().text;
     if (!suspects_.empty()) graph.allow_for_threads();
     const wait_graph::cycle found = graph.find_cycle();
     if (std::exchange(cycle_hash_, found.hash) != found.hash) cycle_since_ = now;
@@ -281,14 +282,16 @@ class diagnosis {
       if (waits) continue;
       return {error_kind::timeout, rank, next < late.size() ? text : concat(text, ", and so indirectly for this rank")};
     }
-    const bool in_cycle = needs_threads_of(late[0]);
-    return {error_kind::timeout, late[0],
-            concat(text, in_cycle ? "; they wait for each other, and no other thread has made the awaited call" : "")};
+    if (suspected_cycle_.empty()) return {error_kind::timeout, late[0], text};
+    return {error_kind::timeout, -1,
+            concat("probable ", suspected_cycle_, "\n  another thread could still end it, but has not in ",
+                   seconds_text(job_.waited(held_up)))};
   }
 
   job_view job_;
   double timeout_;
   std::vector<int> suspects_;
+  std::string suspected_cycle_;
   std::uint64_t cycle_hash_ = 0;
   double cycle_since_ = 0;
   unsigned warnings_ = 0;

@@ -47,7 +47,7 @@ struct rank_view {
   bool left = false;
   bool lost = false;
   int rank_thread = 0;
-  std::optional<std::vector<int>> active_threads;
+  std::optional<thread_census> threads;
 };
 
 /// A member that waits in a call of its group.

@@ -26,6 +26,7 @@ enum class message_kind : std::uint32_t {
   last_status,
   own_fault,
   contribution,
+  claim,
   leaving,
   // From the coordinator to a monitor.
   heartbeat,

@@ -129,15 +129,15 @@ class monitor {
     rank_thread_ = this_thread_id();
   }
 
-  /// These threads belong to another library, and while they poll descriptors they are not about to call ours.
-  void set_event_loops(std::vector<int> threads) {
+  /// Takes an encoded `path_claim`. The coordinator judges it before this rank's next exchange.
+  void claim(std::string_view bytes) {
     const std::lock_guard lock(mutex_);
-    event_loops_ = std::move(threads);
+    if (started_ && !failed()) post(message_kind::claim, bytes);
   }
 
   /// For the call that `log` has entered last, in a group of more than one. Blocks until the coordinator has every
-  /// member's part. Its answer holds the group's id, then all parts if it `gathers`, and else the first member's.
-  LOCKSTEP_DETAIL_COLD control_message exchange(const call_log& log, bool gathers, std::string_view part,
+  /// member's part. Its answer holds the group's id, then the parts that this member is to hear.
+  LOCKSTEP_DETAIL_COLD control_message exchange(const call_log& log, exchange_shape shape, std::string_view part,
                                                 int descriptor) {
     std::unique_lock lock(mutex_);
     if (!failed()) {
@@ -147,7 +147,7 @@ class monitor {
                     "(rank 0's host) to every rank, or call lockstep::mpi::connect or lockstep::mpi::meet first");
       }
       wire_writer out;
-      out.put(log.identity()).put(log.last().running_hash).put(gathers).put_text(part);
+      out.put(log.identity()).put(log.last().running_hash).put(shape).put_text(part);
       post(message_kind::contribution, out.bytes(), descriptor);
       for (;; changed_.wait(lock)) {
         for (auto each = outcomes_.begin(); each != outcomes_.end(); ++each) {
@@ -187,7 +187,7 @@ class monitor {
   LOCKSTEP_DETAIL_COLD std::string status() {
     rank_status news;
     news.rank_thread = rank_thread_;
-    if (lists_threads_) news.active_threads = list_active_threads(event_loops_);
+    if (lists_threads_) news.threads = take_thread_census();
     for (auto log = logs_.begin(); log != logs_.end();) {
       std::optional<group_status> group = (*log)->report();
       log = group && group->closed ? logs_.erase(log) : std::next(log);
@@ -319,7 +319,6 @@ class monitor {
   control_link link_;
   std::list<std::shared_ptr<call_log>> logs_;
   int rank_thread_ = 0;
-  std::vector<int> event_loops_;
   bool lists_threads_ = false;
   std::optional<fault> halted_by_;
   std::optional<fault> own_fault_;

@@ -9,6 +9,7 @@
 
 #include "lockstep/detail/control/call.hpp"
 #include "lockstep/detail/control/wire.hpp"
+#include "lockstep/detail/os/thread_census.hpp"
 
 namespace lockstep::detail {
 
@@ -62,9 +63,11 @@ struct rank_status {
   std::list<group_status> groups;  ///< Those that have changed.
   /// Where ranks are threads, the one that runs this rank's body; else 0.
   int rank_thread = 0;
-  /// As `list_active_threads` gives them, when the coordinator has asked.
-  std::optional<std::vector<int>> active_threads;
+  std::optional<thread_census> threads;  ///< When the coordinator has asked.
 };
+
+/// Who hears what in an exchange.
+enum class exchange_shape : std::uint8_t { broadcast, all_gather, gather };
 
 /// Keeps other ranks' file names alive, since a `call_site` only points at one.
 class file_names {
@@ -115,8 +118,8 @@ inline group_identity decode_identity(wire_reader& in) {
 
 LOCKSTEP_DETAIL_COLD inline std::string encode_status(const rank_status& status) {
   wire_writer out;
-  out.put(status.rank_thread).put(status.active_threads.has_value());
-  if (status.active_threads) out.put_list(*status.active_threads);
+  out.put(status.rank_thread).put(status.threads.has_value());
+  if (status.threads) out.put_list(status.threads->active).put_list(status.threads->idle);
   for (const group_status& group : status.groups) {
     const member_progress& progress = group.progress;
     out.put(group.identity).put_text(group.label).put(group.closed);
@@ -133,7 +136,7 @@ LOCKSTEP_DETAIL_COLD inline rank_status decode_status(std::string_view bytes, fi
   wire_reader in(bytes);
   rank_status status;
   in.read(status.rank_thread);
-  if (in.get<bool>()) status.active_threads = in.get_list<int>();
+  if (in.get<bool>()) status.threads = thread_census{in.get_list<int>(), in.get_list<int>()};
   while (!in.done()) {
     group_status group;
     member_progress& progress = group.progress;

@@ -10,6 +10,7 @@
 
 #include "lockstep/data/sampling.hpp"
 #include "lockstep/detail/base/bits.hpp"
+#include "lockstep/detail/base/data_waits.hpp"
 #include "lockstep/error.hpp"
 
 namespace lockstep::detail {
@@ -38,7 +39,12 @@ class sampler_rank {
     }
     rank_ = static_cast<std::uint64_t>(rank);
     ranks_ = static_cast<std::uint64_t>(size);
-    if constexpr (has_job<World>) rank = world.job().rank().value();
+    data_wait_listener* listener = data_wait_listener_of(world);
+    if constexpr (has_job<World>) {
+      rank = world.job().rank().value();
+      listener = data_wait_listener_of(world.job());
+    }
+    if (listener != nullptr) listener->note_sampler(size);
     job_rank_ = global_rank(rank);
   }
 

@@ -154,6 +154,7 @@ class trainer final : public step_reader {
       return result();
     }
     if (const std::uint64_t timed = timer().end_step(&stream); is_spot_check(timed)) {
+      if (timed == 1) comm_->check_samplers();
       comm_->note_memory(bound_->memory_bytes());
       if (comm_->size() > 1) probe_.look(timed, stream);
     }

@@ -41,6 +41,15 @@ class any_comm {
   }
   bool is_timed() const noexcept { return is_timed_; }
 
+  /// After the first step. A sampler on another communicator drops or repeats samples, and nothing else would show it.
+  LOCKSTEP_DETAIL_COLD void check_samplers() const {
+    const int dealt_to = group_->job().recorder().other_sampler_size(size_);
+    if (dealt_to == 0 || rank_ != 0) return;
+    monitor_.warn(concat("warning: rank ", group_->job_rank().value(), ": its sampler deals each batch to ",
+                         counted(dealt_to, "rank"), ", but data_parallel has ", size_, group_->suffix(),
+                         "; give both the same communicator, or samples are left out or repeated"));
+  }
+
   void note_memory(std::size_t library_bytes) { record_.note_memory(library_bytes, device_bytes_in_use()); }
 
   /// Outside a task: blocks until all calls so far are done and known to have matched.

@@ -150,7 +150,7 @@ class device_comm final : public any_comm {
   bool make(span<call> together, std::size_t bytes, const Perform& perform) {
     monitor().throw_if_failed();
     if (size() == 1) return false;
-    const logged_scope logged(group().log(), together);
+    const detail::group::logged_scope logged(group(), together);
     const open_span timed = start_span(together[0].signature, bytes);
     perform();
     record().timer().close(timed, nullptr);

@@ -31,7 +31,7 @@ class exit_hooks {
     after_success_ = std::move(hook);
   }
 
-  /// Owns an object until the job is destroyed.
+  /// Owns an object until this rank has left the job. Objects are let go in the order in which they came.
   void keep(std::shared_ptr<void> object) {
     const std::lock_guard lock(mutex_);
     kept_.push_back(std::move(object));
@@ -45,6 +45,7 @@ class exit_hooks {
     if (const auto on_rank0 = std::exchange(on_rank0_, nullptr); on_rank0 && rank == 0 && !job.failed()) {
       warn_of_failure(job, [&] { on_rank0(all.empty() ? std::vector{own} : all); });
     }
+    for (std::shared_ptr<void>& each : kept_) each.reset();
     if (const auto hook = std::exchange(after_success_, nullptr); hook && !job.failed()) warn_of_failure(job, hook);
   }
 

@@ -61,7 +61,8 @@ class group {
       if (job_rank() == members[index]) identity.index = static_cast<int>(index);
     }
     const std::string label =
-        concat("the group of ", name_ranks(members), " (split at ", site.file, ":", site.line, ")");
+        concat("the group of ", name_ranks(members), " (split ", splits_ > 1 ? concat("#", splits_, " ") : "", "at ",
+               site.file, ":", site.line, ")");
     return std::make_unique<group>(job_, identity, std::move(members), label);
   }
 
@@ -93,6 +94,20 @@ class group {
     return {{0, data.count, context.tag, job_root, kind, context.reason, op, data.type}, context.site, 0, root};
   }
 
+  /// Numbers and logs calls, and has the calling thread count as waiting in them while it lives.
+  class logged_scope {
+   public:
+    logged_scope(const group& members, span<call> together) : log_(members.log()) {
+      if (!log_.enter(together)) members.raise_shared_use(together[0]);
+    }
+    logged_scope(const logged_scope&) = delete;
+    logged_scope& operator=(const logged_scope&) = delete;
+    ~logged_scope() { log_.leave(); }
+
+   private:
+    call_log& log_;
+  };
+
   /// A transport says what it is, for the start-up line and the report.
   LOCKSTEP_DETAIL_COLD void announce(std::string_view setting, int gpus_present = 0, std::uint64_t own_bytes = 0) {
     record_->note_transport(concat(setting, job_.note().empty() ? "" : "; ", job_.note()), gpus_present, own_bytes);
@@ -102,12 +117,26 @@ class group {
   /// An exchange. Gives every member's part, in order.
   LOCKSTEP_DETAIL_COLD std::vector<std::string> all_gather(operation kind, const call_context& context,
                                                            std::string_view mine) {
-    return parts_of(exchange(kind, context, true, mine, -1));
+    return parts_of(exchange(kind, context, exchange_shape::all_gather, mine, -1));
+  }
+
+  /// An exchange. Gives the first member every part, and the others none.
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> gather(operation kind, const call_context& context,
+                                                       std::string_view mine) {
+    return parts_of(exchange(kind, context, exchange_shape::gather, mine, -1));
   }
 
   /// An exchange. Gives the first member's part.
   LOCKSTEP_DETAIL_COLD std::string broadcast(operation kind, const call_context& context, std::string_view mine) {
-    return parts_of(exchange(kind, context, false, rank() == 0 ? mine : std::string_view(), -1)).at(0);
+    return parts_of(exchange(kind, context, exchange_shape::broadcast, rank() == 0 ? mine : std::string_view(), -1))
+        .at(0);
+  }
+
+  /// Tells the coordinator that this group writes at an absolute path. Another group that has no rank in common with it
+  /// cannot know when it does, so theirs is a conflict: the end of the job if `is_fatal`, and else a warning.
+  LOCKSTEP_DETAIL_COLD void claim(const std::string& path, bool is_fatal) const {
+    if (rank() != 0 || !identity_.is_from_split() || membership().size() == 1) return;
+    monitor().claim(path_claim{path, this_host_name(), log_->label(), members_, is_fatal}.encode());
   }
 
   /// An exchange. Returns once all members are known to have made the same calls up to here.
@@ -116,28 +145,34 @@ class group {
   /// An exchange, on one host only. The first member keeps its descriptor, and every member gets a copy of its own.
   LOCKSTEP_DETAIL_COLD unique_fd share_descriptor(int fd_on_first) {
     if (size() == 1) return duplicate_fd(fd_on_first);
-    unique_fd copy = exchange(operation::connect, {}, false, {}, rank() == 0 ? fd_on_first : -1).descriptor;
+    unique_fd copy =
+        exchange(operation::connect, {}, exchange_shape::broadcast, {}, rank() == 0 ? fd_on_first : -1).descriptor;
     if (!copy) {
       monitor().raise(error(error_kind::system,
-                            concat("did not receive rank ", job_rank(0).value(),
-                                   "'s descriptor: the ranks are on different hosts, or this one has too many open "
-                                   "files (ulimit -n)")));
+                            "did not receive the descriptor of its shared memory: the ranks are on different hosts, or "
+                            "this one has too many open files (ulimit -n), of which each live group takes one"));
     }
     return copy;
   }
 
  private:
-  LOCKSTEP_DETAIL_COLD control_message exchange(operation kind, const call_context& context, bool gathers,
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_shared_use(const call& made) const {
+    monitor().raise(error(error_kind::usage, job_rank(),
+                          concat("two threads use one communicator at once, the second for ", describe(made), suffix(),
+                                 "; a copy is the same communicator, so give each thread its own from split(0)")));
+  }
+
+  LOCKSTEP_DETAIL_COLD control_message exchange(operation kind, const call_context& context, exchange_shape shape,
                                                 std::string_view mine, int descriptor) {
     monitor().throw_if_failed();
     if (size() == 1) return {message_kind::outcome, wire_writer().put(identity_.id).put_text(mine).bytes(), {}};
     if (mine.size() > largest_control_message - 64) {
       monitor().raise(error(error_kind::usage, "a set-up message is larger than 64 MiB"));
     }
-    // The count keeps an exchange that gathers from matching one that does not.
-    call made = call_of(context, kind, {nullptr, gathers ? 1U : 0U, dtype::u8});
-    const logged_scope logged(*log_, {&made, 1});
-    return monitor().exchange(*log_, gathers, mine, descriptor);
+    // The count keeps exchanges of different shapes from matching.
+    call made = call_of(context, kind, {nullptr, static_cast<std::size_t>(shape), dtype::u8});
+    const logged_scope logged(*this, {&made, 1});
+    return monitor().exchange(*log_, shape, mine, descriptor);
   }
 
   LOCKSTEP_DETAIL_COLD static std::vector<std::string> parts_of(const control_message& outcome) {

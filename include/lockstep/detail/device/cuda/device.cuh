@@ -45,6 +45,7 @@ class cuda_device {
       : monitor_(job), rank_(rank), heap_(std::make_shared<cuda_heap>(gpu, shares_process)) {}
 
   int gpu() const noexcept { return heap_->gpu(); }
+  const std::shared_ptr<cuda_heap>& heap() const noexcept { return heap_; }
   cudaStream_t queue() const noexcept { return heap_->stream(); }
 
   void submit(stream_type after, task work) {

@@ -14,7 +14,7 @@
 
 namespace lockstep::detail {
 
-/// Owns an MPI communicator that is the group's alone, so that our messages never meet the program's.
+/// Opens an MPI communicator that is the group's alone, so that our messages never meet the program's.
 class mpi_requests {
  public:
   /// MPI counts in `int`, so a transfer goes in pieces of at most `largest_message` bytes.
@@ -25,9 +25,8 @@ class mpi_requests {
   mpi_requests(const mpi_requests&) = delete;
   mpi_requests& operator=(const mpi_requests&) = delete;
 
-  ~mpi_requests() {
-    if (ranks_ != MPI_COMM_NULL && !monitor_.failed() && !mpi_is_finalized()) MPI_Comm_free(&ranks_);
-  }
+  /// For its owner to free.
+  MPI_Comm communicator() const noexcept { return ranks_; }
 
   void open(MPI_Comm borrowed) {
     const mpi_watchdog deadline(monitor_, "MPI_Comm_dup");

@@ -50,19 +50,21 @@ class mpi_session {
   explicit mpi_session(job_runtime& job) : monitor_(job.monitor()) {
     int started = 0;
     MPI_Initialized(&started);
-    const std::vector<int> programs_threads = started != 0 ? std::vector<int>() : list_threads();
     if (started == 0) start(job);
     MPI_Query_thread(&thread_level_);
-    // MPI's own threads must not be taken for ones that could end a deadlock. If the program has started MPI, they
-    // are known only by their polling.
-    std::vector<int> event_loops;
-    for (const int thread : list_threads()) {
-      if (thread != this_thread_id() && !has_thread(programs_threads, thread)) event_loops.push_back(thread);
-    }
-    monitor_.set_event_loops(std::move(event_loops));
   }
 
   bool allows_threads() const noexcept { return thread_level_ == MPI_THREAD_MULTIPLE; }
+
+  /// A group may be dropped on any thread. Where MPI does not allow that now, MPI_Finalize frees the communicator.
+  void free(MPI_Comm ranks) noexcept {
+    if (ranks == MPI_COMM_NULL || monitor_.failed() || mpi_is_finalized()) return;
+    int is_main = 1;
+    if (!allows_threads()) MPI_Is_thread_main(&is_main);
+    if (is_main == 0 || (!allows_threads() && is_in_use_.exchange(true))) return;
+    MPI_Comm_free(&ranks);
+    is_in_use_ = false;
+  }
 
   /// Held around a group's MPI calls. It fails the job where MPI does not allow this thread in now.
   class turn {

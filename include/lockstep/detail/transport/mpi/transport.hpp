@@ -33,6 +33,7 @@ class mpi_transport final : public transport<host_device> {
 
   ~mpi_transport() override {
     device_.cancel();
+    if (session_) session_->free(requests_.communicator());
     // MPI has no way to stop a transfer that has begun, so its memory must stay.
     if (requests_.abandoned()) std::ignore = buffers_.release();
   }

@@ -45,7 +45,7 @@ class nccl_connection {
   }
   nccl_connection(const nccl_connection&) = delete;
   nccl_connection& operator=(const nccl_connection&) = delete;
-  ~nccl_connection() { finish(false); }
+  ~nccl_connection() { finish(is_retired_); }
 
   bool owned() const noexcept { return owned_; }
 
@@ -54,6 +54,12 @@ class nccl_connection {
   void issue(const call& made, const Calls& calls) {
     const ncclResult_t result = settle(with_handle(calls));
     if (result != ncclSuccess) fail(result, describe(made));
+  }
+
+  /// Its work is complete, and it gets no more. The destructor finishes it.
+  void retire() noexcept {
+    tick_ = {};
+    is_retired_ = true;
   }
 
   /// Gives up the communicator: in good order if its work is `complete` and the job is sound.
@@ -184,6 +190,7 @@ class nccl_connection {
   detail::monitor& monitor_;
   global_rank rank_;
   int gpu_ = 0;
+  bool is_retired_ = false;
   bool owned_;
   bool may_abort_;
   std::function<void()> on_abort_;

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -36,7 +37,7 @@ class nccl_transport final : public transport<cuda_device> {
       const int gpu = device_.gpu();
       launches_.emplace(members.job().shared<launch_order>(concat("GPU ", gpu), monitor_, members.job_rank(), gpu),
                         members.log());
-      connection_.emplace(members, options);
+      connection_ = std::make_shared<nccl_connection>(members, options);
     }
     announce(members);
   }
@@ -49,7 +50,10 @@ class nccl_transport final : public transport<cuda_device> {
     cudaError_t status = cudaErrorNotReady;
     poll_until([&] { return !is_pending(status = cudaStreamQuery(device_.queue())) || monitor_.failed(); },
                unwinding ? std::chrono::milliseconds(250) : std::chrono::nanoseconds::max());
-    if (connection_) connection_->finish(status == cudaSuccess && !(unwinding && connection_->owned()));
+    if (!connection_) return;
+    const bool complete = status == cudaSuccess && !(unwinding && connection_->owned());
+    complete ? connection_->retire() : connection_->finish(false);
+    connection_.reset();
   }
 
   cuda_device& device() noexcept override { return device_; }
@@ -59,7 +63,12 @@ class nccl_transport final : public transport<cuda_device> {
   std::unique_ptr<transport> split(group& part) override {
     cuda::options same_gpu;
     same_gpu.device = device_.gpu();
-    return std::make_unique<nccl_transport>(part, same_gpu);
+    auto made = std::make_unique<nccl_transport>(part, same_gpu);
+    // Ranks drop a group at different points, while others wait for them elsewhere. ncclCommDestroy waits for peers,
+    // and so does cudaFree where they share the process, so both are left until the rank has left the job.
+    part.job().exit_hooks().keep(made->connection_);
+    if (part.membership().ranks_are_threads()) part.job().exit_hooks().keep(made->device_.heap());
+    return made;
   }
 
   void verify(call_site site) override {
@@ -204,7 +213,7 @@ class nccl_transport final : public transport<cuda_device> {
   cuda_memory staging_;
   std::vector<cuda_memory> outgrown_;
   std::optional<launch_order::member> launches_;
-  std::optional<nccl_connection> connection_;
+  std::shared_ptr<nccl_connection> connection_;
 };
 
 }  // namespace lockstep::detail
