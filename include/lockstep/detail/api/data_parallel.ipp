@@ -10,7 +10,8 @@ namespace lockstep {
 template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE data_parallel<Transport>::data_parallel(const communicator<Transport>& world, parameters list,
                                                                data_parallel_options chosen, options call)
-    : state_(std::make_unique<detail::trainer<typename Transport::device_type>>(detail::share_comm(world))) {
+    : state_(std::make_unique<detail::trainer<typename Transport::device_type>>(detail::share_comm(world),
+                                                                                *sampler_sizes_of(world.job()))) {
   detail::start_timing(state_->comm());
   rebind(std::move(list), std::move(chosen), call);
 }

@@ -163,7 +163,7 @@ LOCKSTEP_DETAIL_API job::~job() {
   state_->leave();
 }
 
-LOCKSTEP_DETAIL_API global_rank job::rank() const noexcept { return global_rank(state_->membership().rank()); }
+LOCKSTEP_DETAIL_API global_rank job::find_rank() const noexcept { return global_rank(state_->membership().rank()); }
 LOCKSTEP_DETAIL_API int job::size() const noexcept { return state_->membership().size(); }
 LOCKSTEP_DETAIL_API local_rank job::local_rank() const noexcept {
   return lockstep::local_rank(state_->membership().local_rank());

@@ -1,5 +1,4 @@
-// How a loader, which knows nothing of jobs or devices, tells the step report that it kept the rank waiting,
-// and a sampler tells the job how many ranks it deals to.
+// How a loader, which knows nothing of jobs or devices, tells the step report that it kept the rank waiting.
 #pragma once
 
 namespace lockstep::detail {
@@ -10,7 +9,6 @@ class data_wait_listener {
  public:
   virtual void begin(const data_wait& wait) noexcept = 0;
   virtual void end(const data_wait& wait) noexcept = 0;
-  virtual void note_sampler(int ranks) = 0;
 
  protected:
   ~data_wait_listener() = default;

@@ -27,16 +27,15 @@ class text_piece {
       : whole_(static_cast<long long>(number)), size_(std::is_signed_v<Whole> ? signed_whole : unsigned_whole) {}
 
   // NOLINTBEGIN(cppcoreguidelines-pro-type-union-access)
-  void append_to(std::string& out) const {
+  // Set-up describes every tensor, so this is kept out of its cold caller.
+  LOCKSTEP_DETAIL_OPAQUE void append_to(std::string& out) const {
     std::array<char, 32> digits{};
     switch (size_) {
       case terminated: out += text_; return;
       case in_string: out += *string_; return;
       case real: std::snprintf(digits.data(), digits.size(), "%g", real_); break;
-      case signed_whole: std::snprintf(digits.data(), digits.size(), "%lld", whole_); break;
-      case unsigned_whole:
-        std::snprintf(digits.data(), digits.size(), "%llu", static_cast<unsigned long long>(whole_));
-        break;
+      case signed_whole: out += std::to_string(whole_); return;
+      case unsigned_whole: out += std::to_string(static_cast<unsigned long long>(whole_)); return;
       default: out += std::string_view(text_, size_); return;
     }
     out += digits.data();

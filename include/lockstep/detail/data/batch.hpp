@@ -10,7 +10,7 @@
 
 #include "lockstep/data/sampling.hpp"
 #include "lockstep/detail/base/bits.hpp"
-#include "lockstep/detail/base/data_waits.hpp"
+#include "lockstep/detail/base/sampler_sizes.hpp"
 #include "lockstep/error.hpp"
 
 namespace lockstep::detail {
@@ -39,12 +39,12 @@ class sampler_rank {
     }
     rank_ = static_cast<std::uint64_t>(rank);
     ranks_ = static_cast<std::uint64_t>(size);
-    data_wait_listener* listener = data_wait_listener_of(world);
+    sampler_sizes* known = sampler_sizes_of(world);
     if constexpr (has_job<World>) {
       rank = world.job().rank().value();
-      listener = data_wait_listener_of(world.job());
+      known = sampler_sizes_of(world.job());
     }
-    if (listener != nullptr) listener->note_sampler(size);
+    if (known != nullptr) known->add(size);
     job_rank_ = global_rank(rank);
   }
 

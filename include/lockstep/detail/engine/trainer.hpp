@@ -18,7 +18,8 @@ class trainer final : public step_reader {
   using stream_type = typename Device::stream_type;
 
   /// It has no model until `bind`.
-  explicit trainer(std::shared_ptr<device_comm<Device>> comm) noexcept : comm_(std::move(comm)) {}
+  trainer(std::shared_ptr<device_comm<Device>> comm, const sampler_sizes& samplers) noexcept
+      : comm_(std::move(comm)), samplers_(samplers) {}
 
   device_comm<Device>& comm() const noexcept { return *comm_; }
   const data_parallel_options& options() const noexcept { return options_; }
@@ -154,7 +155,7 @@ class trainer final : public step_reader {
       return result();
     }
     if (const std::uint64_t timed = timer().end_step(&stream); is_spot_check(timed)) {
-      if (timed == 1) comm_->check_samplers();
+      if (timed == 1) comm_->check_samplers(samplers_);
       comm_->note_memory(bound_->memory_bytes());
       if (comm_->size() > 1) probe_.look(timed, stream);
     }
@@ -169,6 +170,7 @@ class trainer final : public step_reader {
   }
 
   std::shared_ptr<device_comm<Device>> comm_;
+  const sampler_sizes& samplers_;
   data_parallel_options options_;
   step<stream_type> step_;
   std::unique_ptr<binding<Device>> bound_;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <utility>
 
+#include "lockstep/detail/base/sampler_sizes.hpp"
 #include "lockstep/detail/group/group.hpp"
 #include "lockstep/tensor.hpp"
 
@@ -42,8 +43,8 @@ class any_comm {
   bool is_timed() const noexcept { return is_timed_; }
 
   /// After the first step. A sampler on another communicator drops or repeats samples, and nothing else would show it.
-  LOCKSTEP_DETAIL_COLD void check_samplers() const {
-    const int dealt_to = group_->job().recorder().other_sampler_size(size_);
+  LOCKSTEP_DETAIL_COLD void check_samplers(const sampler_sizes& samplers) const {
+    const int dealt_to = samplers.other_than(size_);
     if (dealt_to == 0 || rank_ != 0) return;
     monitor_.warn(concat("warning: rank ", group_->job_rank().value(), ": its sampler deals each batch to ",
                          counted(dealt_to, "rank"), ", but data_parallel has ", size_, group_->suffix(),

@@ -1,11 +1,9 @@
 // The records of all groups in which one rank has timed steps. They outlive their groups, for the report at the end.
 #pragma once
 
-#include <algorithm>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "lockstep/detail/base/data_waits.hpp"
 #include "lockstep/detail/trace/group_record.hpp"
@@ -42,18 +40,6 @@ class recorder final : public data_wait_listener {
     return nullptr;
   }
 
-  void note_sampler(int ranks) override {
-    const std::lock_guard lock(mutex_);
-    if (std::count(sampler_sizes_.begin(), sampler_sizes_.end(), ranks) == 0) sampler_sizes_.push_back(ranks);
-  }
-
-  /// How many ranks a sampler of this rank deals to, if it has some and none deals to `ranks`; else 0.
-  int other_sampler_size(int ranks) const noexcept {
-    const std::lock_guard lock(mutex_);
-    const bool fits = sampler_sizes_.empty() || std::count(sampler_sizes_.begin(), sampler_sizes_.end(), ranks) != 0;
-    return fits ? 0 : sampler_sizes_[0];
-  }
-
   void begin(const data_wait& wait) noexcept override {
     const std::lock_guard lock(mutex_);
     for (const auto& record : records_) record->timer().begin_data_wait(wait);
@@ -67,7 +53,6 @@ class recorder final : public data_wait_listener {
  private:
   mutable std::mutex mutex_;
   record_list records_;
-  std::vector<int> sampler_sizes_;
 };
 
 }  // namespace lockstep::detail
