@@ -33,8 +33,10 @@ class call_log {
   /// Numbers and records one collective, or sends and receives that are posted together. The calling thread then
   /// counts as waiting in them. Returns false if another thread is still in a call.
   bool enter(span<call> together) {
-    const std::uint64_t first = serials_.fetch_add(together.size(), std::memory_order_relaxed) + 1;
     const std::lock_guard lock(mutex_);
+    // Not one atomic addition, which would show in a small all-reduce: across groups, serials only order a listing.
+    const std::uint64_t first = std::max(serials_.load(std::memory_order_relaxed), ring_[calls_ % capacity].serial) + 1;
+    serials_.store(first + together.size() - 1, std::memory_order_relaxed);
     for (std::size_t i = 0; i < together.size(); ++i) {
       call& made = together[i];
       std::uint64_t message_number = 0;
