@@ -7,6 +7,8 @@
 #include <mutex>
 #include <utility>
 
+#include "lockstep/detail/base/attributes.hpp"
+
 namespace lockstep::detail {
 
 class callback_list {

@@ -12,6 +12,7 @@
 #include "lockstep/detail/control/status.hpp"
 #include "lockstep/detail/os/threads.hpp"
 #include "lockstep/detail/trace/step_timer.hpp"
+#include "lockstep/tensor.hpp"
 
 namespace lockstep::detail {
 
