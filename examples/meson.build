@@ -79,6 +79,7 @@ if have_mpi
   mlp_sources += 'mlp/over_mpi.cpp'
   mlp_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif
+mlp_host = {'sources': files(mlp_sources), 'deps': mlp_deps}
 if have_cuda
   mlp_sources += cuda_objects.process('mlp/on_cuda.cu', extra_args: ['-O1', separate_compilation])
   mlp_libraries += autograd_cuda
@@ -99,6 +100,7 @@ embedding_deps = [trainer_dep]
 if have_mpi
   embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif
+embedding_host = {'sources': files(embedding_sources), 'deps': embedding_deps}
 if have_cuda
   embedding_sources += cuda_objects.process('embedding/on_gpu.cu', extra_args: ['-O1', separate_compilation])
   embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_CUDA', dependencies: lockstep_cuda_dep)

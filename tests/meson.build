@@ -15,7 +15,7 @@ test_dep = declare_dependency(
 doctest_main = static_library('doctest_main', 'support/main.cpp', override_options: unoptimized)
 suite_dep = declare_dependency(link_with: doctest_main, dependencies: test_dep)
 checkpoint_suite_dep = declare_dependency(dependencies: [suite_dep, lockstep_checkpoint_compiled_dep, json_dep])
-# For a suite that compiles the library itself, as a program does by default.
+# For a test that compiles the library itself, as a program does by default. Those are in the suite `header-only`.
 header_only_suite_dep = declare_dependency(
   include_directories: '.',
   compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
@@ -36,6 +36,7 @@ add_test_setup(
 left_out = {}
 
 subdir('cuda/standin')
+subdir('trainers')
 
 foreach dir : [
   'core',

@@ -26,7 +26,7 @@ test(
   'two libraries with the kernels',
   executable('two_libraries', 'libraries/main.cpp', link_whole: standin, dependencies: [test_dep, dl], export_dynamic: true),
   args: [shared_module('first', link_whole: library_code), shared_module('second', link_whole: library_code)],
-  suite: ['cuda', 'plain'],
+  suite: ['header-only', 'plain'],
 )
 
 if not have_cuda

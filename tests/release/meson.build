@@ -25,9 +25,9 @@ elif not release_mpirun.found() or mpi_dep.name() != 'ompi-c'
   left_out += {'release mpirun': 'no Open MPI'}
 endif
 
-# The same sources in both ways of compiling. The first takes a minute longer, so tests/run leaves it to CI.
+# The same sources in both ways of compiling.
 foreach way, library : {
-  'headers': {'base': header_only_suite_dep, 'mpi': get_variable('lockstep_mpi_dep', []), 'suite': 'release-headers'},
+  'headers': {'base': header_only_suite_dep, 'mpi': get_variable('lockstep_mpi_dep', []), 'suite': 'header-only'},
   'compiled': {'base': checkpoint_suite_dep, 'mpi': lockstep_mpi_compiled_dep, 'suite': 'release'},
 }
   suites = [library['suite'], 'plain']

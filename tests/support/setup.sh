@@ -164,7 +164,8 @@ run_tests() {
   local log status=0
   log=$build_dir/meson-logs/testlog-default.json
   rm -f "$log"
-  meson test -C "$build_dir" --setup default --num-processes "$jobs" --print-errorlogs "$@" >&2 || status=$?
+  # The longest tests mostly wait, for a launcher or a timeout.
+  meson test -C "$build_dir" --setup default --num-processes $((2 * jobs)) --print-errorlogs "$@" >&2 || status=$?
   if [[ ! -s $log ]]; then
     say "no test ran: the build failed, or there is no such suite"
     echo "0 passed, 1 failed, 0 skipped"

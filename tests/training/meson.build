@@ -17,5 +17,5 @@ endif
 test(
   'training with -Ofast',
   executable('packed_tests', 'packed.cpp', dependencies: header_only_suite_dep, cpp_args: '-Ofast', link_args: '-Ofast'),
-  suite: ['training', 'plain'],
+  suite: ['header-only', 'plain'],
 )
