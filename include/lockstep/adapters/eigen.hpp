@@ -27,7 +27,7 @@ inline constexpr bool is_eigen_dense = decltype(derives_from_eigen_dense(std::de
 }  // namespace detail
 
 template <class T>
-struct tensor_traits<T, std::enable_if_t<detail::is_eigen_dense<T>>> {
+struct tensor_traits<T, std::enable_if_t<detail::is_eigen_dense<T>>> {  // NOLINT(modernize-avoid-c-arrays)
   static_assert((T::Flags & Eigen::DirectAccessBit) != 0,
                 "an Eigen expression has no memory: evaluate it into a Matrix or an Array, and pass that");
 
