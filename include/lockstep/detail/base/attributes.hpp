@@ -24,6 +24,9 @@
 // Marks the body of a function that a public header declares. By default every file has its own inline copy.
 #ifdef LOCKSTEP_SEPARATE_COMPILATION
 #define LOCKSTEP_DETAIL_API LOCKSTEP_DETAIL_OPAQUE
+#elif defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ < 13
+// That nvcc hands GCC the earlier declaration as inline, and GCC then warns of the attribute.
+#define LOCKSTEP_DETAIL_API inline
 #else
 #define LOCKSTEP_DETAIL_API LOCKSTEP_DETAIL_OPAQUE inline
 #endif
