@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include "failure/process.hpp"
+#include "support/sanitizers.hpp"
 
 namespace rows {
 
@@ -68,14 +69,15 @@ TEST_CASE("six ranks in two groups match one rank each, and two groups work from
   }
 }
 
-TEST_CASE("a deadlock across groups is named long before the deadline, with each rank's call") {
+TEST_CASE("a deadlock across groups is named long before the deadline, with each rank's call" *
+          doctest::skip(test::deadlocks_wait_for_timeout)) {
   check_named("crossed",
               {"deadlock: ranks wait", "rank 1 waits for rank 2 in barrier at", "in the group of ranks 1-2",
                "rank 2 waits for rank 1 in all_reduce(sum, 8 x fp32) at"},
               3);
 }
 
-TEST_CASE("two ranks that both send first are named") {
+TEST_CASE("two ranks that both send first are named" * doctest::skip(test::deadlocks_wait_for_timeout)) {
   check_named("both-send", {"deadlock: ranks wait", "send_receive", "rank 1 waits for rank 0 in send("}, 3);
 }
 

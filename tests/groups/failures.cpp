@@ -9,6 +9,7 @@
 #include "cuda/support.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "support/host_backend.hpp"
+#include "support/sanitizers.hpp"
 #include "support/scratch_folder.hpp"
 
 namespace test {
@@ -40,7 +41,8 @@ class idle_pool {
 
 }  // namespace
 
-TEST_CASE("a deadlock across groups shows each rank's call and line, though an idle pool is there") {
+TEST_CASE("a deadlock across groups shows each rank's call and line, though an idle pool is there" *
+          doctest::skip(test::deadlocks_wait_for_timeout)) {
   std::atomic<int> line{0};
   const std::string message = message_of([&] {
     shared_memory::run(3, [&](auto& world) {
@@ -54,7 +56,7 @@ TEST_CASE("a deadlock across groups shows each rank's call and line, though an i
     });
   });
   INFO(message);
-  CHECK(contains(message, "deadlock: ranks wait for each other"));
+  CHECK(message.rfind("deadlock: ranks wait for each other", 0) == 0);
   CHECK(contains(message, "rank 1 waits for rank 2 in barrier at "));
   CHECK(contains(message, concat("failures.cpp:", line + 1, " in the group of ranks 1-2 (split at ")));
   CHECK(contains(message, "rank 2 waits for rank 1 in all_reduce(sum, 1 x fp32) at "));
@@ -99,7 +101,8 @@ TEST_CASE("it is no deadlock while that thread waits for a lock that another ran
   });
 }
 
-TEST_CASE("a deadlock of workers is named while the ranks' own threads wait for futures") {
+TEST_CASE("a deadlock of workers is named while the ranks' own threads wait for futures" *
+          doctest::skip(test::deadlocks_wait_for_timeout)) {
   const std::string message = message_of([] {
     shared_memory::run(2, [](auto& world) {
       const auto other = world.split(0);
@@ -111,7 +114,7 @@ TEST_CASE("a deadlock of workers is named while the ranks' own threads wait for 
       done.get();
     });
   });
-  CHECK_MESSAGE(contains(message, "deadlock: "), message);
+  CHECK_MESSAGE(message.rfind("deadlock: ", 0) == 0, message);
 }
 
 TEST_CASE_TEMPLATE("a mismatch in a group names the job's ranks and the group, and stops the other groups", Backend,
@@ -148,7 +151,7 @@ TEST_CASE("a rank that leaves is named to its group, and only if that still need
   CHECK(contains(message, "rank 3 went on to barrier"));
 }
 
-TEST_CASE("a rank that has destroyed a group is said to have") {
+TEST_CASE("a rank that has destroyed a group is said to have" * doctest::skip(test::deadlocks_wait_for_timeout)) {
   const std::string message = message_of([] {
     shared_memory::run(2, [](auto& world) {
       std::optional group(world.split(0));

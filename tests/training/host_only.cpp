@@ -4,6 +4,7 @@
 
 #include "support/allocations.hpp"
 #include "support/host_backend.hpp"
+#include "support/sanitizers.hpp"
 #include "training/suite_support.hpp"
 
 namespace test::training_suite {
@@ -142,7 +143,7 @@ TEST_CASE("tied names whose gradients turn out to differ are refused") {
   });
 }
 
-TEST_CASE("two models, or two communicators, taken in different orders are a mismatch") {
+TEST_CASE("two models taken in different orders are a mismatch") {
   check_refusal("of model 2", [] {
     shared_memory::run(2, [](auto& world) {
       model actor(world);
@@ -152,6 +153,9 @@ TEST_CASE("two models, or two communicators, taken in different orders are a mis
       (world.rank() == 0 ? first : second).synchronize(mean_over(1));
     });
   });
+}
+
+TEST_CASE("two communicators taken in different orders are a deadlock" * doctest::skip(deadlocks_wait_for_timeout)) {
   check_refusal("deadlock: ranks wait for each other", [] {
     shared_memory::run(2, [](auto& world) {
       const auto other = lockstep::host::connect(world.job());

@@ -1,0 +1,12 @@
+#pragma once
+
+namespace test {
+
+/// ThreadSanitizer has a thread that wakes by itself, so under it every deadlock is left to the timeout.
+#ifdef __SANITIZE_THREAD__
+inline constexpr bool deadlocks_wait_for_timeout = true;
+#else
+inline constexpr bool deadlocks_wait_for_timeout = false;
+#endif
+
+}  // namespace test
