@@ -33,7 +33,9 @@ TEST_CASE("different counts name the odd rank and both calls, and return no data
     std::vector<float> data(world.rank() == 0 ? 6 : 8, 1);
     const std::string own = test::message_of([&] { world.all_reduce(data, reduce_op::sum); });
     CHECK(data == std::vector<float>(data.size(), 1));
-    CHECK(test::contains(own, "rank 0: "));
+    // If heartbeats show the difference before the third rank arrives, nobody can know which rank is the odd one.
+    const bool names_a_pair = own.find(" called ") == std::string("rank N").size();
+    CHECK_MESSAGE(test::contains(own, names_a_pair ? "rank 0 called all_reduce(sum, 6" : "rank 0: called"), own);
     world.barrier();
   });
   CHECK_MESSAGE(test::contains(message, "6 x fp32"), message);

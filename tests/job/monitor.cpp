@@ -66,6 +66,31 @@ TEST_CASE("every rank throws the first cause, and the thrower's own exception co
   CHECK(told == 3);
 }
 
+TEST_CASE("a mismatch that names the odd rank replaces one that does not, and nothing else does") {
+  const auto cause_after = [](const fault& first, const fault& second) {
+    std::vector<control_link> ranks;
+    std::vector<control_link> hub;
+    for (const fault& found : {first, second}) {
+      fd_pair ends = make_socket_pair();
+      ranks.emplace_back(std::move(ends.first)).send(message_kind::own_fault, encode_fault(found));
+      hub.emplace_back(std::move(ends.second));
+    }
+    notifier mute;
+    mute.silent = true;
+    coordinator(std::move(hub), 60, mute).serve();
+    std::string cause;
+    while (const auto message = ranks[0].receive()) {
+      if (message->kind == message_kind::job_failed) cause = decode_fault(message->body).text;
+    }
+    return cause;
+  };
+  const fault pair{error_kind::mismatch, -1, "pair"};
+  const fault odd{error_kind::mismatch, 1, "odd"};
+  CHECK(cause_after(pair, odd) == "odd");
+  CHECK(cause_after(odd, {error_kind::mismatch, 0, "later"}) == "odd");
+  CHECK(cause_after(pair, {error_kind::data, 1, "effect"}) == "pair");
+}
+
 TEST_CASE("a rank that fails after rank 0 has finished still fails the job") {
   const auto body = [](job& member) {
     if (member.rank() == 0) return;

@@ -165,9 +165,13 @@ class coordinator {
     }
   }
 
-  /// The first cause stands: later ones are usually its effects.
+  /// The first cause stands: later ones are usually its effects. But heartbeats show only that two calls differ, so
+  /// their finding gives way to a transport's, which has seen every member's call and knows the odd one.
   void accuse(std::optional<fault> found) {
-    if (!cause_) cause_ = std::move(found);
+    if (!found) return;
+    const bool names_odd_rank = cause_ && cause_->kind == error_kind::mismatch && cause_->rank < 0 &&
+                                found->kind == error_kind::mismatch && found->rank >= 0;
+    if (!cause_ || names_odd_rank) cause_ = std::move(found);
   }
 
   LOCKSTEP_DETAIL_COLD void examine() {
