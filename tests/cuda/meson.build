@@ -7,7 +7,7 @@ cuda_suite = executable(
   'kernels.cpp',
   'large.cpp',
   'shared_suites.cpp',
-  dependencies: [suite_dep, standin_dep],
+  dependencies: [suite_dep, standin_backend_dep],
   override_options: unity,
 )
 test('cuda on stand-ins', cuda_suite, suite: 'cuda')

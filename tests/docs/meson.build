@@ -9,7 +9,7 @@ if json_dep.found()
     'groups.cpp',
     'integrating.cpp',
     'launching.cpp',
-    dependencies: [checkpoint_suite_dep, standin_dep],
+    dependencies: [checkpoint_suite_dep, standin_backend_dep],
     override_options: unity,
   )
   test('docs', docs_tests, suite: ['docs', 'plain'])

@@ -7,7 +7,7 @@ embedding_tests = executable(
   'embedding_tests',
   files('on_host.cpp', 'on_standin.cpp', 'reader.cpp'),
   link_with: embedding_math,
-  dependencies: [standin_dep, suite_dep, example_dep],
+  dependencies: [standin_backend_dep, suite_dep, example_dep],
   override_options: unity,
 )
 test('embedding', embedding_tests, suite: 'embedding')

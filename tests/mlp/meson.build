@@ -18,7 +18,7 @@ test(
     'standin_gpus.cpp',
     'training.cpp',
     link_with: mlp_model,
-    dependencies: [suite_dep, trainer_dep, autograd_dep, standin_dep],
+    dependencies: [suite_dep, trainer_dep, autograd_dep, standin_backend_dep],
     override_options: unity,
   ),
   env: {'MLP': mlp.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path(), 'DISK_FAULTS': disk_faults.full_path()},

@@ -5,7 +5,7 @@ if json_dep.found()
     'rules.cpp',
     'files.cpp',
     'live.cpp',
-    dependencies: [suite_dep, standin_dep, json_dep],
+    dependencies: [suite_dep, standin_backend_dep, json_dep],
     override_options: unity,
   )
   test('report', report_suite, env: {'RECORDED_TIMINGS': meson.current_source_dir() / 'recorded'}, suite: 'report')

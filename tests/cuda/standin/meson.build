@@ -11,4 +11,13 @@ standin = static_library(
   dependencies: test_dep,
   override_options: unity,
 )
+standin_engine = static_library(
+  'standin_engine',
+  'engine.cpp',
+  include_directories: standin_includes,
+  dependencies: test_dep,
+  override_options: unoptimized,
+)
 standin_dep = declare_dependency(include_directories: standin_includes, link_with: standin)
+# For a suite that includes backend.hpp.
+standin_backend_dep = declare_dependency(link_with: standin_engine, dependencies: standin_dep)

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "lockstep/detail/group/device_comm.hpp"
-#include "lockstep/detail/report/files.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -77,7 +76,7 @@ template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE communicator<Transport> communicator<Transport>::split(int colour, int key,
                                                                               detail::call_site site) const {
   // Rank 0 writes the report also where only other groups train.
-  detail::reporting::report_at_exit(state_->group().job());
+  state_->group().job().report_at_exit();
   return {*job_, detail::comm_of(*this).split(colour, key, site)};
 }
 

@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "lockstep/detail/group/job_runtime.hpp"
+#include "lockstep/detail/api/runtime.ipp"
 #include "lockstep/detail/launch/supervisor.hpp"
 #include "lockstep/detail/os/gpu_count.hpp"
 

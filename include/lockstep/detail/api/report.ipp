@@ -1,14 +1,13 @@
 // The bodies of report.hpp.
 #pragma once
 
-#include "lockstep/detail/report/files.hpp"
 #include "lockstep/detail/report/gather.hpp"
 
 namespace lockstep::detail {
 
 LOCKSTEP_DETAIL_API void start_timing(any_comm& comm) {
   comm.start_timing();
-  reporting::report_at_exit(comm.group().job());
+  comm.group().job().report_at_exit();
 }
 
 LOCKSTEP_DETAIL_API step_report report_on(any_comm& comm, call_site site) {

@@ -20,7 +20,7 @@
 
 namespace lockstep::detail {
 
-/// Thread-safe, but for `start` and `leave`.
+/// Thread-safe, but for `start` and `leave`. The body of `start` is in api/runtime.ipp.
 class monitor {
  public:
   monitor(int rank, int size, double timeout, notifier out)
@@ -30,26 +30,7 @@ class monitor {
   ~monitor() { leave(false); }
 
   /// `links[r]` leads to rank r. Rank 0 has one for every rank, its own still closed; the others have only the first.
-  LOCKSTEP_DETAIL_COLD void start(std::vector<control_link> links, int printing_rank = 0,
-                                  int backup_printing_rank = 1) {
-    const std::lock_guard lock(mutex_);
-    if (started_ || first_cause_) return;
-    notifier_.printing_rank = printing_rank;
-    notifier_.backup_printing_rank = backup_printing_rank;
-    wake_ = checked_fd(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "make an event descriptor");
-    if (rank_ == 0) {
-      fd_pair ends = make_socket_pair();
-      link_ = control_link(std::move(ends.first));
-      links[0] = control_link(std::move(ends.second));
-      coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, notifier_);
-      hub_thread_ = start_service_thread("hub", [this] { coordinator_->serve(); });
-    } else {
-      link_ = std::move(links.front());
-    }
-    thread_ = start_service_thread("watch", [this] { watch(); });
-    watcher_ = thread_.get_id();
-    started_ = true;
-  }
+  LOCKSTEP_DETAIL_COLD void start(std::vector<control_link> links, int printing_rank = 0, int backup_printing_rank = 1);
 
   bool started() const {
     const std::lock_guard lock(mutex_);

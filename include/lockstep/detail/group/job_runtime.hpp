@@ -16,6 +16,7 @@
 
 namespace lockstep::detail {
 
+/// The bodies that are not here are in api/runtime.ipp.
 class job_runtime {
  public:
   /// Blocks until every rank has joined, unless only MPI can tell the ranks where rank 0 is.
@@ -50,9 +51,10 @@ class job_runtime {
   /// False only under mpirun on several hosts without MASTER_ADDR, until `meet_through`.
   bool has_met() const { return membership_.size() == 1 || monitor_.started(); }
 
-  LOCKSTEP_DETAIL_COLD void meet_through(const outside_broadcast& broadcast) {
-    join(rendezvous(membership_.launch(), monitor_.timeout_seconds()).meet_through(broadcast));
-  }
+  LOCKSTEP_DETAIL_COLD void meet_through(const outside_broadcast& broadcast);
+
+  /// Local. Has this rank send its records as it leaves, and rank 0 write the report if any rank has one.
+  LOCKSTEP_DETAIL_COLD void report_at_exit();
 
   /// 1 for the job's first `connect`, then 2, and so on.
   std::uint64_t number_connection() noexcept { return ++connections_; }

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/detail/group/job_runtime.hpp"
 #include "lockstep/detail/os/atomic_file.hpp"
+#include "lockstep/detail/rendezvous/environment.hpp"
 #include "lockstep/detail/report/html.hpp"
 #include "lockstep/detail/report/json.hpp"
 #include "lockstep/detail/report/rank_record.hpp"
@@ -24,15 +24,12 @@ LOCKSTEP_DETAIL_COLD inline void write_files(const std::string& folder, const st
   }
 }
 
-/// Local. Has this rank send its records as it leaves, and rank 0 write them if any rank has one.
-LOCKSTEP_DETAIL_COLD inline void report_at_exit(job_runtime& job) {
-  job.exit_hooks().collect([&job] { return encode(job.recorder().records(), true); },
-                           [](const std::vector<std::string>& parts) {
-                             const std::string folder = environment_reader().text("LOCKSTEP_REPORT");
-                             if (folder.empty()) return;
-                             const std::vector<breakdown> groups = break_down_groups(parts);
-                             if (!groups.empty()) write_files(folder, groups);
-                           });
+/// `parts` are the records that each rank sent as it left.
+LOCKSTEP_DETAIL_COLD inline void write_files_if_asked(const std::vector<std::string>& parts) {
+  const std::string folder = environment_reader().text("LOCKSTEP_REPORT");
+  if (folder.empty()) return;
+  const std::vector<breakdown> groups = break_down_groups(parts);
+  if (!groups.empty()) write_files(folder, groups);
 }
 
 }  // namespace lockstep::detail::reporting
