@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "lockstep/detail/base/exact_sum.hpp"
+#include "lockstep/detail/base/sampler_sizes.hpp"
 #include "lockstep/detail/control/call_log.hpp"
 #include "lockstep/dtype.hpp"
 #include "lockstep/seed.hpp"
@@ -74,4 +75,16 @@ TEST_CASE("the call log numbers only collectives, and is bounded") {
   CHECK(log.peek(0).progress.waiting.at(0).message_number == 1500);
   log.leave();
   CHECK(log.peek(0).progress.waiting.empty());
+}
+
+TEST_CASE("a replica learns whether any sampler has its size, however large") {
+  lockstep::detail::sampler_sizes sizes;
+  CHECK(sizes.other_than(64) == 0);
+  for (int repeat = 0; repeat < 100; ++repeat) sizes.add(128);
+  CHECK(sizes.other_than(64) == 128);
+  sizes.add(64);
+  CHECK(sizes.other_than(64) == 0);
+  CHECK(sizes.other_than(128) == 0);
+  for (int ranks = 1; ranks < 40; ++ranks) sizes.add(ranks);
+  CHECK(sizes.other_than(39) == 0);
 }

@@ -1,30 +1,36 @@
 // How many ranks the samplers of one rank deal their batches to, so that a replica can tell if none fits it.
 #pragma once
 
+#include <array>
 #include <atomic>
-#include <cstdint>
 
 namespace lockstep::detail {
 
-/// Thread-safe. Sizes that differ by a multiple of 64 pass for each other.
+/// Thread-safe.
 class sampler_sizes {
  public:
   void add(int ranks) noexcept {
-    if (last_.load(std::memory_order_relaxed) == ranks) return;
-    last_.store(ranks, std::memory_order_relaxed);
-    seen_.fetch_or(bit_of(ranks), std::memory_order_relaxed);
+    for (std::atomic<int>& size : sizes_) {
+      int found = size.load(std::memory_order_relaxed);
+      if (found == 0 && size.compare_exchange_strong(found, ranks, std::memory_order_relaxed)) return;
+      if (found == ranks) return;
+    }
   }
 
-  /// The size of a sampler if there is one and none has `ranks`; else 0.
+  /// The size of the newest sampler if none has `ranks`; else 0. Once the list is full it may lack one, so also then 0.
   int other_than(int ranks) const noexcept {
-    return (seen_.load(std::memory_order_relaxed) & bit_of(ranks)) != 0 ? 0 : last_.load(std::memory_order_relaxed);
+    int newest = 0;
+    for (const std::atomic<int>& size : sizes_) {
+      const int found = size.load(std::memory_order_relaxed);
+      if (found == 0) return newest;
+      if (found == ranks) break;
+      newest = found;
+    }
+    return 0;
   }
 
  private:
-  static std::uint64_t bit_of(int ranks) noexcept { return std::uint64_t{1} << static_cast<unsigned>(ranks) % 64U; }
-
-  std::atomic<std::uint64_t> seen_{0};
-  std::atomic<int> last_{0};
+  std::array<std::atomic<int>, 16> sizes_{};  // distinct, then zeros
 };
 
 /// `lockstep::job` has an overload, which argument-dependent lookup finds. Other types keep no such record.
