@@ -84,8 +84,12 @@ ncclComm_t make_own_communicator(lockstep::job& job) {
 TEST_SUITE_BEGIN("failures");
 
 TEST_CASE("a rank that throws frees the others from NCCL, with its text") {
+  std::atomic<int> connected{0};
   std::atomic<int> told{0};
   const outcome result = outcome_of(3, [&](gpu_world& world) {
+    // A rank that is still connecting would be told there.
+    ++connected;
+    lockstep::detail::poll_until([&] { return connected == 3; });
     if (world.rank() == 1) throw std::runtime_error("the disk is full");
     const std::string message = test::message_of([&] { world.barrier(); });
     told += contains(message, "rank 1") && contains(message, "the disk is full") ? 1 : 0;

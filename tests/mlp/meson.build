@@ -24,6 +24,8 @@ test(
   env: {'MLP': mlp.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path(), 'DISK_FAULTS': disk_faults.full_path()},
   depends: [mlp, lockstep_run, disk_faults],
   suite: ['mlp', 'plain'],
+  # Among the longest, so it starts early.
+  priority: 1,
 )
 test('minimal', find_program('minimal.sh'), args: [minimal, lockstep_run], suite: ['mlp', 'plain'])
-test('fashion-mnist', find_program('fashion_mnist.sh'), args: [mlp], suite: ['mlp', 'plain'])
+test('fashion-mnist', find_program('fashion_mnist.sh'), args: [mlp], suite: ['mlp', 'plain'], priority: 1)
