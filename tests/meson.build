@@ -22,6 +22,8 @@ header_only_suite_dep = declare_dependency(
   link_with: doctest_main,
   dependencies: lockstep_dep,
 )
+have_open_mpi = have_mpi and mpi_dep.name() == 'ompi-c' and find_program('mpirun.openmpi', required: false).found()
+mpirun = find_program('support/mpirun.sh')
 # See support/in_group.hpp.
 in_group = {'TEST_IN_GROUP': '1'}
 

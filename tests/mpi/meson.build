@@ -1,5 +1,4 @@
-mpirun = find_program('mpirun.openmpi', required: false)
-if not have_mpi or not mpirun.found() or mpi_dep.name() != 'ompi-c'
+if not have_open_mpi
   left_out += {'mpi transport': 'no Open MPI', 'mpi rows': 'no Open MPI', 'mpi two hosts': 'no Open MPI'}
   subdir_done()
 endif
@@ -8,7 +7,7 @@ mpi_test_dep = [test_dep, lockstep_mpi_compiled_dep]
 mpi_scenario = executable('mpi_scenario', 'scenario.cpp', dependencies: mpi_test_dep, override_options: unoptimized)
 mpi_tests = executable('mpi_tests', 'transport.cpp', dependencies: mpi_test_dep, override_options: unoptimized)
 
-on_four = ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '4', mpi_tests, '--no-colors']
+on_four = ['-n', '4', mpi_tests, '--no-colors']
 test('mpi transport', mpirun, args: on_four, suite: ['mpi', 'plain'])
 test('mpi in a group', mpirun, args: [on_four, '--test-case=*over_mpi*', '--minimal'], env: in_group, suite: ['mpi', 'plain'])
 

@@ -7,17 +7,7 @@ test::words rows::command(const std::string& mode, int ranks) {
   using test::operator+;
   // mpirun's pause before it ends the survivors is needed only where it may see the fault before they do.
   const char* pause = mode == "kill" ? "1" : "0";
-  return test::words{test::program("MPIRUN"),
-                     "--oversubscribe",
-                     "--bind-to",
-                     "none",
-                     "--mca",
-                     "btl",
-                     "self,vader",
-                     "--mca",
-                     "odls_base_sigkill_timeout",
-                     pause,
-                     "-n",
+  return test::words{test::program("MPIRUN"), "--mca", "odls_base_sigkill_timeout", pause, "-n",
                      std::to_string(ranks)} +
          test::scenario(mode);
 }

@@ -15,13 +15,12 @@ else
   left_out += {'release dlpack': 'no DLPack'}
 endif
 
-release_mpirun = find_program('mpirun.openmpi', required: false)
 if not json_dep.found()
   left_out += {'release': 'no nlohmann/json'}
 endif
 if not have_mpi
   left_out += {'release mpi': 'no MPI'}
-elif not release_mpirun.found() or mpi_dep.name() != 'ompi-c'
+elif not have_open_mpi
   left_out += {'release mpirun': 'no Open MPI'}
 endif
 
@@ -51,12 +50,7 @@ foreach way, library : {
   program = executable('release_mpi_' + way, 'mpi.cpp', dependencies: [library['base'], with_mpi], override_options: unoptimized)
   test('release mpi, ' + way, program, suite: suites)
   if 'release mpirun' not in left_out
-    test(
-      'release mpirun, ' + way,
-      release_mpirun,
-      args: ['--oversubscribe', '--bind-to', 'none', '--mca', 'btl', 'self,vader', '-n', '2', program, '--no-colors'],
-      suite: suites,
-    )
+    test('release mpirun, ' + way, mpirun, args: ['-n', '2', program, '--no-colors'], suite: suites)
   endif
 endforeach
 
