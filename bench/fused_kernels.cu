@@ -165,6 +165,7 @@ bool parse(const std::vector<std::string>& words, settings& chosen) {
     if (flag == "--json" || flag == "--sizes") {
       (flag == "--json" ? chosen.json : chosen.sizes) = true;
     } else if (has_value && (flag == "--runs" || flag == "--nproc-per-node")) {
+      // NOLINTNEXTLINE(*-string-to-number-conversion): what is no number gives 0, which is refused below
       (flag == "--runs" ? chosen.runs : chosen.ranks) = std::atoi(words[++i].c_str());
     } else if (has_value && flag == "--model") {
       const auto other = [&name = words[++i]](const model& each) { return each.name != name; };

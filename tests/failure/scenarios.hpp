@@ -200,7 +200,7 @@ int main(int argc, char** argv, const Connect& connect) {
   if (!words.empty() && words[0].rfind("--local", 0) == 0) words.erase(words.begin());
   words.resize(3);
   lockstep::job_options options;
-  options.ranks = std::atoi(words[1].c_str());
+  options.ranks = words[1].empty() ? 0 : std::stoi(words[1]);
   options.threads = words[2] == "threads";
   return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     const int rank = job.rank().value();

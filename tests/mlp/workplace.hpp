@@ -55,6 +55,7 @@ class workplace : public test::scratch_folder {
   }
 
   outcome shell(const std::string& command) const {
+    // NOLINTNEXTLINE(bugprone-command-processor): the tests type commands as a user does
     const int status = std::system(("cd '" + path() + "' && { " + command + "; } >stdout 2>stderr").c_str());
     return {WEXITSTATUS(status), test::read_file(*this / "stdout"), test::read_file(*this / "stderr")};
   }

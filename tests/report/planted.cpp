@@ -85,9 +85,9 @@ void record(lockstep::job& job, const std::string& path) {
 int main(int argc, char** argv) {
   const std::string mode = argc > 1 ? argv[1] : "healthy";
   lockstep::job_options options;
-  options.ranks = argc > 2 ? std::atoi(argv[2]) : 2;
+  options.ranks = argc > 2 ? std::stoi(argv[2]) : 2;
   options.note = "planted: " + mode;
-  const auto steps = static_cast<std::size_t>(argc > 3 ? std::atoi(argv[3]) : 80);
+  const auto steps = static_cast<std::size_t>(argc > 3 ? std::stoi(argv[3]) : 80);
   return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     train(job, mode, steps);
     if (argc > 4) record(job, argv[4]);

@@ -54,7 +54,7 @@ int main(int argc, char** argv) {
   options.timeout_seconds = 60;
   bool mismatch = false;
   for (const std::string argument : lockstep::detail::span<char*>(argv, static_cast<std::size_t>(argc))) {
-    if (argument.rfind("--processes=", 0) == 0) options.ranks = std::atoi(argument.c_str() + argument.find('=') + 1);
+    if (argument.rfind("--processes=", 0) == 0) options.ranks = std::stoi(argument.substr(argument.find('=') + 1));
     mismatch = mismatch || argument == "--mismatch";
   }
   const int gpus = lockstep::available_gpus();

@@ -32,7 +32,7 @@ struct blocking_call {
   LOCKSTEP_DETAIL_COLD static blocking_call of(const std::string& thread_folder) {
     blocking_call found;
     unsigned long* const to = found.arguments.data();
-    const int fields =
+    const int fields =  // NOLINTNEXTLINE(*-string-to-number-conversion): the kernel's numbers fit
         std::sscanf(read_system_file(thread_folder + "/syscall").c_str(), "%ld %lx %lx %lx %lx %*x %*x %lx",
                     &found.number, to, to + 1, to + 2, to + 3, &found.stack);
     return fields == 6 ? found : blocking_call{};
@@ -60,6 +60,7 @@ class address_space {
       std::size_t begin = 0;
       std::size_t end = 0;
       std::array<char, 5> rights{};
+      // NOLINTNEXTLINE(*-string-to-number-conversion): the kernel's numbers fit
       if (std::sscanf(std::string(line).c_str(), "%zx-%zx %4s", &begin, &end, rights.data()) != 3) continue;
       bool is_mpi = false;
       for (const char* library : {"/libpmix", "/libopen-pal", "/libucs", "/libfabric"}) {
