@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from mlp import FASHION_MNIST, make_model, read_split  # noqa: E402
 
 Tensors = dict[str, torch.Tensor]
 TRAIN_SAMPLES = 1100
+ROUNDING = 2e-7  # of a layer's outputs in fp32
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,21 @@ CASES = [
 ]
 
 
+@dataclass
+class Ties:
+    """A hook that counts the ReLU inputs within rounding of zero, and moves one of them to the other side."""
+
+    flipped: int | None = None
+    count: int = 0
+
+    def __call__(self, _: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        values = inputs[0].detach().view(-1)
+        for index in (values.abs() < ROUNDING).nonzero():
+            if self.count == self.flipped:
+                values[index] *= -1
+            self.count += 1
+
+
 def write_split(folder: Path, split: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     images, labels = (whole[:count] for whole in read_split(FASHION_MNIST, split))
     for name, array in (("images-idx3", (images * 255).round().view(-1, 28, 28)), ("labels-idx1", labels)):
@@ -55,12 +72,15 @@ def write_split(folder: Path, split: str, count: int) -> tuple[torch.Tensor, tor
     return images, labels
 
 
-def train(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor) -> nn.Module:
+def train(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor, ties: Ties) -> nn.Module:
     model = make_model()
     model.load_state_dict(start)
     # PyTorch's own fp32 products round more than the tolerance allows on some processors.
     if case.precision == "fp32":
         model, images = model.double(), images.double()
+        for layer in model.modules():
+            if isinstance(layer, nn.ReLU):
+                layer.register_forward_pre_hook(ties)
     optimizer = (torch.optim.SGD if case.optimizer == "sgd" else torch.optim.Adam)(model.parameters(), lr=case.rate)
     scaler = torch.amp.GradScaler("cpu", enabled=case.precision == "fp16")
     half = torch.float16 if case.precision == "fp16" else torch.bfloat16
@@ -77,6 +97,14 @@ def train(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor
         scaler.step(optimizer)
         scaler.update()
     return model
+
+
+def references(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor) -> Iterator[nn.Module]:
+    """Each right result. The order of a sum decides a tie's sign, and with it whether a gradient passes the ReLU."""
+    ties = Ties()
+    yield train(case, start, images, labels, ties)
+    for tie in range(ties.count):
+        yield train(case, start, images, labels, Ties(flipped=tie))
 
 
 def run_mlp(program: str, case: Case, folder: Path, *more: str) -> dict[str, float]:
@@ -119,8 +147,9 @@ def main(program: str, folder: Path) -> int:
     verdicts = []
     for case in CASES:
         line = run_mlp(program, case, folder)
-        model = train(case, start, images, labels)
-        error = distance(load_file(folder / "end"), model.state_dict()) / distance(start, model.state_dict())
+        end = load_file(folder / "end")
+        model = min(references(case, start, images, labels), key=lambda right: distance(end, right.state_dict()))
+        error = distance(end, model.state_dict()) / distance(start, model.state_dict())
         with torch.no_grad():
             scores = model(test_images.to(next(model.parameters()).dtype))
             loss_error = abs(line["valid_loss"] - nn.functional.cross_entropy(scores, test_labels).item())
