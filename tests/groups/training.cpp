@@ -2,6 +2,7 @@
 #include <doctest/doctest.h>
 
 #include <ostream>
+#include <stdexcept>
 #include <thread>
 
 #include "cuda/standin/backend.hpp"
@@ -96,6 +97,16 @@ TEST_CASE("groups that come and go leave no descriptor behind, and no NCCL commu
     for (int round = 0; round < 3; ++round) CHECK(world.split(0).sum(1) == 2);
   });
   CHECK(standin::take_census().communicators == before);
+}
+
+TEST_CASE("a job of threads that fails while its ranks connect leaves no descriptor behind") {
+  const std::size_t before = names_in("/proc/self/fd").size();
+  const auto only_rank_0_connects = [](lockstep::job& job) {
+    if (job.rank() == 1) throw std::runtime_error("no data");
+    lockstep::host::connect(job);
+  };
+  CHECK_THROWS_WITH(on_threads(2, only_rank_0_connects), "no data");
+  CHECK(names_in("/proc/self/fd").size() == before);
 }
 
 TEST_CASE("a rank that drops a GPU group waits for no peer and frees nothing") {

@@ -155,6 +155,13 @@ class group {
     return copy;
   }
 
+  /// An exchange, once for each group, between ranks that are threads. Every member gets the first member's object.
+  LOCKSTEP_DETAIL_COLD std::shared_ptr<void> share_object(std::shared_ptr<void> object_on_first) {
+    if (rank() == 0) job_.handover().offer(identity_.id, std::move(object_on_first), size());
+    broadcast(operation::connect, {}, {});
+    return job_.handover().take(identity_.id);
+  }
+
  private:
   [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_shared_use(const call& made) const {
     monitor().raise(error(error_kind::usage, job_rank(),

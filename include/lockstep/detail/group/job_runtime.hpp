@@ -23,6 +23,7 @@ class job_runtime {
   LOCKSTEP_DETAIL_COLD explicit job_runtime(rank_origin origin)
       : membership_(std::move(origin.launch), origin.met.has_value()),
         settings_(std::move(origin.settings)),
+        handover_(std::move(origin.handover)),
         monitor_(membership_.rank(), membership_.size(),
                  environment_reader().timeout_seconds(settings_.timeout_seconds), origin.out) {
     const launch_environment& launch = membership_.launch();
@@ -47,6 +48,8 @@ class job_runtime {
   detail::recorder& recorder() noexcept { return recorder_; }
   detail::exit_hooks& exit_hooks() noexcept { return exit_hooks_; }
   const std::string& note() const noexcept { return settings_.note; }
+  /// Only where the ranks are threads.
+  thread_handover& handover() const noexcept { return *handover_; }
 
   /// False only under mpirun on several hosts without MASTER_ADDR, until `meet_through`.
   bool has_met() const { return membership_.size() == 1 || monitor_.started(); }
@@ -106,6 +109,7 @@ class job_runtime {
 
   detail::membership membership_;
   const job_settings settings_;
+  const std::shared_ptr<thread_handover> handover_;
   detail::monitor monitor_;
   detail::recorder recorder_;
   detail::exit_hooks exit_hooks_;

@@ -1,11 +1,13 @@
 // All that is known of a rank before it meets the others.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "lockstep/detail/control/notifier.hpp"
+#include "lockstep/detail/group/thread_handover.hpp"
 #include "lockstep/detail/rendezvous/handshake.hpp"
 
 namespace lockstep::detail {
@@ -21,7 +23,8 @@ struct rank_origin {
   launch_environment launch;
   job_settings settings;
   notifier out;
-  std::optional<meeting> met;  ///< Ranks that are threads are connected by their parent.
+  std::optional<meeting> met;                           ///< Ranks that are threads are connected by their parent.
+  std::shared_ptr<thread_handover> handover = nullptr;  ///< Only they have one.
 };
 
 inline notifier notifier_of_process() {
@@ -52,9 +55,10 @@ LOCKSTEP_DETAIL_COLD inline std::vector<rank_origin> origins_of_threads(int rank
   launch.size = ranks;
   std::vector<rank_origin> origins(static_cast<std::size_t>(ranks));
   const auto assignments = assign_ranks(std::vector<rank_hello>(origins.size(), introduce(launch)), 0);
+  const auto handover = std::make_shared<thread_handover>();
   for (std::size_t rank = 0; rank < origins.size(); ++rank, ++launch.rank) {
     origins[rank] = {launch, settings, out,
-                     meeting{std::vector<control_link>(rank == 0 ? origins.size() : 1), assignments[rank]}};
+                     meeting{std::vector<control_link>(rank == 0 ? origins.size() : 1), assignments[rank]}, handover};
     if (rank == 0) continue;
     fd_pair ends = make_socket_pair();
     origins[0].met->links[rank] = control_link(std::move(ends.first));

@@ -93,7 +93,9 @@ class segment {
   LOCKSTEP_DETAIL_COLD static std::shared_ptr<segment> open(group& members) {
     std::shared_ptr<segment> result;
     if (members.rank() == 0) result = std::make_shared<segment>(members, create_file(members));
-    if (members.membership().ranks_are_threads()) return share_between_threads(members, result);
+    if (members.membership().ranks_are_threads()) {
+      return std::static_pointer_cast<segment>(members.share_object(result));
+    }
     unique_fd file = members.share_descriptor(result ? result->file() : -1);
     return result ? result : std::make_shared<segment>(members, std::move(file));
   }
@@ -170,28 +172,6 @@ class segment {
       fail(members.job_rank(), "create");
     }
     return file;
-  }
-
-  /// Rank 0 offers its pointer through a cell that the others take one reference each from. If the
-  /// job fails meanwhile the cell is left behind, since a peer may still read it.
-  static std::shared_ptr<segment> share_between_threads(group& members, const std::shared_ptr<segment>& mine) {
-    struct offer {
-      std::shared_ptr<segment> shared;
-      std::atomic<int> takers;
-    };
-    offer* cell = nullptr;
-    if (mine) {
-      cell = new offer{mine, {0}};
-      cell->takers.store(members.size());
-    }
-    const auto address = reinterpret_cast<std::uintptr_t>(cell);
-    const std::string sent =
-        members.broadcast(operation::connect, {}, {reinterpret_cast<const char*>(&address), sizeof address});
-    cell = load_unaligned<offer*>(sent.data());
-    cell->takers.load();
-    std::shared_ptr<segment> result = cell->shared;
-    if (cell->takers.fetch_sub(1) == 1) delete cell;
-    return result;
   }
 
   unique_fd file_;
