@@ -3,8 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <string>
+#include <unordered_map>
 #include <utility>
 
 #include "lockstep/detail/base/access.hpp"
@@ -70,7 +70,7 @@ class parameters {
   }
 
   detail::parameter_entries state_;
-  std::map<std::uintptr_t, std::size_t> by_address_;
+  std::unordered_map<std::uintptr_t, std::size_t> by_address_;
 };
 
 }  // namespace lockstep
