@@ -50,7 +50,11 @@ elif cpp.has_function('MPI_Init', prefix: '#include <mpi.h>')
   # The compiler is an MPI wrapper.
   mpi_dep = declare_dependency()
 else
-  mpi_names = ['ompi-c', 'mpich', 'mpi']
+  mpi_names = ['ompi-c', 'mpich']
+  # With no language, Meson looks for MPI's C library, and stops if it knows no C compiler.
+  if add_languages('c', required: false, native: false)
+    mpi_names += 'mpi'
+  endif
   mpi_compiler = get_option('mpi_compiler')
   if mpi_compiler == ''
     mpi_compiler = run_command('printenv', 'MPICXX', check: false).stdout().strip()
