@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "lockstep/communicator.hpp"
@@ -16,6 +17,18 @@ namespace lockstep {
 namespace detail {
 template <class Device>
 class trainer;
+
+/// A shard, with its parameter as it is now.
+struct listed_shard {
+  shard part;
+  std::string name;
+  tensor_view value;
+};
+
+struct shard_listing {
+  bool is_sharded = false;  ///< If not, every rank lists every parameter whole.
+  std::vector<listed_shard> shards;
+};
 }  // namespace detail
 
 /// It borrows the tensors, which must outlive it, and never owns the loop or the optimizer. It shares the communicator,
@@ -98,9 +111,13 @@ class data_parallel {
   template <class AnyTransport, class WholeBatch>
   friend gradient_comparison compare_with_one_rank(data_parallel<AnyTransport>& replica, WholeBatch&& whole_batch);
 
-  gradient_comparison compare(const std::function<void()>& whole_batch);
+  friend class checkpoint;
 
-  std::unique_ptr<detail::trainer<typename Transport::device_type>> state_;
+  gradient_comparison compare(const std::function<void()>& whole_batch);
+  /// The result throws a usage error once the replica is gone.
+  std::function<detail::shard_listing()> shard_lister() const;
+
+  std::shared_ptr<detail::trainer<typename Transport::device_type>> state_;
 };
 
 /// Lets you prove your own integration: do N ranks compute the gradient that one would?

@@ -10,7 +10,7 @@
 
 #include "lockstep/detail/base/access.hpp"
 #include "lockstep/detail/base/data_waits.hpp"
-#include "lockstep/detail/base/sampler_sizes.hpp"
+#include "lockstep/detail/base/sampler_record.hpp"
 #include "lockstep/error.hpp"
 
 namespace lockstep {
@@ -67,15 +67,15 @@ class job {
  private:
   friend struct detail::access;
   friend detail::data_wait_listener* data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }
-  friend detail::sampler_sizes* sampler_sizes_of(const job& owner) noexcept { return &owner.samplers_; }
+  friend const auto& sampler_record_of(const job& owner) noexcept { return owner.samplers_; }
 
-  job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime) noexcept;
+  job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime);
   detail::data_wait_listener* recorder() const noexcept;
   global_rank find_rank() const noexcept;
 
   std::unique_ptr<detail::job_runtime> state_;
   global_rank rank_ = find_rank();
-  mutable detail::sampler_sizes samplers_;
+  std::shared_ptr<detail::sampler_record> samplers_ = std::make_shared<detail::sampler_record>();
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

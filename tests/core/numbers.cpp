@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "lockstep/detail/base/exact_sum.hpp"
-#include "lockstep/detail/base/sampler_sizes.hpp"
+#include "lockstep/detail/base/sampler_record.hpp"
 #include "lockstep/detail/control/call_log.hpp"
 #include "lockstep/dtype.hpp"
 #include "lockstep/seed.hpp"
@@ -78,7 +78,7 @@ TEST_CASE("the call log numbers only collectives, and is bounded") {
 }
 
 TEST_CASE("a replica learns whether any sampler has its size, however large") {
-  lockstep::detail::sampler_sizes sizes;
+  lockstep::detail::sampler_record sizes;
   CHECK(sizes.other_than(64) == 0);
   for (int repeat = 0; repeat < 100; ++repeat) sizes.add(128);
   CHECK(sizes.other_than(64) == 128);

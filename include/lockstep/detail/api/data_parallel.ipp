@@ -10,8 +10,8 @@ namespace lockstep {
 template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE data_parallel<Transport>::data_parallel(const communicator<Transport>& world, parameters list,
                                                                data_parallel_options chosen, options call)
-    : state_(std::make_unique<detail::trainer<typename Transport::device_type>>(detail::share_comm(world),
-                                                                                *sampler_sizes_of(world.job()))) {
+    : state_(std::make_shared<detail::trainer<typename Transport::device_type>>(detail::share_comm(world),
+                                                                                *sampler_record_of(world.job()))) {
   detail::start_timing(state_->comm());
   rebind(std::move(list), std::move(chosen), call);
 }
@@ -120,6 +120,21 @@ step_report data_parallel<Transport>::report(detail::call_site site) {
 template <class Transport>
 gradient_comparison data_parallel<Transport>::compare(const std::function<void()>& whole_batch) {
   return detail::compare_gradients(*state_, whole_batch);
+}
+
+template <class Transport>
+std::function<detail::shard_listing()> data_parallel<Transport>::shard_lister() const {
+  return [watched = std::weak_ptr(state_)] {
+    const auto trainer = watched.lock();
+    if (!trainer)
+      throw error(error_kind::usage, "its data_parallel has been destroyed; keep it as long as the checkpoint");
+    const detail::bound_model& model = trainer->bound().model();
+    detail::shard_listing listing{trainer->bound().is_sharded(), {}};
+    for (const shard& part : trainer->bound().shards()) {
+      listing.shards.push_back({part, model.entry(part.parameter.index()).name, model.value(part.parameter.index())});
+    }
+    return listing;
+  };
 }
 
 }  // namespace lockstep

@@ -146,7 +146,7 @@ LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& op
 
 }  // namespace detail
 
-LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime) noexcept
+LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime)
     : state_(std::move(runtime)) {}
 
 LOCKSTEP_DETAIL_API job::job(const job_options& options)

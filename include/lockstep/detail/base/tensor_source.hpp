@@ -17,18 +17,30 @@ struct tensor_source {
   std::function<void(const tensor_view& value)> create;  // empty unless the traits offer it
 };
 
+/// The callable may return a view, or a tensor by reference or as a handle. Two handles share their elements, and two
+/// copies do not.
+template <class Callable>
+tensor_view view_through(Callable& get) {
+  auto&& result = get();
+  const tensor_view view = view_of(result);
+  if constexpr (!std::is_reference_v<decltype(get())> && !std::is_same_v<plain_t<decltype(result)>, tensor_view>) {
+    auto&& again = get();
+    if (view.size() != 0 && view_of(again).data() != view.data()) {
+      throw error(error_kind::usage,
+                  "its callable returns a copy of the tensor, which is gone before it can be used; return a reference, "
+                  "as in `[&]() -> auto& { return w; }`");
+    }
+  }
+  return view;
+}
+
 template <class Tensor>
 tensor_source source_of(Tensor&& tensor) {
   using plain = plain_t<Tensor>;
   if constexpr (std::is_same_v<plain, tensor_view>) {
     return {[tensor] { return tensor; }, {}};
   } else if constexpr (!is_tensor<plain> && std::is_invocable_v<plain&>) {
-    // The callable may return a view, or a tensor by reference or as a handle.
-    return {[get = std::forward<Tensor>(tensor)]() mutable {
-              auto&& result = get();
-              return view_of(result);
-            },
-            {}};
+    return {[get = std::forward<Tensor>(tensor)]() mutable { return view_through(get); }, {}};
   } else {
     static_assert(std::is_lvalue_reference_v<Tensor>,
                   "lockstep::parameters borrows its tensors, so a temporary would dangle: pass a tensor that "
@@ -40,6 +52,31 @@ tensor_source source_of(Tensor&& tensor) {
     return source;
   }
 }
+
+/// How a checkpoint finds a `T` again: by its address. An adapter specialises this for a type that programs hold only
+/// while they add it, as in a loop over a list of handles.
+template <class T, class Enable = void>
+struct tensor_keeper {
+  static constexpr bool keeps_address = true;
+
+  template <class Tensor>
+  static std::function<tensor_view()> keep(Tensor& tensor) {
+    return source_of(tensor).view;
+  }
+};
+
+/// The base of a `tensor_keeper` for a type that only describes memory, as a view does.
+struct view_keeper {
+  static constexpr bool keeps_address = false;
+
+  template <class Tensor>
+  static std::function<tensor_view()> keep(Tensor& tensor) {
+    return source_of(view_of(tensor)).view;
+  }
+};
+
+template <>
+struct tensor_keeper<tensor_view> : view_keeper {};
 
 struct parameter_entry {
   std::string name;

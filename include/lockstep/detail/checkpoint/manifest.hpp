@@ -12,6 +12,7 @@
 
 #include "lockstep/detail/checkpoint/file.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/state.hpp"
 
 namespace lockstep::detail {
 

@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "lockstep/detail/checkpoint/file.hpp"
-#include "lockstep/detail/checkpoint/state.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
+#include "lockstep/detail/checkpoint/tensor_form.hpp"
 
 namespace lockstep::detail {
 

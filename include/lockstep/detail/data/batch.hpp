@@ -10,7 +10,7 @@
 
 #include "lockstep/data/sampling.hpp"
 #include "lockstep/detail/base/bits.hpp"
-#include "lockstep/detail/base/sampler_sizes.hpp"
+#include "lockstep/detail/base/sampler_record.hpp"
 #include "lockstep/error.hpp"
 
 namespace lockstep::detail {
@@ -39,10 +39,10 @@ class sampler_rank {
     }
     rank_ = static_cast<std::uint64_t>(rank);
     ranks_ = static_cast<std::uint64_t>(size);
-    sampler_sizes* known = sampler_sizes_of(world);
+    std::shared_ptr<sampler_record> known = sampler_record_of(world);
     if constexpr (has_job<World>) {
       rank = world.job().rank().value();
-      known = sampler_sizes_of(world.job());
+      known = sampler_record_of(world.job());
     }
     if (known != nullptr) known->add(size);
     job_rank_ = global_rank(rank);

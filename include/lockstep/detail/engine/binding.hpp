@@ -65,6 +65,7 @@ class binding {
   step_totals<Device>& totals() noexcept { return totals_; }
   /// Null unless in reproducible mode.
   const leaf_tree<Device>* tree() const noexcept { return tree_; }
+  bool is_sharded() const noexcept { return is_sharded_; }
   const std::vector<shard>& shards() const noexcept { return shards_; }
 
   /// What the library holds on the device for this model.

@@ -47,6 +47,13 @@ class bound_model {
   const parameter_entries& entries() const noexcept { return entries_; }
   const parameter_entry& entry(std::size_t index) const noexcept { return entries_.trained[index]; }
 
+  /// A parameter's value as it is now.
+  tensor_view value(std::size_t index) const {
+    const tensor_view view = view_from(entry(index), entry(index).value);
+    checked(entry(index), "value", view, trained_[index].count, trained_[index].value_type);
+    return view;
+  }
+
   /// Where a gradient is now. Its data is null if it does not exist.
   slice gradient(std::size_t index) const {
     const tensor_view view = view_from(entry(index), entry(index).gradient);

@@ -18,7 +18,7 @@ class trainer final : public step_reader {
   using stream_type = typename Device::stream_type;
 
   /// It has no model until `bind`.
-  trainer(std::shared_ptr<device_comm<Device>> comm, const sampler_sizes& samplers) noexcept
+  trainer(std::shared_ptr<device_comm<Device>> comm, const sampler_record& samplers) noexcept
       : comm_(std::move(comm)), samplers_(samplers) {}
 
   device_comm<Device>& comm() const noexcept { return *comm_; }
@@ -170,7 +170,7 @@ class trainer final : public step_reader {
   }
 
   std::shared_ptr<device_comm<Device>> comm_;
-  const sampler_sizes& samplers_;
+  const sampler_record& samplers_;
   data_parallel_options options_;
   step<stream_type> step_;
   std::unique_ptr<binding<Device>> bound_;

@@ -4,7 +4,7 @@
 #include <memory>
 #include <utility>
 
-#include "lockstep/detail/base/sampler_sizes.hpp"
+#include "lockstep/detail/base/sampler_record.hpp"
 #include "lockstep/detail/group/group.hpp"
 #include "lockstep/tensor.hpp"
 
@@ -43,7 +43,7 @@ class any_comm {
   bool is_timed() const noexcept { return is_timed_; }
 
   /// After the first step. A sampler on another communicator drops or repeats samples, and nothing else would show it.
-  LOCKSTEP_DETAIL_COLD void check_samplers(const sampler_sizes& samplers) const {
+  LOCKSTEP_DETAIL_COLD void check_samplers(const sampler_record& samplers) const {
     const int dealt_to = samplers.other_than(size_);
     if (dealt_to == 0 || rank_ != 0) return;
     monitor_.warn(concat("warning: rank ", group_->job_rank().value(), ": its sampler deals each batch to ",

@@ -3,11 +3,12 @@
 
 #include <array>
 #include <atomic>
+#include <memory>
 
 namespace lockstep::detail {
 
 /// Thread-safe.
-class sampler_sizes {
+class sampler_record {
  public:
   void add(int ranks) noexcept {
     for (std::atomic<int>& size : sizes_) {
@@ -35,7 +36,7 @@ class sampler_sizes {
 
 /// `lockstep::job` has an overload, which argument-dependent lookup finds. Other types keep no such record.
 template <class Job>
-sampler_sizes* sampler_sizes_of(const Job& /*job*/) noexcept {
+std::shared_ptr<sampler_record> sampler_record_of(const Job& /*job*/) noexcept {
   return nullptr;
 }
 
