@@ -64,6 +64,11 @@ class job {
   /// call it, from any thread. It does not block, and does nothing if the job has already failed.
   void fail(const std::exception& cause) noexcept;
 
+  /// From now until the job ends, SIGTERM does not end this process. Instead `step_result::stop_requested()` becomes
+  /// true on every rank at the same step; save, and return 143. The earlier disposition is restored when the job ends.
+  /// Local, and it does not block. Every rank that may get the signal calls it; a second call does nothing.
+  void catch_sigterm() noexcept;
+
  private:
   friend struct detail::access;
   friend detail::data_wait_listener* data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }

@@ -178,6 +178,8 @@ LOCKSTEP_DETAIL_API void job::fail(const std::exception& cause) noexcept {
   state_->monitor().report(found);
 }
 
+LOCKSTEP_DETAIL_API void job::catch_sigterm() noexcept { state_->catch_sigterm(); }
+
 LOCKSTEP_DETAIL_API int available_cores() { return detail::count_cores(); }
 LOCKSTEP_DETAIL_API int available_gpus() { return detail::count_gpus(); }
 

@@ -11,6 +11,7 @@
 #include "lockstep/detail/group/exit_hooks.hpp"
 #include "lockstep/detail/group/membership.hpp"
 #include "lockstep/detail/group/rank_origin.hpp"
+#include "lockstep/detail/os/sigterm.hpp"
 #include "lockstep/detail/rendezvous/rendezvous.hpp"
 #include "lockstep/detail/trace/recorder.hpp"
 
@@ -59,6 +60,10 @@ class job_runtime {
   /// Local. Has this rank send its records as it leaves, and rank 0 write the report if any rank has one.
   LOCKSTEP_DETAIL_COLD void report_at_exit();
 
+  void catch_sigterm() noexcept { sigterm_.start(); }
+  /// Whether this process has had SIGTERM since it began to catch it. Any thread may ask, at every step.
+  bool sigterm_received() const noexcept { return sigterm_.received(); }
+
   /// 1 for the job's first `connect`, then 2, and so on.
   std::uint64_t number_connection() noexcept { return ++connections_; }
 
@@ -87,7 +92,10 @@ class job_runtime {
   }
 
   /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded.
-  void leave() noexcept { exit_hooks_.leave(monitor_, membership_.rank(), !membership_.single_host()); }
+  void leave() noexcept {
+    exit_hooks_.leave(monitor_, membership_.rank(), !membership_.single_host());
+    sigterm_.stop();
+  }
 
  private:
   LOCKSTEP_DETAIL_COLD void join(meeting met) {
@@ -110,6 +118,7 @@ class job_runtime {
   detail::membership membership_;
   const job_settings settings_;
   const std::shared_ptr<thread_handover> handover_;
+  sigterm_catcher sigterm_;
   detail::monitor monitor_;
   detail::recorder recorder_;
   detail::exit_hooks exit_hooks_;
