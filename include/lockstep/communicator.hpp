@@ -3,6 +3,9 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "lockstep/detail/base/arguments.hpp"
@@ -13,6 +16,11 @@ namespace lockstep {
 
 namespace detail {
 class any_comm;
+
+const std::shared_ptr<sampler_record>& samplers_of(const any_comm& comm) noexcept;
+/// `shown` is the value in words, if it has any.
+void require_same(any_comm& comm, std::string_view what, const tensor_view& value, std::string_view shown,
+                  call_site site);
 }  // namespace detail
 
 /// A borrowed tensor, and the rank that it goes to or comes from. Write it as `{tensor, peer}`.
@@ -32,6 +40,9 @@ struct message {
 /// argument throws a usage error on this rank alone, before anything is sent. Tensors are borrowed. On the host a call
 /// blocks until it is done. On a GPU it is ordered on the stream and returns at once, unless a tensor is in host
 /// memory. The last argument may be a stream to use instead of `stream()`. Counts are in elements, one for each rank.
+///
+/// Elements travel in memory order. Ranks whose views state different layouts fail the job, and so a part whose layout
+/// is not its whole's is refused. A flat view states none.
 template <class Transport>
 class communicator {
   using tensor = const detail::any_tensor&;
@@ -136,8 +147,25 @@ class communicator {
     return all;
   }
 
+  /// Fails the job, naming `what` and a rank that is the odd one out, unless `value` is the same on every rank. It is a
+  /// tensor, a number or a string, such as a data set or a digest of one. Only a hash of its bytes travels. Blocks.
+  template <class T>
+  void require_same(std::string_view what, const T& value, detail::call_site site = detail::call_site::here()) const {
+    if constexpr (std::is_convertible_v<const T&, std::string_view>) {
+      const std::string_view text = value;  // NOLINT(*-array-to-pointer-decay)
+      detail::require_same(*state_, what, host_view(text.data(), text.size()), text, site);
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      detail::require_same(*state_, what, detail::view_of_values(&value, 1), detail::concat(value), site);
+    } else {
+      detail::require_same(*state_, what, detail::view_of(value), {}, site);
+    }
+  }
+
  private:
   friend struct detail::access;
+  friend const auto& sampler_record_of(const communicator& world) noexcept {
+    return detail::samplers_of(*world.state_);
+  }
 
   communicator(lockstep::job& job, std::shared_ptr<detail::any_comm> comm) noexcept;
 
@@ -156,5 +184,6 @@ class communicator {
 }  // namespace lockstep
 
 #ifndef LOCKSTEP_SEPARATE_COMPILATION
+#include "lockstep/detail/api/any_communicator.ipp"
 #include "lockstep/detail/api/communicator.ipp"
 #endif

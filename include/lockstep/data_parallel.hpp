@@ -124,7 +124,8 @@ class data_parallel {
 ///
 /// Call it right after a step. `whole_batch()` must leave in the gradients the mean over the whole
 /// global batch, computed on this rank alone and without `ready`; they are zero when it starts. The
-/// step's result is put back afterwards. Local: it blocks, copies the gradients to the host, and with
+/// step's result is put back afterwards. It allows for `clip_norm`, and a `shared_batch_norm` that `whole_batch` calls
+/// keeps to this rank's values. Local: it blocks, copies the gradients to the host, and with
 /// `shard_optimizer` looks at this rank's shards.
 template <class Transport, class WholeBatch>
 gradient_comparison compare_with_one_rank(data_parallel<Transport>& replica, WholeBatch&& whole_batch) {

@@ -27,7 +27,8 @@ class slot {
 };
 
 /// Each tensor may be an object with `tensor_traits` (borrowed: it must stay where it is, though its
-/// data may move), a `tensor_view`, or a callable that returns either. Nothing here communicates.
+/// data may move), a `tensor_view`, or a callable that returns a view, a reference or a handle, but not a copy. Nothing
+/// here communicates.
 class parameters {
  public:
   /// Every rank adds the same parameters in the same order, best the order of the forward pass. The
@@ -38,6 +39,15 @@ class parameters {
   slot add(std::string name, Value&& value, Gradient&& gradient) {
     return add_entry({std::move(name), detail::source_of(std::forward<Value>(value)),
                       detail::source_of(std::forward<Gradient>(gradient))});
+  }
+
+  /// The same for a gradient that backward allocates on first use. `allocate()` is called in its place when the
+  /// gradient is still null here and another rank has one, as after an empty first share.
+  template <class Value, class Gradient, class Allocate>
+  slot add(std::string name, Value&& value, Gradient&& gradient, Allocate allocate) {
+    detail::tensor_source lazy = detail::source_of(std::forward<Gradient>(gradient));
+    lazy.create = [allocate = std::move(allocate)](const tensor_view& /*value*/) mutable { allocate(); };
+    return add_entry({std::move(name), detail::source_of(std::forward<Value>(value)), std::move(lazy)});
   }
 
   /// State without a gradient, such as a running mean. Set-up copies rank 0's.

@@ -38,6 +38,10 @@ class sparse_reducer {
   /// rows. An index out of range makes every rank throw, and the job may go on.
   sparse_rows reduce(tensor indices, tensor values, const weight& own, options call = {});
 
+  /// Some rank had had SIGTERM when the last `reduce` began; see `job::catch_sigterm`. Local, and the same on every
+  /// rank.
+  bool stop_requested() const noexcept;
+
  private:
   std::unique_ptr<detail::replicated_rows<typename Transport::device_type>> state_;
 };
@@ -73,6 +77,10 @@ class sharded_table {
   /// Sends the owners `gradients`, one row for each index of the last `lookup`, and returns the merged gradients of
   /// this rank's own rows, indexed as in its shard. Every rank must call it. It blocks like `lookup`.
   sparse_rows reduce(tensor gradients, const weight& own, options call = {});
+
+  /// Some rank had had SIGTERM when the last `reduce` began; see `job::catch_sigterm`. Local, and the same on every
+  /// rank.
+  bool stop_requested() const noexcept;
 
  private:
   std::unique_ptr<detail::sharded_rows<typename Transport::device_type>> state_;

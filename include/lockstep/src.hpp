@@ -9,6 +9,7 @@
 #include "lockstep/lockstep.hpp"
 
 // After the declarations.
+#include "lockstep/detail/api/any_communicator.ipp"
 #include "lockstep/detail/api/host.ipp"
 #include "lockstep/detail/api/job.ipp"
 #include "lockstep/detail/api/report.ipp"

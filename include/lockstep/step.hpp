@@ -28,6 +28,14 @@ class weight {
     return result;
   }
 
+  /// The step leaves the sum over the global batch, for an update that divides by the batch size itself. Every rank
+  /// must say so, one without samples too; of several micro-batches or leaves, the last decides.
+  weight keep_sum() const noexcept {
+    weight result = *this;
+    result.state_.keeps_sum = true;
+    return result;
+  }
+
  private:
   friend struct detail::access;
 
@@ -76,7 +84,8 @@ struct data_parallel_options {
   bool shard_optimizer = false;
   /// Above 0, reproducible mode with this many leaves: a power of two, at least the world size.
   std::size_t leaves = 0;
-  /// Weights are compared after the first step, and then after every 64.
+  /// Weights are compared after the first step, and then after every 64. `ignore` also turns off the warnings about
+  /// the ranks' samplers and samples.
   on_drift replica_check = on_drift::warn;
 };
 
@@ -113,7 +122,10 @@ class step_result {
   /// No rank with samples had a gradient for this parameter. The optimizer should pass it over.
   bool unused(slot parameter) const { return !reader_->was_used(step_, parameter.index()); }
 
-  /// No gradient is infinite or NaN. Ask before changing the gradients: a single rank looks at them only when asked.
+  /// Some rank had had SIGTERM when this step began; see `job::catch_sigterm`. It stays true in later steps.
+  bool stop_requested() const { return reader_->stop_requested(step_); }
+
+  /// The step left no gradient infinite or NaN, whatever has been done to them since.
   bool finite() const { return !reader_->overflowed(step_); }
 
   /// The opposite, as 0 or 1 in the device's memory, for a kernel on the step's stream. Does not wait.

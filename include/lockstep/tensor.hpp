@@ -19,6 +19,22 @@ namespace lockstep {
 
 enum class memory_kind : std::uint8_t { host, cuda };
 
+namespace detail {
+
+/// An extent or a stride of any integer type, so that a braced list of them never narrows.
+class any_extent {
+ public:
+  template <class Whole, class = std::enable_if_t<std::is_convertible_v<Whole, std::int64_t> &&  // NOLINT(*-c-arrays)
+                                                  !std::is_floating_point_v<Whole>>>
+  constexpr any_extent(const Whole& value) : value_(static_cast<std::int64_t>(value)) {}
+  constexpr explicit operator std::int64_t() const noexcept { return value_; }
+
+ private:
+  std::int64_t value_;
+};
+
+}  // namespace detail
+
 /// A dense run of elements, at any alignment. It owns nothing. Make one with `host_view` or `device_view`.
 class tensor_view {
  public:
@@ -61,7 +77,7 @@ class tensor_view {
 
   /// The same view with a row-major shape, which set-up compares across ranks.
   /// Throws unless the extents multiply to `size()`.
-  template <class Extents = std::initializer_list<std::int64_t>>
+  template <class Extents = std::initializer_list<detail::any_extent>>
   tensor_view with_shape(const Extents& extents) const {
     tensor_view result = *this;
     result.set_shape(to_axes(extents));
@@ -70,7 +86,8 @@ class tensor_view {
 
   /// The same with strides, in elements. Any dense order is accepted (channels-last, column-major);
   /// gaps and overlaps throw.
-  template <class Extents = std::initializer_list<std::int64_t>, class Strides = std::initializer_list<std::int64_t>>
+  template <class Extents = std::initializer_list<detail::any_extent>,
+            class Strides = std::initializer_list<detail::any_extent>>
   tensor_view with_shape(const Extents& extents, const Strides& strides) const {
     tensor_view result = with_shape(extents);
     result.set_strides(to_axes(strides));

@@ -6,4 +6,5 @@
 
 // After the declarations.
 #include "lockstep/detail/api/sparse.ipp"
+#include "lockstep/detail/device/cuda/reductions.cuh"
 #include "lockstep/detail/rows/cuda_rows.cuh"

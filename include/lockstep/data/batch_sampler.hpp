@@ -6,6 +6,7 @@
 
 #include "lockstep/data/sampling.hpp"
 #include "lockstep/detail/data/batch_schedule.hpp"
+#include "lockstep/detail/data/epoch_notes.hpp"
 
 namespace lockstep {
 
@@ -20,11 +21,14 @@ class batch_sampler {
  public:
   using batch = detail::schedule_cursor<detail::permutation>::batch;
 
-  /// `world` is anything with `rank()` and `size()`. Every rank must give the same other arguments.
+  /// `world` is anything with `rank()` and `size()`. Every rank must give the same other arguments; with a job or
+  /// a communicator, the first training step warns if they do not.
   template <class World>
   batch_sampler(const World& world, std::uint64_t samples, std::size_t global_batch,
                 const sampler_options& options = {})
-      : schedule_(detail::sampler_rank(world), samples, global_batch, options), options_(options) {}
+      : schedule_(detail::sampler_rank(world), samples, global_batch, options),
+        options_(options),
+        notes_(world, samples, global_batch, options) {}
 
   std::uint64_t samples() const noexcept { return schedule_.samples(); }
   std::uint64_t steps_per_epoch() const noexcept { return schedule_.steps(); }
@@ -32,6 +36,7 @@ class batch_sampler {
   /// The batches of an epoch, after its first `samples_consumed` samples. The world size and the batch size
   /// may differ from those with which the samples were consumed.
   auto epoch(std::uint64_t epoch, std::uint64_t samples_consumed = 0) const {
+    notes_.begin(epoch, samples_consumed);
     return detail::epoch_range(
         detail::schedule_cursor(schedule_, detail::epoch_order(samples(), options_, epoch), {epoch, samples_consumed}));
   }
@@ -39,6 +44,7 @@ class batch_sampler {
  private:
   detail::batch_schedule schedule_;
   sampler_options options_;
+  detail::epoch_notes notes_;
 };
 
 }  // namespace lockstep

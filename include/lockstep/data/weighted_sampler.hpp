@@ -22,14 +22,17 @@ class weighted_sampler {
                    const sampler_options& options = {})
       : schedule_(detail::sampler_rank(world), draws, global_batch, options),
         totals_(detail::total_weights(schedule_.place(), weights)),
-        seed_(options.seed) {
+        seed_(options.seed),
+        notes_(world, draws, global_batch, options) {
     if (!options.shuffle) schedule_.place().refuse("weighted draws are always random; leave `shuffle` on");
+    notes_.add_table(*totals_);
   }
 
   std::uint64_t steps_per_epoch() const noexcept { return schedule_.steps(); }
 
   /// The batches of an epoch, after its first `samples_consumed` draws.
   auto epoch(std::uint64_t epoch, std::uint64_t samples_consumed = 0) const {
+    notes_.begin(epoch, samples_consumed);
     const detail::weighted_order order{totals_, derive_seed(seed_, epoch)};
     return detail::epoch_range(detail::schedule_cursor(schedule_, order, {epoch, samples_consumed}));
   }
@@ -38,6 +41,7 @@ class weighted_sampler {
   detail::batch_schedule schedule_;
   detail::running_totals totals_;
   std::uint64_t seed_;
+  detail::epoch_notes notes_;
 };
 
 }  // namespace lockstep

@@ -27,7 +27,14 @@ void shared_batch_norm<Transport>::forward(std::size_t count, tensor mean, tenso
 
 template <class Transport>
 void shared_batch_norm<Transport>::backward(const weight& own, tensor sum_dy, tensor sum_dy_centred, options call) {
-  state_->backward(detail::access::state(own), sum_dy, sum_dy_centred, stream_of(state_->comm(), call), call.site);
+  state_->backward({}, detail::access::state(own), sum_dy, sum_dy_centred, stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
+void shared_batch_norm<Transport>::backward(std::size_t count, const weight& own, tensor sum_dy, tensor sum_dy_centred,
+                                            options call) {
+  state_->backward(count, detail::access::state(own), sum_dy, sum_dy_centred, stream_of(state_->comm(), call),
+                   call.site);
 }
 
 template <class Transport>

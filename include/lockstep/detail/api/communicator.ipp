@@ -20,8 +20,9 @@ auto share_comm(const communicator<Transport>& world) noexcept {
 /// A communicator of all the job's ranks, over the transport that `connect(group&)` gives.
 template <class Transport, class Connect>
 LOCKSTEP_DETAIL_OPAQUE communicator<Transport> connect_job(job& ranks, const Connect& connect) {
-  return access::make<communicator<Transport>>(ranks, std::make_shared<device_comm<typename Transport::device_type>>(
-                                                          group::of_job(*access::state(ranks)), connect));
+  return access::make<communicator<Transport>>(
+      ranks, std::make_shared<device_comm<typename Transport::device_type>>(
+                 group::of_job(*access::state(ranks)), sampler_record_of(ranks), sampler_record_of(ranks), connect));
 }
 
 template <class Device>
@@ -31,8 +32,8 @@ typename Device::stream_type stream_of(const device_comm<Device>& comm,
 }
 
 template <class Stream>
-call_context context_of(const call_options<Stream>& call) noexcept {
-  return {call.reason, call.site};
+call_context context_of(const call_options<Stream>& call, axis_order order = any_order) noexcept {
+  return {call.reason, call.site, 0, order};
 }
 
 inline tensor_view nothing_like(const tensor_view& view) noexcept {
@@ -51,8 +52,10 @@ void redistribute(device_comm<Device>& comm, operation kind, const tensor_view& 
                 received.count(comm.rank()), "; make the counts agree");
   }
   comm.arguments().require_apart(name, out, in);
+  const tensor_view& part = kind == operation::scatter ? in : out;
+  comm.arguments().require_fit(name, part, kind == operation::scatter ? out : in);
   comm.run_from_to(stream_of(comm, call), out, in, [&](slice from, slice to) {
-    comm.all_to_all(context_of(call), from, sent, to, received, kind, root);
+    comm.all_to_all(context_of(call, order_of_part(part)), from, sent, to, received, kind, root);
   });
 }
 
@@ -75,6 +78,7 @@ void communicator<Transport>::set_stream(stream_type stream) noexcept {
 template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE communicator<Transport> communicator<Transport>::split(int colour, int key,
                                                                               detail::call_site site) const {
+  const auto turn = state_->take_turn(site);
   // Rank 0 writes the report also where only other groups train.
   state_->group().job().report_at_exit();
   return {*job_, detail::comm_of(*this).split(colour, key, site)};
@@ -87,6 +91,7 @@ void communicator<Transport>::check(detail::call_site site) const {
 
 template <class Transport>
 void communicator<Transport>::barrier(options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.device().enqueue(stream_of(comm, call), [&] { comm.barrier(context_of(call)); });
   if (!comm.device().capturing(stream_of(comm, call))) comm.device().wait();
@@ -94,71 +99,83 @@ void communicator<Transport>::barrier(options call) const {
 
 template <class Transport>
 void communicator<Transport>::all_reduce(tensor inout, reduce_op op, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.arguments().require_usable("all_reduce", inout, true);
   comm.run_in_place(stream_of(comm, call), inout,
-                    [&](detail::slice data) { comm.all_reduce(context_of(call), data, op); });
+                    [&](detail::slice data) { comm.all_reduce(context_of(call, order_of(inout)), data, op); });
 }
 
 template <class Transport>
 void communicator<Transport>::reduce(tensor inout, reduce_op op, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.arguments().require_member("reduce", root);
   comm.arguments().require_usable("reduce", inout, rank() == root);
-  comm.run_in_place(stream_of(comm, call), inout,
-                    [&](detail::slice data) { comm.reduce(context_of(call), data, op, root.value()); });
+  comm.run_in_place(stream_of(comm, call), inout, [&](detail::slice data) {
+    comm.reduce(context_of(call, order_of(inout)), data, op, root.value());
+  });
 }
 
 template <class Transport>
 void communicator<Transport>::broadcast(tensor inout, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.arguments().require_member("broadcast", root);
   comm.arguments().require_usable("broadcast", inout, rank() != root);
   comm.run_in_place(stream_of(comm, call), inout,
-                    [&](detail::slice data) { comm.broadcast(context_of(call), data, root.value()); });
+                    [&](detail::slice data) { comm.broadcast(context_of(call, order_of(inout)), data, root.value()); });
 }
 
 template <class Transport>
 void communicator<Transport>::all_gather(tensor mine, tensor all, options call) const {
+  const auto turn = state_->take_turn(call.site);
   all_gather(mine, all, detail::comm_of(*this).arguments().even(mine.size()), call);
 }
 
 template <class Transport>
 void communicator<Transport>::all_gather(tensor mine, tensor all, counts parts, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   detail::argument_checks& arguments = comm.arguments();
   arguments.require_pair("all_gather", mine, all);
   const detail::partition layout = arguments.deal("all_gather", parts, all, detail::side::received);
   arguments.require_own_part("all_gather", mine, all, layout);
+  arguments.require_fit("all_gather", mine, all);
   comm.run_from_to(stream_of(comm, call), mine, all, [&](detail::slice from, detail::slice to) {
-    comm.all_gather(context_of(call), from.data, to, layout);
+    comm.all_gather(context_of(call, order_of_part(mine)), from.data, to, layout);
   });
 }
 
 template <class Transport>
 void communicator<Transport>::reduce_scatter(tensor all, tensor mine, reduce_op op, options call) const {
+  const auto turn = state_->take_turn(call.site);
   reduce_scatter(all, mine, detail::comm_of(*this).arguments().even(mine.size()), op, call);
 }
 
 template <class Transport>
 void communicator<Transport>::reduce_scatter(tensor all, tensor mine, counts parts, reduce_op op, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   detail::argument_checks& arguments = comm.arguments();
   arguments.require_pair("reduce_scatter", all, mine);
   const detail::partition layout = arguments.deal("reduce_scatter", parts, all, detail::side::sent);
   arguments.require_own_part("reduce_scatter", mine, all, layout);
+  arguments.require_fit("reduce_scatter", mine, all);
   comm.run_from_to(stream_of(comm, call), all, mine, [&](detail::slice from, detail::slice to) {
-    comm.reduce_scatter(context_of(call), from, to.data, layout, op);
+    comm.reduce_scatter(context_of(call, order_of(all)), from, to.data, layout, op);
   });
 }
 
 template <class Transport>
 void communicator<Transport>::gather(tensor mine, tensor all, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   gather(mine, all, detail::comm_of(*this).arguments().even(mine.size()), root, call);
 }
 
 template <class Transport>
 void communicator<Transport>::gather(tensor mine, tensor all, counts parts, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   detail::argument_checks& arguments = comm.arguments();
   arguments.require_member("gather", root);
@@ -171,11 +188,13 @@ void communicator<Transport>::gather(tensor mine, tensor all, counts parts, glob
 
 template <class Transport>
 void communicator<Transport>::scatter(tensor all, tensor mine, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   scatter(all, mine, detail::comm_of(*this).arguments().even(mine.size()), root, call);
 }
 
 template <class Transport>
 void communicator<Transport>::scatter(tensor all, tensor mine, counts parts, global_rank root, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   detail::argument_checks& arguments = comm.arguments();
   arguments.require_member("scatter", root);
@@ -188,12 +207,14 @@ void communicator<Transport>::scatter(tensor all, tensor mine, counts parts, glo
 
 template <class Transport>
 void communicator<Transport>::all_to_all(tensor out, tensor in, options call) const {
+  const auto turn = state_->take_turn(call.site);
   counts parts = detail::comm_of(*this).arguments().even(out.size() / static_cast<std::size_t>(size()));
   all_to_all(out, parts, in, parts, call);
 }
 
 template <class Transport>
 void communicator<Transport>::all_to_all(tensor out, counts sent, tensor in, counts received, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   redistribute(comm, detail::operation::all_to_all, out,
                comm.arguments().deal("all_to_all", sent, out, detail::side::sent), in,
@@ -202,6 +223,7 @@ void communicator<Transport>::all_to_all(tensor out, counts sent, tensor in, cou
 
 template <class Transport>
 void communicator<Transport>::send(tensor out, global_rank to, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.messages().start("send").add_send(out, to);
   comm.send_receive(context_of(call), stream_of(comm, call));
@@ -209,6 +231,7 @@ void communicator<Transport>::send(tensor out, global_rank to, options call) con
 
 template <class Transport>
 void communicator<Transport>::receive(tensor in, global_rank from, options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.messages().start("receive").add_receive(in, from);
   comm.send_receive(context_of(call), stream_of(comm, call));
@@ -217,6 +240,7 @@ void communicator<Transport>::receive(tensor in, global_rank from, options call)
 template <class Transport>
 void communicator<Transport>::send_receive(const std::vector<message>& sends, const std::vector<message>& receives,
                                            options call) const {
+  const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   detail::message_batch& batch = comm.messages().start("send_receive");
   for (const message& each : sends) batch.add_send(each.tensor, each.peer);

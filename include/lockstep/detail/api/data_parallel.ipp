@@ -10,8 +10,7 @@ namespace lockstep {
 template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE data_parallel<Transport>::data_parallel(const communicator<Transport>& world, parameters list,
                                                                data_parallel_options chosen, options call)
-    : state_(std::make_shared<detail::trainer<typename Transport::device_type>>(detail::share_comm(world),
-                                                                                *sampler_record_of(world.job()))) {
+    : state_(std::make_shared<detail::trainer<typename Transport::device_type>>(detail::share_comm(world))) {
   detail::start_timing(state_->comm());
   rebind(std::move(list), std::move(chosen), call);
 }

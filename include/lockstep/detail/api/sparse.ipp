@@ -55,4 +55,14 @@ sparse_rows sharded_table<Transport>::reduce(tensor gradients, const weight& own
   return state_->reduce(gradients, detail::access::state(own), stream_of(state_->comm(), call), call.site);
 }
 
+template <class Transport>
+bool sparse_reducer<Transport>::stop_requested() const noexcept {
+  return state_->stop_requested();
+}
+
+template <class Transport>
+bool sharded_table<Transport>::stop_requested() const noexcept {
+  return state_->stop_requested();
+}
+
 }  // namespace lockstep

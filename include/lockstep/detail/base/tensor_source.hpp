@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -15,6 +16,7 @@ namespace lockstep::detail {
 struct tensor_source {
   std::function<tensor_view()> view;
   std::function<void(const tensor_view& value)> create;  // empty unless the traits offer it
+  bool is_fixed = false;                                 // a view, which cannot change
 };
 
 /// The callable may return a view, or a tensor by reference or as a handle. Two handles share their elements, and two
@@ -38,9 +40,15 @@ template <class Tensor>
 tensor_source source_of(Tensor&& tensor) {
   using plain = plain_t<Tensor>;
   if constexpr (std::is_same_v<plain, tensor_view>) {
-    return {[tensor] { return tensor; }, {}};
+    return {[tensor] { return tensor; }, {}, true};
   } else if constexpr (!is_tensor<plain> && std::is_invocable_v<plain&>) {
-    return {[get = std::forward<Tensor>(tensor)]() mutable { return view_through(get); }, {}};
+    const auto get = std::make_shared<std::decay_t<Tensor>>(std::forward<Tensor>(tensor));
+    tensor_source source{[get] { return view_through(*get); }, {}};
+    using result = std::invoke_result_t<plain&>;
+    if constexpr (std::is_same_v<result, plain_t<result>&> && can_create<plain_t<result>>) {
+      source.create = [get](const tensor_view& value) { tensor_traits<plain_t<result>>::create((*get)(), value); };
+    }
+    return source;
   } else {
     static_assert(std::is_lvalue_reference_v<Tensor>,
                   "lockstep::parameters borrows its tensors, so a temporary would dangle: pass a tensor that "

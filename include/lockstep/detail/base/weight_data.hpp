@@ -14,6 +14,7 @@ struct weight_data {
   dtype device_type = dtype::f64;
   bool is_mean = true;
   bool has_data = true;
+  bool keeps_sum = false;
   double loss_scale = 1;
 
   /// Only where the device's memory is.
@@ -33,6 +34,11 @@ struct weight_data {
   LOCKSTEP_DETAIL_HOST_DEVICE double to_sum() const noexcept {
     const double samples = read();
     return is_mean || samples == 0 ? samples : 1;
+  }
+
+  /// What the sum over all ranks' samples is divided by. A total that is NaN stays so, and spoils the step.
+  LOCKSTEP_DETAIL_HOST_DEVICE double divisor(double total) const noexcept {
+    return keeps_sum && is_finite(total) ? 1 : total;
   }
 
   bool is_known_zero() const noexcept { return on_device == nullptr && amount == 0; }

@@ -6,6 +6,7 @@
 
 #include "lockstep/detail/base/call_site.hpp"
 #include "lockstep/detail/base/hash.hpp"
+#include "lockstep/detail/base/layout.hpp"
 #include "lockstep/detail/base/text.hpp"
 #include "lockstep/dtype.hpp"
 
@@ -33,6 +34,12 @@ enum class operation : std::uint8_t {
   exchange,
 };
 
+/// A tag's low bits must agree between ranks. Those above hold an `axis_order`.
+inline constexpr unsigned tag_bits = 48;
+inline constexpr std::uint64_t tag_mask = (std::uint64_t{1} << tag_bits) - 1;
+/// In the tag of a step's weights.
+inline constexpr std::uint64_t keeps_sum_tag = std::uint64_t{1} << (tag_bits - 1);
+
 /// Plain data, without padding, that travels between ranks as it is.
 struct call_signature {
   std::uint64_t sequence = 0;  ///< From 1, over a group's collectives. 0 for send and receive.
@@ -44,9 +51,14 @@ struct call_signature {
   reduce_op op = reduce_op::sum;
   dtype type = dtype::u8;
 
+  constexpr std::uint64_t plain_tag() const noexcept { return tag & tag_mask; }
+  constexpr axis_order order() const noexcept { return static_cast<axis_order>(tag >> tag_bits); }
+
+  /// Whether the two calls match. It is not transitive, since a flat tensor matches any layout.
   friend bool operator==(const call_signature& a, const call_signature& b) noexcept {
-    return a.sequence == b.sequence && a.count == b.count && a.tag == b.tag && a.root == b.root && a.kind == b.kind &&
-           a.reason == b.reason && a.op == b.op && a.type == b.type;
+    return a.sequence == b.sequence && a.count == b.count && a.plain_tag() == b.plain_tag() && a.root == b.root &&
+           a.kind == b.kind && a.reason == b.reason && a.op == b.op && a.type == b.type &&
+           orders_agree(a.order(), b.order());
   }
   friend bool operator!=(const call_signature& a, const call_signature& b) noexcept { return !(a == b); }
 };
@@ -61,6 +73,15 @@ struct call {
 
 /// What a caller knows of a call beyond its arguments.
 struct call_context {
+  constexpr call_context() noexcept = default;
+  constexpr call_context(purpose why, call_site where, std::uint64_t agreed = 0, axis_order order = any_order) noexcept
+      : reason(why), site(where), tag((agreed & tag_mask) | std::uint64_t{order} << tag_bits) {}
+
+  constexpr call_context with_tag(std::uint64_t agreed) const noexcept {
+    return {reason, site, agreed, static_cast<axis_order>(tag >> tag_bits)};
+  }
+  constexpr call_context with_order(axis_order order) const noexcept { return {reason, site, tag, order}; }
+
   purpose reason = purpose::user;
   call_site site;
   std::uint64_t tag = 0;
@@ -79,11 +100,12 @@ constexpr bool reduces(operation kind) noexcept {
   return kind == operation::all_reduce || kind == operation::reduce || kind == operation::reduce_scatter;
 }
 
+/// It leaves out the order of axes, which need not be equal to agree.
 constexpr std::uint64_t fold_signature(std::uint64_t hash, const call_signature& s) noexcept {
   const std::uint64_t kinds = std::uint64_t{static_cast<std::uint32_t>(s.root)} << 32U |
                               static_cast<std::uint64_t>(s.kind) << 24U | static_cast<std::uint64_t>(s.reason) << 16U |
                               static_cast<std::uint64_t>(s.op) << 8U | static_cast<std::uint64_t>(s.type);
-  return mix(hash ^ (mix(kinds) + mix(s.count + 1) * 3 + mix(s.tag + 2) * 5));
+  return mix(hash ^ (mix(kinds) + mix(s.count + 1) * 3 + mix(s.plain_tag() + 2) * 5));
 }
 
 constexpr const char* name_of(reduce_op op) noexcept {
@@ -147,13 +169,16 @@ LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s) {
     if (s.count != 0 || s.kind != operation::all_to_all) text += concat(s.count, " x ");
     text += lockstep::name_of(s.type);
     if (s.root >= 0) text += concat(is_collective(s.kind) ? ", root " : ", peer ", s.root);
+    if (s.order() > row_major) text += concat(", in permuted layout ", s.order() - row_major);
+    if (s.order() == row_major && s.reason == purpose::user) text += ", row-major";
     text += ")";
   }
   if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
-  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", s.tag);
-  if (s.tag == 0) return text;
-  return s.reason == purpose::step_begin ? concat(text, " of model ", s.tag + 1)
-                                         : concat(text, " [layout ", s.tag % 1000000, "]");
+  const std::uint64_t tag = s.plain_tag();
+  if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", tag);
+  if (s.reason != purpose::step_begin) return tag == 0 ? text : concat(text, " [layout ", tag % 1000000, "]");
+  if (const std::uint64_t model = tag & ~keeps_sum_tag; model != 0) text += concat(" of model ", model + 1);
+  return (tag & keeps_sum_tag) != 0 ? text + " with keep_sum()" : text;
 }
 
 /// The same, with "at train.cpp:42".

@@ -39,12 +39,15 @@ class sampler_rank {
     }
     rank_ = static_cast<std::uint64_t>(rank);
     ranks_ = static_cast<std::uint64_t>(size);
-    std::shared_ptr<sampler_record> known = sampler_record_of(world);
+    const auto add_to = [size](const std::shared_ptr<sampler_record>& record) {
+      if (record) record->add(size);
+    };
     if constexpr (has_job<World>) {
       rank = world.job().rank().value();
-      known = sampler_record_of(world.job());
+      add_to(sampler_record_of(world.job()));
+    } else {
+      add_to(sampler_record_of(world));
     }
-    if (known != nullptr) known->add(size);
     job_rank_ = global_rank(rank);
   }
 

@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "lockstep/detail/engine/bound_model.hpp"
-#include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
 
@@ -27,26 +26,33 @@ LOCKSTEP_DETAIL_COLD inline std::string describe_model(const bound_model& model)
   return lines + concat("no more than ", counted(model.buffers().size(), "buffer"), '\0');
 }
 
-/// A value and a gradient that both state a shape must lie in memory in the same order.
-LOCKSTEP_DETAIL_COLD inline void require_same_layout(const bound_model& model) {
-  for (const parameter_entry& entry : model.entries().trained) {
-    const tensor_view value = entry.value.view();
-    const tensor_view gradient = entry.gradient.view();
-    if (gradient.data() == nullptr || gradient.dimensions() != value.dimensions()) continue;
-    for (std::size_t i = 0; i < value.dimensions(); ++i) {
-      if (value.extent(i) > 1 && value.extent(i) == gradient.extent(i) && value.stride(i) != gradient.stride(i)) {
-        model.refuse(entry, concat("is ", describe(value), ", but its gradient is ", describe(gradient),
-                                   "; give both one layout"));
-      }
-    }
+/// A parameter that can never have a gradient is most likely one whose memory was allocated later. Empty if none is.
+LOCKSTEP_DETAIL_COLD inline std::string describe_lost_gradients(const bound_model& model) {
+  for (std::size_t index = 0; index < model.size(); ++index) {
+    const parameter_entry& entry = model.entry(index);
+    if (!entry.gradient.is_fixed || model.trained()[index].count == 0 || model.gradient(index).data != nullptr)
+      continue;
+    return concat("parameter '", entry.name,
+                  "' has a null view as its gradient, and a view never changes, so it will not be reduced; pass a "
+                  "callable that returns the view, or use add_buffer for a frozen tensor");
   }
+  return {};
 }
 
 /// Collective, and blocks. Fails the job in the name of the first member whose lines differ from the first one's.
-LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::string& lines, call_site site) {
+/// Of the members that have a `warning`, the first prints its own.
+LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::string& lines, const std::string& warning,
+                                                   call_site site) {
   const call_context context{purpose::set_up, site};
-  const std::vector<std::string> hashes =
-      members.all_gather(operation::exchange, context, wire_writer().put(fold_text(0, lines)).bytes());
+  std::vector<std::string> hashes = members.all_gather(
+      operation::exchange, context, wire_writer().put(fold_text(0, lines)).bytes() + (warning.empty() ? "-" : "w"));
+  int first_to_warn = -1;
+  for (int member = members.size(); member-- > 0;) {
+    std::string& said = hashes[static_cast<std::size_t>(member)];
+    if (said.back() == 'w') first_to_warn = member;
+    said.pop_back();
+  }
+  if (first_to_warn == members.rank()) warn_as(members, warning);
   int odd = 1;
   while (odd < members.size() && hashes[static_cast<std::size_t>(odd)] == hashes[0]) ++odd;
   if (odd == members.size()) return;

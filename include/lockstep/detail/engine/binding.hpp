@@ -23,12 +23,8 @@ struct clip_program {
     // An overflow is left as it is, for the loss scaler to see.
     const bool clips = is_finite(numbers->squares) && numbers->norm + 1e-6 > limit;
     numbers->factor = clips ? limit / (numbers->norm + 1e-6) : 1;
+    numbers->clipped_by *= numbers->factor;
   }
-};
-
-struct note_overflow_program {
-  step_numbers* numbers;
-  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const { numbers->non_finite = is_finite(numbers->squares) ? 0 : 1; }
 };
 
 template <class Device>
@@ -36,13 +32,15 @@ class binding {
  public:
   using stream_type = typename Device::stream_type;
 
-  /// Collective. Checks that the ranks agree, and copies the first one's weights and buffers. It borrows `current`.
-  LOCKSTEP_DETAIL_COLD binding(device_comm<Device>& comm, step<stream_type>& current, parameters list,
-                               const data_parallel_options& options, stream_type stream, call_site site)
+  /// Collective. Checks that the ranks agree, and copies the first one's weights and buffers. It borrows `current` and
+  /// `audit`.
+  LOCKSTEP_DETAIL_COLD binding(device_comm<Device>& comm, step<stream_type>& current, input_audit<Device>& audit,
+                               parameters list, const data_parallel_options& options, stream_type stream,
+                               call_site site)
       : comm_(comm),
         step_(current),
         steps_before_(current.finished),
-        model_(std::move(list), comm.group().job_rank(), Device::kind),
+        model_(std::move(list), comm),
         plan_(agreed_plan(options, site)),
         buffer_plan_(plan_buckets(model_.buffers(), reverse_order(model_.buffers().size()),
                                   bucket_bytes_for(options, Device::kind))),
@@ -52,8 +50,9 @@ class binding {
         exchange_(comm, shard_map_),
         totals_(comm, model_.size(), std::max<std::size_t>(options.leaves, 1)),
         reduction_(choose_reduction(options)),
-        reducer_(comm, model_, plan_, current, totals_, *reduction_, tree_),
-        check_(comm, model_, options.replica_check) {
+        reducer_(comm, model_, plan_, current, totals_, audit, *reduction_, tree_),
+        check_(comm, model_, options.replica_check),
+        buffer_overlaps_(model_.buffers().size()) {
     if (comm.size() == 1) return;
     model_.current_values(tensors_);
     for_each_bucket(plan_, stream, [&](std::size_t) { exchange_.broadcast({purpose::set_up, site}, slices_); });
@@ -78,22 +77,24 @@ class binding {
 
   void gather_weights(stream_type stream, call_site site) {
     if (!is_sharded_) return;
-    model_.current_values(tensors_);
+    const axis_order order = model_.writable_values(tensors_);
     for_each_bucket(plan_, stream, [&](std::size_t index) {
-      exchange_.gather_shards({purpose::sharded_weights, site, index}, slices_);
+      exchange_.gather_shards({purpose::sharded_weights, site, index, order}, slices_);
     });
   }
 
   void synchronize_buffers(buffer_mode mode, stream_type stream, call_site site) {
     if (comm_.size() == 1) return;
-    model_.current_buffers(tensors_);
+    const call_context context{purpose::buffers, site, 0, model_.current_buffers(tensors_)};
+    // A module under two names has its buffers listed twice, and those cannot be averaged where they lie.
+    const bool overlap = buffer_overlaps_.find([&](std::size_t index) { return tensors_[index]; }).has_value();
     for_each_bucket(buffer_plan_, stream, [&](std::size_t index) {
-      const call_context context{purpose::buffers, site};
       const dtype type = buffer_plan_[index].type;
       if (mode == buffer_mode::copy || !is_floating(type)) return exchange_.broadcast(context, slices_);
       step_numbers* const numbers = totals_.numbers();
       const double share = 1.0 / comm_.size();
       comm_.device().store(&numbers->factor, &share, sizeof share);
+      if (overlap) return exchange_.all_reduce_copy(context, slices_, arithmetic_type(type), &numbers->factor);
       exchange_.all_reduce(context, slices_, arithmetic_type(type), &numbers->factor, nullptr);
     });
   }
@@ -113,28 +114,17 @@ class binding {
     totals_.forget();
   }
 
-  const std::uint32_t* overflow_flag(stream_type stream) {
-    step_numbers* const numbers = totals_.numbers();
-    if (!std::exchange(step_.has_overflow_flag, true)) {
-      find_results(stream);
-      comm_.device().enqueue(stream, [&] {
-        comm_.device().sum_of_squares(slices_, &numbers->squares);
-        comm_.device().run(note_overflow_program{numbers});
-      });
-      totals_.forget();
-    }
-    return &numbers->non_finite;
-  }
-
  private:
   LOCKSTEP_DETAIL_COLD bucket_plan agreed_plan(const data_parallel_options& options, call_site site) const {
     group& members = comm_.group();
     require_valid(options, members.job_rank(), members.size());
-    require_same_layout(model_);
     const std::vector<std::size_t> order = ready_order(options, model_.size(), members.job_rank());
+    const std::string lost = describe_lost_gradients(model_);
     if (members.size() > 1) {
       comm_.device().wait();  // Another model's buckets may still be queued, and are numbered first.
-      require_agreement(members, describe_model(model_) + describe_options(options, order), site);
+      require_agreement(members, describe_model(model_) + describe_options(options, order), lost, site);
+    } else if (!lost.empty()) {
+      comm_.warn(lost);
     }
     return plan_buckets(model_.trained(), order, bucket_bytes_for(options, Device::kind));
   }
@@ -204,6 +194,7 @@ class binding {
   std::unique_ptr<bucket_reduction> reduction_;
   detail::reducer<Device> reducer_;
   replica_check<Device> check_;
+  overlap_finder buffer_overlaps_;
   std::vector<slice> tensors_;
   std::vector<slice> slices_;
 };

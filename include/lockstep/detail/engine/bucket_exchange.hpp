@@ -30,8 +30,8 @@ class bucket_exchange {
     if (fused_ == nullptr) flat_.reserve(device_, shards_.padded_count(count) * size_of(wire));
   }
 
-  /// The bytes of the flat buffer.
-  std::size_t memory_bytes() const noexcept { return flat_.size(); }
+  /// The bytes of its buffers.
+  std::size_t memory_bytes() const noexcept { return flat_.size() + copy_.size(); }
 
   /// Replaces the slices with the sum over the ranks of `*scale` times them.
   void all_reduce(const call_context& context, slice_list slices, dtype wire, const double* scale,
@@ -47,6 +47,19 @@ class bucket_exchange {
     device_.pack(slices, flat, scale, pack_mode::assign);
     comm_.all_reduce(context, flat, reduce_op::sum);
     device_.unpack(flat, slices, {nullptr, non_finite});
+  }
+
+  /// The same for slices that may overlap. Other ranks' need not.
+  void all_reduce_copy(const call_context& context, slice_list slices, dtype wire, const double* scale) {
+    const std::size_t count = total_count(slices);
+    const slice copy{copy_.reserve(device_, count * size_of(slices[0].type)), count, slices[0].type};
+    device_.pack(slices, copy, nullptr, pack_mode::assign);
+    own_.clear();
+    for (std::size_t offset = 0; own_.size() < slices.size(); offset += own_.back().count) {
+      own_.push_back(copy.part(offset, slices[own_.size()].count));
+    }
+    all_reduce(context, own_, wire, scale, nullptr);
+    device_.unpack(copy, slices, {});
   }
 
   /// The same for this rank's shard only; the rest of the slices is then undefined.
@@ -124,6 +137,7 @@ class bucket_exchange {
   fused_collectives* fused_;
   shard_map& shards_;
   growing_buffer<Device> flat_;
+  growing_buffer<Device> copy_;
   std::vector<std::size_t> offsets_;
   std::vector<slice> own_;
 };

@@ -17,6 +17,8 @@ struct planned_tensor {
   std::size_t count = 0;
   dtype type = dtype::f32;        ///< Of what is reduced.
   dtype value_type = dtype::f32;  ///< Buckets do not mix these either, so that they can carry weights too.
+  axis_order order = any_order;   ///< The value's, as are the dimensions. Neither plays a part in the plan.
+  std::uint8_t dimensions = 1;
 };
 
 struct bucket_piece {

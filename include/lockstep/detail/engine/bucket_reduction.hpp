@@ -17,33 +17,27 @@ class bucket_reduction {
   virtual ~bucket_reduction() = default;
 
   /// Inside a task, for each bucket in plan order, once the step's scale is on the device. `gradients` hold this
-  /// rank's term, and get the result.
+  /// rank's term, and get the result. One that is not finite sets the step's overflow flag.
   virtual void reduce(const call_context& context, std::size_t bucket_index, slice_list gradients) = 0;
 
-  /// Whether gradients of this weight are the result already.
-  virtual bool changes_nothing(const weight_data& /*weight*/) const noexcept { return false; }
-  /// Whether `reduce` sets the step's overflow flag.
-  virtual bool finds_overflow() const noexcept { return true; }
+  /// What this rank adds to a bucket, just before `reduce`.
+  virtual slice_list own_term(std::size_t /*bucket_index*/, slice_list gradients) { return gradients; }
+
   /// Whether a rank gets only its shard of the result.
   virtual bool scatters() const noexcept { return false; }
   /// What it holds on the device, beyond the exchange's buffer.
   virtual std::size_t memory_bytes() const noexcept { return 0; }
 };
 
-/// For a group of one. It does not read gradients that it need not scale.
+/// For a group of one. It only reads gradients that it need not scale.
 template <class Device>
 class local_reduction final : public bucket_reduction {
  public:
   local_reduction(Device& device, step_numbers* numbers) noexcept : device_(device), numbers_(numbers) {}
 
   void reduce(const call_context& /*context*/, std::size_t /*bucket_index*/, slice_list gradients) override {
-    device_.scale(gradients, &numbers_->scale);
+    device_.scale(gradients, &numbers_->scale, &numbers_->non_finite);
   }
-
-  bool changes_nothing(const weight_data& weight) const noexcept override {
-    return weight.is_mean && weight.amount > 0 && weight.loss_scale == 1;
-  }
-  bool finds_overflow() const noexcept override { return false; }
 
  private:
   Device& device_;

@@ -86,6 +86,11 @@ class leaf_tree final : public bucket_reduction {
     });
   }
 
+  slice_list own_term(std::size_t index, slice_list /*gradients*/) override {
+    slices_.assign(1, sums_[0][index]);
+    return slices_;
+  }
+
   /// Finishes the tree for one bucket. The gradients were added leaf by leaf, so it only writes to them.
   void reduce(const call_context& context, std::size_t index, slice_list gradients) override {
     const slice whole = sums_[0][index];

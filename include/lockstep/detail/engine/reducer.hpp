@@ -10,6 +10,8 @@
 #include "lockstep/detail/base/task.hpp"
 #include "lockstep/detail/engine/bound_model.hpp"
 #include "lockstep/detail/engine/gradient_sums.hpp"
+#include "lockstep/detail/engine/growth_probe.hpp"
+#include "lockstep/detail/engine/input_audit.hpp"
 #include "lockstep/detail/engine/leaf_tree.hpp"
 #include "lockstep/detail/engine/readiness.hpp"
 #include "lockstep/detail/engine/weight_check.hpp"
@@ -24,17 +26,22 @@ class reducer {
 
   /// Borrows all of these. `tree` is `reduction` in reproducible mode, and else null.
   LOCKSTEP_DETAIL_COLD reducer(device_comm<Device>& comm, const bound_model& model, const bucket_plan& plan,
-                               step<stream_type>& current, step_totals<Device>& totals, bucket_reduction& reduction,
-                               leaf_tree<Device>* tree)
+                               step<stream_type>& current, step_totals<Device>& totals, input_audit<Device>& audit,
+                               bucket_reduction& reduction, leaf_tree<Device>* tree)
       : comm_(comm),
         model_(model),
         plan_(plan),
         step_(current),
         totals_(totals),
+        audit_(audit),
+        growth_(comm),
         reduction_(reduction),
         tree_(tree),
         readiness_(plan, model.size()),
         marks_(model.size()),
+        found_(model.size()),
+        overlaps_(model.size()),
+        delivery_overlaps_(model.size()),
         used_here_(model.size()),
         sources_(model.size()),
         targets_(model.size()),
@@ -71,7 +78,7 @@ class reducer {
     for (std::size_t index = 0; index < marks_.size(); ++index) {
       if (marks_[index].skipped && !readiness_.has_arrived(index)) arrive(index);
     }
-    open(last, site);
+    open(last, stream, site);
     comm_.device().submit(stream, task_of<&reducer::share_weights>(*this));
     start_ready_buckets(stream);
   }
@@ -109,15 +116,17 @@ class reducer {
         comm_.refuse("`finish` was called before leaf ", tree_->first_leaf() + step_.additions,
                      " was added; add every one of `leaves`, empty ones too");
       }
-      for (std::size_t index = 0; index < marks_.size(); ++index) choose_target(index, model_.gradient(index));
-      open({}, site);
+      for (std::size_t index = 0; index < marks_.size(); ++index) choose_target(index, locate(index));
+      require_apart(false);
+      open(last_leaf_, stream, site);
       return close(stream, true);
     }
     if (step_.phase != step_phase::open)
       comm_.refuse("`finish` was called without `begin`; for a step without overlap, call `synchronize`");
     for (std::size_t index = 0; index < marks_.size(); ++index) {
-      if (!readiness_.has_arrived(index)) arrive(index);
+      readiness_.has_arrived(index) ? require_unmoved(index) : arrive(index);
     }
+    require_apart(true);
     follow(stream);
     close(stream, false);
   }
@@ -126,7 +135,8 @@ class reducer {
     const std::lock_guard lock(mutex_);
     require_can_add("synchronize", last);
     for (std::size_t index = 0; index < marks_.size(); ++index) find(index);
-    open(last, site);
+    require_apart(false);
+    open(last, stream, site);
     close(stream, true);
   }
 
@@ -134,9 +144,10 @@ class reducer {
     const std::lock_guard lock(mutex_);
     require_can_add("accumulate", added);
     if (!sums_) sums_.emplace(comm_.device(), plan_);
+    if (step_.additions == 0) watches_growth_ = growth_.is_looking() && !comm_.device().capturing(stream);
     fold(added, stream, [&] {
       totals_.add_weight(added, step_.additions == 0, 0);
-      for (std::size_t index = 0; index < plan_.size(); ++index) add_to_sums(index);
+      for (std::size_t index = 0; index < plan_.size(); ++index) add_to_sums(index, added, step_.additions == 0);
     });
   }
 
@@ -148,6 +159,8 @@ class reducer {
       comm_.refuse("`add_leaf` got leaf ", leaf, " out of turn; add this rank's leaves, ", tree_->first_leaf(), " to ",
                    tree_->end_leaf() - 1, ", in order, then call `finish`");
     }
+    totals_.pass_on_sigterm(stream);
+    last_leaf_ = added;
     fold(added, stream, [&] {
       totals_.add_weight(added, step_.additions == 0, leaf);
       tree_->add_leaf(leaf, step_.additions == 0, sources_, &totals_.numbers()->fold_scale,
@@ -197,9 +210,43 @@ class reducer {
 
   // The caller's side: finding the gradients, and queueing the work.
 
+  slice locate(std::size_t index) {
+    const found_gradient now = model_.gradient(index);
+    if (marks_[index].used_earlier && !orders_agree(now.order, found_[index].order)) {
+      model_.refuse(model_.entry(index), "changed its layout in the middle of a step; keep one for all micro-batches");
+    }
+    return found_[index] = now;
+  }
+
+  /// Once buckets are queued, a mistake ends the job: the other ranks cannot take their part of the step back.
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void fail(const error& mistake) {
+    if constexpr (Device::kind == memory_kind::host) comm_.device().drop_waiting();
+    comm_.monitor().raise(mistake);
+  }
+
+  void require_unmoved(std::size_t index) {
+    if (targets_[index].data == nullptr || is_held(index)) return;
+    std::optional<found_gradient> now;
+    try {
+      now = model_.gradient(index);
+    } catch (const error& mistake) {
+      fail(mistake);
+    }
+    if (now->data == found_[index].data && now->order == found_[index].order) return;
+    fail(model_.usage_error(model_.entry(index), "got another gradient after `ready`; leave it alone until `finish`"));
+  }
+
+  /// Of the gradients that are reduced where they lie.
+  void require_apart(bool has_begun) {
+    const auto pair = overlaps_.find([&](std::size_t index) { return is_held(index) ? slice{} : targets_[index]; });
+    if (!pair) return;
+    if (has_begun) fail(model_.overlap_error(*pair, "gradient"));
+    throw model_.overlap_error(*pair, "gradient");
+  }
+
   /// Notes what a gradient adds to the step, and where its result goes.
   void find(std::size_t index) {
-    const slice gradient = model_.gradient(index);
+    const slice gradient = locate(index);
     sources_[index] = {marks_[index].skipped ? nullptr : gradient.data, gradient.count, gradient.type};
     choose_target(index, gradient);
   }
@@ -230,7 +277,7 @@ class reducer {
   template <class Work>
   void fold(const weight_data& added, stream_type stream, const Work& work) {
     for (std::size_t index = 0; index < marks_.size(); ++index) {
-      sources_[index] = model_.gradient(index);
+      sources_[index] = locate(index);
       if (marks_[index].skipped) sources_[index].data = nullptr;
     }
     comm_.device().enqueue(stream, work);
@@ -243,9 +290,11 @@ class reducer {
     step_.phase = step_phase::accumulating;
   }
 
-  void open(const weight_data& last, call_site site) {
+  void open(const weight_data& last, stream_type stream, call_site site) {
+    totals_.pass_on_sigterm(stream);
     const bool has_sums = step_.additions != 0;
     step_.open(tree_ ? reduced_from::leaf_tree : has_sums ? reduced_from::sums : reduced_from::gradients, last, site);
+    step_.is_audited = audit_.is_due(step_.finished + 1) && !comm_.device().capturing(stream);
     totals_.forget();
   }
 
@@ -283,24 +332,45 @@ class reducer {
         if (shares_weights) share_weights(0);
         for (std::size_t index = readiness_.started(); index < plan_.size(); ++index) reduce_bucket(index);
         share_usage();
+        if (step_.is_audited) audit_.compare(&totals_.numbers()->scale, step_.site);
       });
     } catch (...) {
       reset();
       throw;
     }
     reset();
-    step_.finish(stream, comm_.device().capturing(stream), reduction_.finds_overflow());
+    step_.finish(stream, comm_.device().capturing(stream));
+    if (!step_.was_captured) growth_.conclude();
     deliver_held(stream);
   }
 
+  /// A gradient that nobody used may lie anywhere, as in a pool. Only then does it matter who used which.
+  void require_apart_if_used(stream_type stream) {
+    if (!delivery_overlaps_.find([&](std::size_t index) -> slice { return found_[index]; })) return;
+    const auto pair = delivery_overlaps_.find([&](std::size_t index) -> slice {
+      return !is_held(index) || totals_.was_used(index, stream) ? slice(found_[index]) : slice{};
+    });
+    if (pair) fail(model_.overlap_error(*pair, "gradient"));
+  }
+
   void deliver_held(stream_type stream) {
+    bool is_any_held = false;
     for (std::size_t index = 0; index < targets_.size(); ++index) {
       if (!is_held(index)) continue;
-      slice gradient = model_.gradient(index);
-      if (gradient.data == nullptr) {
-        if (!totals_.was_used(index, stream)) continue;
-        gradient = model_.create_gradient(index);
+      is_any_held = true;
+      const axis_order order = found_[index].order;
+      found_[index] = model_.gradient(index);
+      if (found_[index].data == nullptr && totals_.was_used(index, stream)) {
+        found_[index].data = model_.create_gradient(index, order).data;
+      } else if (!orders_agree(found_[index].order, order)) {
+        fail(model_.usage_error(model_.entry(index), "changed its layout after `skip`; leave it alone until `finish`"));
       }
+    }
+    if (!is_any_held) return;
+    require_apart_if_used(stream);
+    for (std::size_t index = 0; index < targets_.size(); ++index) {
+      const slice gradient = found_[index];
+      if (!is_held(index) || gradient.data == nullptr) continue;
       comm_.device().enqueue(stream, [&] {
         comm_.device().unpack(targets_[index], only(gradient), {nullptr, nullptr, totals_.used_flag(index)});
       });
@@ -311,7 +381,8 @@ class reducer {
 
   void share_weights(std::size_t /*unused*/) {
     if (!tree_) totals_.add_weight(step_.weight, step_.additions == 0, 0);
-    totals_.share_weights(step_.site, step_.source);
+    totals_.share_weights(step_.site, step_.source, step_.weight);
+    if (step_.is_audited) audit_.start();
   }
 
   void share_usage() {
@@ -319,20 +390,22 @@ class reducer {
       for (std::size_t index = 0; index < marks_.size(); ++index)
         used_here_[index] = marks_[index].used_earlier ? 1 : 0;
     }
-    totals_.share_usage(step_.site, used_here_, reduction_.scatters());
+    order_digest orders;
+    for (std::size_t index = 0; index < found_.size(); ++index) orders.add(index, found_[index].order);
+    totals_.share_usage(step_.site, used_here_, reduction_.scatters(), orders.value());
   }
 
-  void add_to_sums(std::size_t index) {
+  void add_to_sums(std::size_t index, const weight_data& added, bool is_first_or_last) {
     slices_of(plan_[index], sources_, slices_);
+    if (watches_growth_ && is_first_or_last && index == 0) growth_.look_at(slices_, added, step_.additions + 1);
     comm_.device().pack(slices_, (*sums_)[index], &totals_.numbers()->fold_scale,
                         step_.additions == 0 ? pack_mode::assign : pack_mode::add);
   }
 
   void reduce_bucket(std::size_t index) {
-    if (step_.source == reduced_from::gradients && reduction_.changes_nothing(step_.weight)) return;
     auto& device = comm_.device();
     const auto range = device.mark("lockstep bucket");
-    if (step_.source == reduced_from::sums) add_to_sums(index);
+    if (step_.source == reduced_from::sums) add_to_sums(index, step_.weight, true);
     slices_of(plan_[index], targets_, slices_);
     if (step_.source == reduced_from::sums) {
       // Back into the gradients, since other ranks may have had a single micro-batch and no sums.
@@ -342,6 +415,7 @@ class reducer {
         if (is_held(plan_[index].pieces[piece].tensor)) device.fill(slices_[piece].data, 0, slices_[piece].bytes());
       }
     }
+    if (step_.is_audited) audit_.look_at(reduction_.own_term(index, slices_));
     const call_context context{purpose::bucket, step_.site, index};
     reduction_.reduce(context, index, slices_);
   }
@@ -351,6 +425,8 @@ class reducer {
   const bucket_plan& plan_;
   step<stream_type>& step_;
   step_totals<Device>& totals_;
+  input_audit<Device>& audit_;
+  growth_probe<Device> growth_;
   bucket_reduction& reduction_;
   leaf_tree<Device>* tree_;
   std::optional<gradient_sums<Device>> sums_;
@@ -358,9 +434,14 @@ class reducer {
   mutable std::mutex mutex_;
   readiness readiness_;
   std::vector<mark> marks_;
+  std::vector<found_gradient> found_;
+  overlap_finder overlaps_;
+  overlap_finder delivery_overlaps_;
   std::optional<stream_type> unfollowed_;
+  weight_data last_leaf_;
 
   // Tasks read these. Each is written before the task that reads it is queued.
+  bool watches_growth_ = false;
   std::vector<std::uint8_t> used_here_;
   std::vector<slice> sources_;
   std::vector<slice> targets_;

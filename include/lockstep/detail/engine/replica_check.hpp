@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "lockstep/detail/engine/bound_model.hpp"
 #include "lockstep/detail/engine/options.hpp"
+#include "lockstep/detail/engine/readback.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
 
 namespace lockstep::detail {
@@ -20,9 +22,7 @@ class replica_check {
   replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action)
       : comm_(comm), model_(model), action_(comm.size() == 1 || model.size() == 0 ? on_drift::ignore : action) {
     if (action_ == on_drift::ignore) return;
-    checksums_ = comm.device().allocate(2 * bytes());
-    copy_ = comm.device().allocate_host(2 * bytes());
-    copied_.emplace(comm.device().make_event());
+    checksums_.emplace(comm.device(), 2 * bytes());
     warned_ = std::vector<char>(model.size());
     values_.reserve(model.size());
   }
@@ -46,20 +46,17 @@ class replica_check {
 
   void start(std::uint64_t steps, call_site site) {
     Device& device = comm_.device();
-    auto* const own = static_cast<std::uint64_t*>(checksums_.data());
+    auto* const own = static_cast<std::uint64_t*>(checksums_->data());
     device.checksum(values_, own);
     device.copy(own + model_.size(), own, bytes());
     comm_.broadcast({purpose::replica_check, site}, {own + model_.size(), model_.size(), dtype::u64}, 0);
-    if (pending_step_ != 0) return;
-    device.copy(copy_.data(), own, 2 * bytes());
-    device.record(*copied_);
-    pending_step_ = steps;
+    if (!checksums_->is_awaited()) pending_step_ = steps;
+    checksums_->request();
   }
 
   void compare_if_copied() {
-    if (pending_step_ == 0 || !comm_.device().reached(*copied_)) return;
-    const std::uint64_t step = std::exchange(pending_step_, 0);
-    const auto* const own = static_cast<const std::uint64_t*>(copy_.data());
+    const auto* const own = static_cast<const std::uint64_t*>(checksums_->take());
+    if (own == nullptr) return;
     std::size_t first = 0;
     std::size_t drifted = 0;
     for (std::size_t index = 0; index < model_.size(); ++index) {
@@ -71,7 +68,8 @@ class replica_check {
     const error drift(
         error_kind::mismatch, comm_.group().job_rank(),
         concat("parameter '", model_.entry(first).name, "'", drifted > 1 ? concat(" (and ", drifted - 1, " more)") : "",
-               " differs from rank ", comm_.group().job_rank(0).value(), "'s by step ", step, comm_.group().suffix(),
+               " differs from rank ", comm_.group().job_rank(0).value(), "'s by step ", pending_step_,
+               comm_.group().suffix(),
                "; apply the same update on every rank, and call `rebind` after changing weights by hand"));
     if (action_ == on_drift::fail) comm_.monitor().raise(drift);
     comm_.monitor().warn(drift.what());
@@ -82,9 +80,7 @@ class replica_check {
   on_drift action_;
   std::uint64_t next_due_ = 1;
   std::uint64_t pending_step_ = 0;
-  typename Device::memory checksums_;  // this rank's, then rank 0's
-  typename Device::memory copy_;
-  std::optional<typename Device::event> copied_;
+  std::optional<readback<Device>> checksums_;  // this rank's, then rank 0's
   std::vector<slice> values_;
   std::vector<char> warned_;
 };

@@ -25,13 +25,13 @@ struct step {
   step_phase phase = step_phase::idle;
   std::size_t additions = 0;  ///< Micro-batches or leaves so far.
   reduced_from source = reduced_from::gradients;
-  weight_data weight;  ///< Of the last micro-batch.
+  weight_data weight;  ///< Of the last micro-batch or leaf.
   call_site site;
+  bool is_audited = false;
 
   // The last step's result.
   bool has_result = false;
   bool has_norm = false;
-  bool has_overflow_flag = false;
   bool was_captured = false;
   Stream stream{};
 
@@ -48,11 +48,10 @@ struct step {
     additions = 0;
   }
 
-  void finish(Stream on, bool captured, bool found_overflow) noexcept {
+  void finish(Stream on, bool captured) noexcept {
     finished += captured ? 0 : 1;
     has_result = true;
     has_norm = false;
-    has_overflow_flag = found_overflow;
     was_captured = captured;
     stream = on;
   }

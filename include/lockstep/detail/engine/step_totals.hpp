@@ -22,11 +22,14 @@ struct step_numbers {
   double squares;
   double norm;
   double factor;
+  double clipped_by;  // all factors of this step together
+  double ranks_stopping;
   std::uint32_t non_finite;
+  std::uint8_t had_sigterm;
 };
 
-/// The device's side. `shares` is what the ranks sum as a step begins: whether each has data, then
-/// the weight of each leaf. Every leaf has one owner, so their total does not depend on the world size.
+/// The device's side. `shares` is what the ranks sum as a step begins: whether each has data, the weight of each leaf,
+/// and whether each has had SIGTERM. Every leaf has one owner, so their total does not depend on the world size.
 struct totals_memory {
   step_numbers* numbers;
   double* shares;
@@ -52,28 +55,33 @@ struct add_weight_program {
     if (added.read() < 0) at.shares[1 + leaf] = bit_cast<double>(std::uint64_t{0x7ff8} << 48U);
     at.shares[1 + leaf] += added.read();
     if (added.has_data) at.shares[0] = 1;
+    at.shares[1 + at.leaves] = at.numbers->had_sigterm;
   }
 };
 
 struct derive_scale_program {
   totals_memory at;
   reduced_from source;
+  weight_data last;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
     step_numbers& n = *at.numbers;
     n.ranks_with_data = at.shares[0];
     n.total_weight = 0;
     for (std::size_t leaf = 0; leaf < at.leaves; ++leaf) n.total_weight += at.shares[1 + leaf];
+    n.ranks_stopping = at.shares[1 + at.leaves];
     n.non_finite = 0;
+    n.clipped_by = 1;
     n.own_scale = n.own_weight == 0 ? 0 : 1 / n.own_weight;
+    const double divisor = last.divisor(n.total_weight);
     if (n.total_weight == 0) {
       n.scale = 0;
     } else if (source == reduced_from::gradients) {
-      n.scale = n.fold_scale / n.total_weight;
+      n.scale = n.fold_scale / divisor;
     } else if (source == reduced_from::sums) {
-      n.scale = n.own_weight / n.total_weight;
+      n.scale = n.own_weight / divisor;
     } else {
-      n.scale = 1 / n.total_weight;
+      n.scale = 1 / divisor;
     }
   }
 };
@@ -95,14 +103,14 @@ struct take_overflow_program {
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const { at.numbers->non_finite = at.used[at.parameters]; }
 };
 
-/// All but `read` and `was_used` run inside a task.
+/// All but `pass_on_sigterm`, `read` and `was_used` run inside a task.
 template <class Device>
 class step_totals {
  public:
   step_totals(device_comm<Device>& comm, std::size_t parameters, std::size_t leaves)
       : comm_(comm),
         binding_(comm.number_binding()),
-        used_offset_(sizeof(step_numbers) + (1 + leaves) * sizeof(double)),
+        used_offset_(sizeof(step_numbers) + (2 + leaves) * sizeof(double)),
         copy_(used_offset_ + parameters + 1),
         memory_(comm.device().allocate(copy_.size())) {
     auto* const start = static_cast<std::uint8_t*>(memory_.data());
@@ -119,13 +127,22 @@ class step_totals {
     comm_.device().run(add_weight_program{at_, added, leaf, is_first});
   }
 
-  void share_weights(call_site site, reduced_from source) {
-    comm_.all_reduce({purpose::step_begin, site, binding_}, {at_.shares, 1 + at_.leaves, dtype::f64}, reduce_op::sum);
-    comm_.device().run(derive_scale_program{at_, source});
+  /// Outside a task, before a step's last weight is added. The step's first collective then carries the news.
+  void pass_on_sigterm(typename Device::stream_type stream) {
+    if (!comm_.group().job().sigterm_received() || has_passed_sigterm_ || comm_.device().capturing(stream)) return;
+    comm_.device().enqueue(stream, [&] { comm_.device().fill(&at_.numbers->had_sigterm, 1, 1); });
+    has_passed_sigterm_ = true;
+  }
+
+  void share_weights(call_site site, reduced_from source, const weight_data& last) {
+    comm_.all_reduce({purpose::step_begin, site, binding_ | (last.keeps_sum ? keeps_sum_tag : 0)},
+                     {at_.shares, 2 + at_.leaves, dtype::f64}, reduce_op::sum);
+    comm_.device().run(derive_scale_program{at_, source, last});
   }
 
   /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so then the flag travels too.
-  void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool shares_overflow) {
+  /// Ranks whose gradients differ in `order` have added unlike elements, and this call fails.
+  void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool shares_overflow, axis_order order) {
     auto& device = comm_.device();
     device.fill(at_.used, 1, at_.parameters);
     const auto first = static_cast<std::size_t>(std::find(used_here.begin(), used_here.end(), 0) - used_here.begin());
@@ -134,7 +151,7 @@ class step_totals {
       device.store(at_.used + first, used_here.data() + first, end - first);
     }
     device.run(offer_usage_program{at_});
-    comm_.all_reduce({purpose::step_finish, site}, {at_.used, at_.parameters + 1, dtype::u8}, reduce_op::max);
+    comm_.all_reduce({purpose::step_finish, site, 0, order}, {at_.used, at_.parameters + 1, dtype::u8}, reduce_op::max);
     if (shares_overflow) device.run(take_overflow_program{at_});
   }
 
@@ -168,6 +185,7 @@ class step_totals {
   typename Device::memory memory_;
   totals_memory at_{};
   bool is_current_ = false;
+  bool has_passed_sigterm_ = false;
 };
 
 }  // namespace lockstep::detail

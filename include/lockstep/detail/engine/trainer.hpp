@@ -18,8 +18,7 @@ class trainer final : public step_reader {
   using stream_type = typename Device::stream_type;
 
   /// It has no model until `bind`.
-  trainer(std::shared_ptr<device_comm<Device>> comm, const sampler_record& samplers) noexcept
-      : comm_(std::move(comm)), samplers_(samplers) {}
+  explicit trainer(std::shared_ptr<device_comm<Device>> comm) : comm_(std::move(comm)), audit_(*comm_) {}
 
   device_comm<Device>& comm() const noexcept { return *comm_; }
   const data_parallel_options& options() const noexcept { return options_; }
@@ -31,8 +30,9 @@ class trainer final : public step_reader {
 
   LOCKSTEP_DETAIL_COLD void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site) {
     if (bound_) reducer().require_idle("rebind");
-    bound_ = std::make_unique<binding<Device>>(comm(), step_, std::move(list), chosen, stream, site);
+    bound_ = std::make_unique<binding<Device>>(comm(), step_, audit_, std::move(list), chosen, stream, site);
     options_ = std::move(chosen);
+    audit_.set_enabled(options_.replica_check != on_drift::ignore);
     ++bindings_;
     step_.has_result = false;
     const bound_model& model = bound_->model();
@@ -98,10 +98,11 @@ class trainer final : public step_reader {
   }
 
   /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
-  /// The graph has looked for an overflow, and may since have cleared the gradients.
   step_result end_replayed_step(stream_type stream, call_site site) {
-    step_.finish(stream, false, true);
+    step_.finish(stream, false);
     bound_->totals().forget();
+    if (audit_.is_due(step_.finished)) comm_->device().enqueue(stream, [&] { audit_.compare(nullptr, site); });
+    audit_.conclude();
     bound_->check_weights(stream, site);
     comm_->record().note_replay();
     if (is_spot_check(timer().end_step(&stream))) comm_->note_memory(bound_->memory_bytes());
@@ -116,11 +117,8 @@ class trainer final : public step_reader {
 
   double total_weight(std::uint64_t number) override { return numbers(number).total_weight; }
   bool any_rank_had_data(std::uint64_t number) override { return numbers(number).ranks_with_data != 0; }
-
-  bool overflowed(std::uint64_t number) override {
-    overflow_flag(number);
-    return numbers(number).non_finite != 0;
-  }
+  bool stop_requested(std::uint64_t number) override { return numbers(number).ranks_stopping != 0; }
+  bool overflowed(std::uint64_t number) override { return numbers(number).non_finite != 0; }
 
   bool was_used(std::uint64_t number, std::size_t parameter) override {
     require_latest(number);
@@ -131,7 +129,7 @@ class trainer final : public step_reader {
 
   const std::uint32_t* overflow_flag(std::uint64_t number) override {
     require_latest(number);
-    return bound_->overflow_flag(step_.stream);
+    return &bound_->totals().numbers()->non_finite;
   }
 
  private:
@@ -149,13 +147,10 @@ class trainer final : public step_reader {
   }
 
   step_result end_step(stream_type stream) {
-    if (step_.was_captured) {
-      // After a replay it would be too late to look: the graph may go on to clear the gradients.
-      bound_->overflow_flag(stream);
-      return result();
-    }
+    if (step_.was_captured) return result();
+    audit_.conclude();
     if (const std::uint64_t timed = timer().end_step(&stream); is_spot_check(timed)) {
-      if (timed == 1) comm_->check_samplers(samplers_);
+      if (timed == 1) audit_.check_sampler_size();
       comm_->note_memory(bound_->memory_bytes());
       if (comm_->size() > 1) probe_.look(timed, stream);
     }
@@ -170,7 +165,7 @@ class trainer final : public step_reader {
   }
 
   std::shared_ptr<device_comm<Device>> comm_;
-  const sampler_record& samplers_;
+  input_audit<Device> audit_;
   data_parallel_options options_;
   step<stream_type> step_;
   std::unique_ptr<binding<Device>> bound_;

@@ -4,8 +4,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "lockstep/detail/engine/bound_model.hpp"
+#include "lockstep/detail/engine/readback.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
 
 namespace lockstep::detail {
@@ -55,18 +57,13 @@ class zero_probe {
         std::swap(largest_[at], largest_[at - 1]);
       }
     }
-    is_awaited_ = false;
-    if (counts_.size() == 0) {
-      counts_ = device.allocate(most_watched * sizeof(zero_count));
-      arrived_ = device.allocate_host(counts_.size());
-      copied_ = device.make_event();
-    }
-    device.enqueue(stream, [&] { device.fill(counts_.data(), 0, counts_.size()); });
+    counts_.emplace(device, count_bytes);
+    device.enqueue(stream, [&] { device.fill(counts_->data(), 0, count_bytes); });
   }
 
   /// After a step, while the gradients hold its result.
   LOCKSTEP_DETAIL_COLD void look(std::uint64_t seed, typename Device::stream_type stream) {
-    if (is_awaited_) return;
+    if (is_awaited()) return;
     auto& device = comm_->device();
     device.enqueue(stream, [&] {
       for (std::size_t at = 0; at < watched_; ++at) {
@@ -74,24 +71,22 @@ class zero_probe {
         if (gradient.data == nullptr) continue;
         device.run(count_zeros_program{static_cast<const std::uint8_t*>(gradient.data), gradient.count,
                                        size_of(gradient.type), mix(seed),
-                                       static_cast<zero_count*>(counts_.data()) + at});
+                                       static_cast<zero_count*>(counts_->data()) + at});
       }
-      device.copy(arrived_.data(), counts_.data(), counts_.size());
-      device.record(copied_);
+      counts_->request();
     });
-    is_awaited_ = true;
   }
 
-  bool is_awaited() const noexcept { return is_awaited_; }
+  bool is_awaited() const noexcept { return counts_ && counts_->is_awaited(); }
 
   LOCKSTEP_DETAIL_COLD void collect() {
-    if (!comm_->device().reached(copied_)) return;
-    is_awaited_ = false;
+    const auto* const arrived = static_cast<const zero_count*>(counts_->take());
+    if (arrived == nullptr) return;
     std::uint64_t sparse_bytes = 0;
     std::string_view name;
     float zero_share = 0;
     for (std::size_t at = watched_; at-- > 0;) {
-      const zero_count count = static_cast<const zero_count*>(arrived_.data())[at];
+      const zero_count count = arrived[at];
       if (count.seen == 0 || 10 * count.zeros < 9 * count.seen) continue;
       sparse_bytes += bytes_of(largest_[at]);
       zero_share = static_cast<float>(count.zeros) / static_cast<float>(count.seen);
@@ -109,6 +104,7 @@ class zero_probe {
 
  private:
   static constexpr std::size_t most_watched = 4;
+  static constexpr std::size_t count_bytes = most_watched * sizeof(zero_count);
 
   std::size_t bytes_of(std::size_t index) const noexcept {
     return model_->trained()[index].count * size_of(model_->trained()[index].type);
@@ -118,10 +114,7 @@ class zero_probe {
   const bound_model* model_ = nullptr;
   std::array<std::size_t, most_watched> largest_{};
   std::size_t watched_ = 0;
-  typename Device::memory counts_;
-  typename Device::memory arrived_;
-  typename Device::event copied_{};
-  bool is_awaited_ = false;
+  std::optional<readback<Device>> counts_;
 };
 
 }  // namespace lockstep::detail

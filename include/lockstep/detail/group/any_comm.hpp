@@ -1,17 +1,23 @@
 // What a communicator points at, without the type of its device: all that checkpoints and the report need.
 #pragma once
 
+#include <array>
+#include <cstdint>
 #include <memory>
 #include <utility>
 
 #include "lockstep/detail/base/sampler_record.hpp"
-#include "lockstep/detail/group/group.hpp"
+#include "lockstep/detail/group/argument_checks.hpp"
+#include "lockstep/detail/group/thread_turns.hpp"
 #include "lockstep/tensor.hpp"
 
 namespace lockstep::detail {
 
 /// What costs the report more than a few nanoseconds is measured in steps 1, 2, 4, 8 and so on.
 constexpr bool is_spot_check(std::uint64_t step) noexcept { return (step & (step - 1)) == 0; }
+
+/// What is said once for a communicator, however many models and tables it has.
+enum class input_warning : std::uint8_t { samplers, same_gradients };
 
 /// A `stream` points at the device's stream type.
 class any_comm {
@@ -25,10 +31,21 @@ class any_comm {
   group_record& record() const noexcept { return record_; }
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
+  memory_kind memory() const noexcept { return memory_; }
+  argument_checks& arguments() noexcept { return arguments_; }
 
   template <class... Pieces>
   [[noreturn]] void refuse(const Pieces&... pieces) const {
     group_->refuse(pieces...);
+  }
+
+  template <class... Pieces>
+  void warn(const Pieces&... pieces) const {
+    warn_as(*group_, pieces...);
+  }
+
+  bool is_first_warning(input_warning about) noexcept {
+    return !std::exchange(has_warned_[static_cast<std::size_t>(about)], true);
   }
 
   /// From now on the group's steps are timed.
@@ -42,20 +59,17 @@ class any_comm {
   }
   bool is_timed() const noexcept { return is_timed_; }
 
-  /// After the first step. A sampler on another communicator drops or repeats samples, and nothing else would show it.
-  LOCKSTEP_DETAIL_COLD void check_samplers(const sampler_record& samplers) const {
-    const int dealt_to = samplers.other_than(size_);
-    if (dealt_to == 0 || rank_ != 0) return;
-    monitor_.warn(concat("warning: rank ", group_->job_rank().value(), ": its sampler deals each batch to ",
-                         counted(dealt_to, "rank"), ", but data_parallel has ", size_, group_->suffix(),
-                         "; give both the same communicator, or samples are left out or repeated"));
-  }
+  thread_turns::turn take_turn(call_site site) { return {turns_, site}; }
+
+  /// Of the samplers that deal to this group's ranks.
+  const std::shared_ptr<sampler_record>& samplers() const noexcept { return samplers_; }
+  /// Of all the rank's samplers.
+  const std::shared_ptr<sampler_record>& job_samplers() const noexcept { return job_samplers_; }
 
   void note_memory(std::size_t library_bytes) { record_.note_memory(library_bytes, device_bytes_in_use()); }
 
   /// Outside a task: blocks until all calls so far are done and known to have matched.
   virtual void check(call_site site) = 0;
-  virtual memory_kind memory() const noexcept = 0;
   virtual bool capturing(const void* stream) const = 0;
   virtual std::size_t device_bytes_in_use() const = 0;
   /// Blocking copies from and to the device, in order on the communicator's stream.
@@ -63,12 +77,16 @@ class any_comm {
   virtual void upload(void* to, const void* host_from, std::size_t bytes) = 0;
 
  protected:
-  explicit any_comm(std::unique_ptr<detail::group> members) noexcept
+  any_comm(std::unique_ptr<detail::group> members, memory_kind memory, std::shared_ptr<sampler_record> of_job,
+           std::shared_ptr<sampler_record> of_group) noexcept
       : group_(std::move(members)),
         monitor_(group_->monitor()),
         record_(*group_->record()),
         rank_(group_->rank()),
-        size_(group_->size()) {}
+        size_(group_->size()),
+        memory_(memory),
+        job_samplers_(std::move(of_job)),
+        samplers_(std::move(of_group)) {}
 
   virtual void start_clock() = 0;
 
@@ -79,7 +97,13 @@ class any_comm {
   group_record& record_;
   int rank_;
   int size_;
+  memory_kind memory_;
+  argument_checks arguments_{*group_, memory_};
   bool is_timed_ = false;
+  std::array<bool, 2> has_warned_{};
+  thread_turns turns_{*group_};
+  std::shared_ptr<sampler_record> job_samplers_;
+  std::shared_ptr<sampler_record> samplers_;
 };
 
 }  // namespace lockstep::detail

@@ -4,10 +4,13 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/base/slice.hpp"
-#include "lockstep/detail/group/group.hpp"
+#include "lockstep/detail/group/part_fit.hpp"
+#include "lockstep/detail/group/warning.hpp"
 
 namespace lockstep::detail {
 
@@ -91,9 +94,25 @@ class argument_checks {
     }
   }
 
+  void require_fit(const char* name, const tensor_view& part, const tensor_view& whole) {
+    if (part.dimensions() < 2 && whole.dimensions() < 2) return;
+    if (const part_fit fit = fit_of(part, whole); fit != part_fit::agrees) object_to(name, part, whole, fit);
+  }
+
  private:
+  LOCKSTEP_DETAIL_COLD void object_to(const char* name, const tensor_view& part, const tensor_view& whole,
+                                      part_fit fit) {
+    const std::string cause = concat(name, " puts parts one after another in memory, which is not how ", describe(part),
+                                     " fits into ", describe(whole));
+    if (fit == part_fit::differs) group_.refuse(cause, "; copy one of them into the other's layout");
+    if (std::exchange(has_doubted_, true)) return;
+    warn_as(group_, cause,
+            "; give both one layout, joined along the outermost axis, or pass flat views if you mean it");
+  }
+
   const group& group_;
   memory_kind memory_;
+  bool has_doubted_ = false;
   std::vector<std::size_t> even_counts_;
   std::array<std::vector<std::size_t>, 2> offsets_;
 };

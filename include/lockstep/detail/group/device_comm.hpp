@@ -21,12 +21,13 @@ class device_comm final : public any_comm {
 
   /// `connect(group&)` gives the group's transport.
   template <class Connect>
-  device_comm(std::unique_ptr<detail::group> members, const Connect& connect)
-      : any_comm(std::move(members)), transport_(connect(group())) {}
+  device_comm(std::unique_ptr<detail::group> members, std::shared_ptr<sampler_record> of_job,
+              std::shared_ptr<sampler_record> of_group, const Connect& connect)
+      : any_comm(std::move(members), Device::kind, std::move(of_job), std::move(of_group)),
+        transport_(connect(group())) {}
 
   detail::transport<Device>& transport() const noexcept { return *transport_; }
   Device& device() const noexcept { return device_; }
-  argument_checks& arguments() noexcept { return arguments_; }
   message_batch& messages() noexcept { return messages_; }
   stream_type stream() const noexcept { return stream_; }
   void set_stream(stream_type stream) noexcept { stream_ = stream; }
@@ -38,7 +39,9 @@ class device_comm final : public any_comm {
   LOCKSTEP_DETAIL_COLD std::shared_ptr<device_comm> split(int colour, int key, call_site site) {
     monitor().throw_if_failed();
     device_.wait();
-    auto part = std::make_shared<device_comm>(group().split(colour, key, site),
+    std::unique_ptr<detail::group> chosen = group().split(colour, key, site);
+    auto of_group = chosen->size() == size() ? samplers() : std::make_shared<sampler_record>();
+    auto part = std::make_shared<device_comm>(std::move(chosen), job_samplers(), std::move(of_group),
                                               [&](detail::group& members) { return transport_->split(members); });
     part->set_stream(stream_);
     return part;
@@ -50,7 +53,6 @@ class device_comm final : public any_comm {
     if (size() > 1) transport_->verify(site);
   }
 
-  memory_kind memory() const noexcept override { return Device::kind; }
   bool capturing(const void* stream) const override {
     return device_.capturing(*static_cast<const stream_type*>(stream));
   }
@@ -170,11 +172,11 @@ class device_comm final : public any_comm {
   }
 
   /// The user's uneven counts must agree too. The library's own follow from what set-up has checked.
-  static call_context with_layout(call_context context, partition parts) noexcept {
-    if (context.reason == purpose::user && !parts.is_even()) {
-      for (int rank = 0; rank < parts.ranks(); ++rank) context.tag = fold(context.tag, parts.count(rank));
-    }
-    return context;
+  static call_context with_layout(const call_context& context, partition parts) noexcept {
+    if (context.reason != purpose::user || parts.is_even()) return context;
+    std::uint64_t counts = 0;
+    for (int rank = 0; rank < parts.ranks(); ++rank) counts = fold(counts, parts.count(rank));
+    return context.with_tag(counts);
   }
 
   void copy(void* to, const void* from, const slice& extent) {
@@ -185,8 +187,7 @@ class device_comm final : public any_comm {
   Device& device_ = transport_->device();
   device_clock<Device> clock_{device_, record().timer()};
   host_staging<Device> staging_;
-  argument_checks arguments_{group(), Device::kind};
-  message_batch messages_{group(), arguments_};
+  message_batch messages_{group(), arguments()};
   stream_type stream_{};
   std::uint64_t bindings_ = 0;
 };

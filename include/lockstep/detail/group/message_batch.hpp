@@ -44,9 +44,9 @@ class message_batch {
     for (std::size_t pair = 0; pair < to_self_.size(); ++pair) {
       const tensor_view& out = *operands_[to_self_[pair]].view;
       const tensor_view& in = *operands_[from_self_[pair]].view;
-      if (out.size() == in.size() && out.type() == in.type()) continue;
+      if (out.size() == in.size() && out.type() == in.type() && orders_agree(order_of(out), order_of(in))) continue;
       group_.refuse(name_, " sends ", describe(out), " to this rank itself, and receives ", describe(in),
-                    "; both sides must give the same size and dtype");
+                    "; both sides must give the same size and dtype, and one layout");
     }
     return operands_;
   }
@@ -71,7 +71,8 @@ class message_batch {
       if (peers_[index] == group_.rank()) continue;
       const operand& each = operands_[index];
       const operation kind = each.is_read ? operation::send : operation::receive;
-      calls_.push_back(group_.call_of(context, kind, each.on_device, reduce_op::sum, peers_[index]));
+      calls_.push_back(group_.call_of(context.with_order(order_of(*each.view)), kind, each.on_device, reduce_op::sum,
+                                      peers_[index]));
       std::size_t& last = last_with_peer_[2 * static_cast<std::size_t>(peers_[index]) + (each.is_read ? 1 : 0)];
       transfers_.push_back({&calls_.back(), each.on_device, std::exchange(last, transfers_.size())});
       bytes += each.on_device.bytes();

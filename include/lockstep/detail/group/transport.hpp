@@ -23,11 +23,13 @@ struct transfer {
 
 /// Fails the job unless a receive fits the send that has arrived for it.
 inline void require_match(const group& members, const call_signature& sent, const call& receive) {
-  if (sent.count == receive.signature.count && sent.type == receive.signature.type) return;
+  const call_signature& expected = receive.signature;
+  if (sent.count == expected.count && sent.type == expected.type && orders_agree(sent.order(), expected.order()))
+    return;
   members.monitor().raise(
       error(error_kind::mismatch, members.job_rank(receive.root),
             concat("called ", describe(sent), ", but rank ", members.job_rank().value(), " called ", describe(receive),
-                   members.suffix(), "; both sides must give the same size and dtype")));
+                   members.suffix(), "; both sides must give the same size and dtype, and one layout")));
 }
 
 /// Collectives that scale, pack, reduce and unpack lists of slices in one pass, so that buckets need no flat buffer.

@@ -31,6 +31,7 @@ class replicated_rows {
     return result;
   }
 
+  bool stop_requested() const noexcept { return exchange_.stop_requested(); }
   device_comm<Device>& comm() const noexcept { return exchange_.comm(); }
 
  private:

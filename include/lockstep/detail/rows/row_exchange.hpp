@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/engine/input_audit.hpp"
 #include "lockstep/detail/engine/weight_check.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
 #include "lockstep/detail/rows/host_rows.hpp"
@@ -59,15 +60,27 @@ struct write_row_header {
 };
 
 struct row_weights {
+  // The ranks sum these four.
   double total;
+  double ranks_stopping;
+  double bad_weights;  ///< The host cannot refuse a weight that only a GPU reads.
+  double bad_rank;
   double scale;  ///< Turns this rank's gradients into its term of the mean.
+
+  static constexpr std::size_t shared = 4;
 };
 
 struct offer_row_weight {
   row_weights* numbers;
   weight_data own;
+  int job_rank;
+  bool had_sigterm;
 
-  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const noexcept { numbers->total = own.read(); }
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const noexcept {
+    const double amount = own.read();
+    const bool is_bad = !is_finite(amount) || amount < 0;
+    *numbers = {amount, had_sigterm ? 1.0 : 0.0, is_bad ? 1.0 : 0.0, is_bad ? static_cast<double>(job_rank) : 0.0, 0};
+  }
 };
 
 struct derive_row_scale {
@@ -75,7 +88,7 @@ struct derive_row_scale {
   weight_data own;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const noexcept {
-    numbers->scale = numbers->total == 0 ? 0 : own.to_sum() / own.loss_scale / numbers->total;
+    numbers->scale = numbers->total == 0 ? 0 : own.to_sum() / own.loss_scale / own.divisor(numbers->total);
   }
 };
 
@@ -90,6 +103,7 @@ class row_exchange {
                std::size_t width, dtype type, int ways)
       : comm_(std::move(comm)),
         engine_(device()),
+        audit_(*comm_),
         reason_(reason),
         name_(std::move(name)),
         tag_(fold_text(0, name_)),
@@ -116,6 +130,7 @@ class row_exchange {
   dtype type() const noexcept { return type_; }
   dtype sum_type() const noexcept { return arithmetic_type(type_); }
   std::size_t sum_row_bytes() const noexcept { return width_ * size_of(sum_type()); }
+  bool stop_requested() const noexcept { return stop_requested_; }
   const call_context& context() const noexcept { return context_; }
 
   template <class... Pieces>
@@ -189,9 +204,19 @@ class row_exchange {
   /// Adds up the ranks' weights, and returns a merge of `values` at this rank's scale, with no range or target yet.
   row_merge weighted_merge(const row_groups& groups, const tensor_view& values, const weight_data& own) {
     auto* numbers = numbers_.template fit<row_weights>(device(), 1);
-    device().run(offer_row_weight{numbers, own});
-    comm().all_reduce(context_, {&numbers->total, 1, dtype::f64}, reduce_op::sum);
+    const group& members = comm().group();
+    device().run(offer_row_weight{numbers, own, members.job_rank().value(), members.job().sigterm_received()});
+    comm().all_reduce(context_.with_tag(tag_ + (own.keeps_sum ? 1 : 0)), {numbers, row_weights::shared, dtype::f64},
+                      reduce_op::sum);
     device().run(derive_row_scale{numbers, own});
+    if (audit_.is_due(++steps_)) {
+      const slice keys{groups.keys, count_of(groups), dtype::u64};
+      const slice gradients = slice_of(values);
+      audit_.start();
+      audit_.look_at(only(keys));
+      audit_.look_at(only(gradients));
+      audit_.compare(&numbers->scale, context_.site);
+    }
     return {groups, 0, 0, width_, values.data(), values.type(), &numbers->scale, nullptr, sum_type()};
   }
 
@@ -204,10 +229,14 @@ class row_exchange {
 
   /// Waits for the device.
   sparse_rows result(const row_groups& groups, std::size_t count, void* values, std::size_t rows_received) {
-    double total = 0;
-    device().load(&total, &numbers_.template fit<row_weights>(device(), 1)->total, sizeof total);
+    row_weights numbers{};
+    device().load(&numbers, numbers_.data(), sizeof numbers);
+    if (numbers.bad_weights != 0) refuse_weights(numbers);
+    stop_requested_ = numbers.ranks_stopping != 0;
+    audit_.conclude();
     return {count, tensor_view(groups.keys, count, dtype::u64, Device::kind).as_read_only(),
-            tensor_view(values, count * width_, sum_type(), Device::kind), total, rows_received * sum_row_bytes()};
+            tensor_view(values, count * width_, sum_type(), Device::kind), numbers.total,
+            rows_received * sum_row_bytes()};
   }
 
   /// The offsets of rows, as offsets of their elements.
@@ -237,6 +266,14 @@ class row_exchange {
     }
   }
 
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse_weights(const row_weights& numbers) const {
+    const std::string cause = concat("a weight for the table \"", name_,
+                                     "\" that is not a count; pass the samples or tokens behind the gradients, or 0");
+    if (numbers.bad_weights == 1)
+      throw error(error_kind::usage, global_rank(static_cast<int>(numbers.bad_rank)), "gave " + cause);
+    throw error(error_kind::usage, concat(numbers.bad_weights, " ranks gave ", cause));
+  }
+
   void check_header(std::size_t peer) const {
     const row_header& first = headers_[ranks()];
     const row_header& header = headers_[ranks() + peer];
@@ -261,6 +298,9 @@ class row_exchange {
 
   std::shared_ptr<device_comm<Device>> comm_;
   row_engine<Device> engine_;
+  input_audit<Device> audit_;
+  std::uint64_t steps_ = 0;
+  bool stop_requested_ = false;
   purpose reason_;
   std::string name_;
   std::uint64_t tag_;

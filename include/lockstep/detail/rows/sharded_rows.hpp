@@ -62,6 +62,9 @@ class sharded_rows {
     require_table_rows("its shard", shard, local_rows);
     require_table_rows("the output", out, indices.size());
     if (out.read_only()) exchange_.refuse("must write to an output that is const; pass one that is not");
+    if (argument_checks::overlap(out, shard) || argument_checks::overlap(out, indices)) {
+      exchange_.refuse("got an output that overlaps its shard or the indices; give it memory of its own");
+    }
     looked_up_.reset();
     exchange_.run(stream, site, [&] {
       route(indices);
@@ -79,6 +82,7 @@ class sharded_rows {
     return result;
   }
 
+  bool stop_requested() const noexcept { return exchange_.stop_requested(); }
   device_comm<Device>& comm() const noexcept { return exchange_.comm(); }
 
  private:

@@ -162,8 +162,8 @@ class cuda_device {
     convert_slices(to, flat, flow::out_of_flat, {options.scale, options.non_finite, options.condition}, queue());
   }
 
-  void scale(slice_list slices, const double* factor) const {
-    convert_slices(slices, {}, flow::in_place, {factor}, queue());
+  void scale(slice_list slices, const double* factor, std::uint32_t* non_finite = nullptr) const {
+    convert_slices(slices, {}, flow::in_place, {factor, non_finite}, queue());
   }
 
   // These two are templates so that only a program that calls them has to compile CUB.

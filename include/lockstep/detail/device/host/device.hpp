@@ -100,9 +100,9 @@ class host_device {
     }
   }
 
-  void scale(slice_list slices, const double* factor) const noexcept {
+  void scale(slice_list slices, const double* factor, std::uint32_t* non_finite = nullptr) const noexcept {
     for (const slice& each : slices) {
-      if (each.data != nullptr) convert_elements({each, each, *factor});
+      if (each.data != nullptr && convert_elements({each, each, *factor}, non_finite != nullptr)) *non_finite = 1;
     }
   }
 

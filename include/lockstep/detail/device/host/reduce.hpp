@@ -45,13 +45,9 @@ inline bool reduce_elements(span<const reduce_source> sources, span<void* const>
     return false;
   }
   if (op == reduce_op::mean) {
-    // Only the reciprocal of a power of two is exact.
-    const std::size_t terms = sources.size();
-    if ((terms & (terms - 1)) == 0) {
-      work.factor = 1 / static_cast<double>(terms);
-    } else {
-      work.divisor = static_cast<double>(terms);
-    }
+    // Scaling each term by a power of two changes no digit, and keeps the sum from overflowing.
+    work.divisor = static_cast<double>(sources.size());
+    for (; work.divisor > 1; work.divisor /= 2) work.factor /= 2;
   }
   if (type == dtype::f64) return portable::sum<double>(work, type) && check;
   bool non_finite = false;

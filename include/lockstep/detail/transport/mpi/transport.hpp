@@ -169,7 +169,7 @@ class mpi_transport final : public transport<host_device> {
   };
 
   struct buffers {
-    std::array<std::uint64_t, 2> agreement{};
+    std::array<std::uint64_t, 5> agreement{};
     std::vector<header> headers;
     growing_buffer<host_device> staging;
     growing_buffer<host_device> result;
@@ -206,10 +206,13 @@ class mpi_transport final : public transport<host_device> {
   void agree(const call& made) {
     const std::uint64_t hash = fold_signature(made.signature.sequence, made.signature);
     auto& words = buffers_->agreement;
-    words = {hash, made.balance};
+    const std::uint64_t order = made.signature.order();
+    words = {hash, made.balance, order != any_order ? 1U : 0U, order, order * order};
     requests_.sum(words.data(), static_cast<int>(words.size()));
     requests_.wait(true);
-    if (words[0] == hash * static_cast<std::uint64_t>(size_) && words[1] == 0) return;
+    // The orders that were stated are all equal exactly when their variance is 0.
+    const bool has_one_order = words[2] * words[4] == words[3] * words[3];
+    if (words[0] == hash * static_cast<std::uint64_t>(size_) && words[1] == 0 && has_one_order) return;
     // The next heartbeats show the coordinator both calls, and it can say how they differ.
     for (int pauses = 0; pauses < 400 && !group_.monitor().failed(); ++pauses) pause_for(0.005);
     group_.monitor().raise(
