@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include "lockstep/detail/base/span.hpp"
-#include "lockstep/tensor.hpp"
+#include "lockstep/detail/base/tensor_source.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -34,6 +34,11 @@ inline memory_kind memory_from_dlpack(DLDevice device) {
   throw error(error_kind::usage, concat("a DLPack tensor lies on device type ", static_cast<int>(device.device_type),
                                         "; move it to the host or to a CUDA device"));
 }
+
+template <>
+struct tensor_keeper<DLTensor> : view_keeper {};
+template <>
+struct tensor_keeper<DLManagedTensor> : view_keeper {};
 
 }  // namespace detail
 

@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "lockstep/tensor.hpp"
+#include "lockstep/detail/base/tensor_source.hpp"
 
 namespace lockstep {
 
@@ -23,6 +23,17 @@ std::false_type derives_from_eigen_dense(...);
 
 template <class T>
 inline constexpr bool is_eigen_dense = decltype(derives_from_eigen_dense(std::declval<T*>()))::value;
+
+template <class Derived>
+std::true_type derives_from_eigen_plain(const Eigen::PlainObjectBase<Derived>*);
+std::false_type derives_from_eigen_plain(...);
+
+template <class T>
+inline constexpr bool owns_eigen_storage = decltype(derives_from_eigen_plain(std::declval<T*>()))::value;
+
+/// A map, a reference or a block only describes memory.
+template <class T>
+struct tensor_keeper<T, std::enable_if_t<is_eigen_dense<T> && !owns_eigen_storage<T>>> : view_keeper {};
 
 }  // namespace detail
 

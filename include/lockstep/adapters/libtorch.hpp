@@ -83,6 +83,24 @@ struct tensor_traits<at::Tensor> {
 
 namespace detail {
 
+/// Programs add the elements of `named_parameters()`, which die at once, so a checkpoint keeps a handle of its own.
+/// When nothing else holds the elements any more, the program has assigned another tensor to its variable.
+template <>
+struct tensor_keeper<at::Tensor> {
+  static constexpr bool keeps_address = false;
+
+  template <class Tensor>
+  static std::function<tensor_view()> keep(Tensor& tensor) {
+    return [variable = &tensor, handle = at::Tensor(tensor)]() mutable {
+      if (!handle.defined() || (handle.use_count() == 1 && handle.has_storage() && handle.storage().use_count() == 1 &&
+                                handle.storage().resizable())) {
+        handle = *variable;
+      }
+      return view_of(static_cast<Tensor&>(handle));
+    };
+  }
+};
+
 /// Owns a parameter's one hook that runs after its gradient has been accumulated.
 class accumulation_hook {
  public:
@@ -93,22 +111,39 @@ class accumulation_hook {
                                             "' already has a hook after accumulation; remove it, or destroy the "
                                             "distributed_module that has this parameter"));
     }
-    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, std::make_unique<callback>(std::move(action)));
+    auto after = std::make_unique<callback>(std::move(action));
+    before_ = parameter_.register_hook([state = after.get(), gradient = &parameter_.mutable_grad()](
+                                           const at::Tensor& /*term*/) { state->is_new = !gradient->defined(); });
+    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, std::move(after));
   }
   accumulation_hook(accumulation_hook&&) noexcept = default;
   accumulation_hook& operator=(accumulation_hook&&) = delete;
   ~accumulation_hook() {
-    if (parameter_.defined()) torch::autograd::impl::set_post_acc_grad_hooks(parameter_, nullptr);
+    if (!parameter_.defined()) return;
+    parameter_.remove_hook(before_);
+    torch::autograd::impl::set_post_acc_grad_hooks(parameter_, nullptr);
   }
 
  private:
   struct callback final : torch::autograd::PostAccumulateGradHook {
     explicit callback(std::function<void(const at::Tensor&)> to_call) : action(std::move(to_call)) {}
-    void operator()(const at::Tensor& parameter) override { action(parameter); }
+
+    /// Autograd may take a view of another tensor as a new gradient, and go on using that tensor. One that the program
+    /// made, as a part of a flat buffer, stays where it is.
+    void operator()(const at::Tensor& parameter) override {
+      at::Tensor& gradient = parameter.mutable_grad();
+      if (is_new && gradient.defined() && gradient.has_storage() && gradient.storage().use_count() > 1) {
+        gradient = gradient.clone(at::MemoryFormat::Preserve);
+      }
+      action(parameter);
+    }
+
     std::function<void(const at::Tensor&)> action;
+    bool is_new = false;
   };
 
   at::Tensor parameter_;
+  unsigned before_ = 0;
 };
 
 /// The weights of sparse embeddings that nothing else is tied to. A tied one gets a dense gradient.
