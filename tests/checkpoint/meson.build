@@ -5,6 +5,7 @@ if json_dep.found()
       'checkpoint_tests',
       'checkpoint.cpp',
       'safetensors.cpp',
+      'weights.cpp',
       dependencies: checkpoint_suite_dep,
       override_options: unity,
     ),

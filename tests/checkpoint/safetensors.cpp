@@ -9,6 +9,7 @@
 #include "lockstep/detail/checkpoint/crc32.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
+#include "lockstep/detail/checkpoint/weight_loader.hpp"
 #include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
@@ -98,8 +99,9 @@ TEST_CASE("GPU views move through the device's copies, a chunk at a time") {
   };
   const std::vector<lockstep::named_view> on_gpu{{"w", lockstep::device_view(saved.data(), saved.size())}};
   lockstep::detail::write_safetensors(folder / "w", on_gpu, {}, {copy, copy});
-  lockstep::detail::read_safetensors(folder / "w", {{"w", lockstep::device_view(loaded.data(), loaded.size())}},
-                                     {copy, copy});
+  lockstep::detail::weight_loader(folder / "w", {{"w", lockstep::device_view(loaded.data(), loaded.size()), {}}},
+                                  {copy, copy})
+      .load();
   CHECK(copies == 4);
   CHECK((loaded == saved));
   CHECK(
@@ -122,7 +124,8 @@ TEST_CASE("a malformed safetensors file is refused by name") {
       {with(R"("dtype":"U8","shape":[2],"data_offsets":[2,0])"), "data_offsets"},
       {with(R"("dtype":"U8","shape":[1],"data_offsets":[1,2])"), "gap"},
       {with(R"("shape":[2],"data_offsets":[0,2])"), "dtype"},
-      {with(R"("dtype":"BOOL","shape":[2],"data_offsets":[0,2])"), "is BOOL [2], and the model's is U8 [2]"},
+      {with(R"("dtype":"I8","shape":[2],"data_offsets":[0,2])"), "is I8 [2], and the model's is U8 [2]"},
+      {with(R"("dtype":"BOOL","shape":[3],"data_offsets":[0,2])"), "BOOL [3], but has 2 bytes"},
   };
   for (const auto& each : cases) CHECK_MESSAGE(test::contains(refusal_of_file(each.first), each.second), each.second);
 }

@@ -9,6 +9,7 @@ if json_dep.found()
     'groups.cpp',
     'integrating.cpp',
     'launching.cpp',
+    'weights.cpp',
     dependencies: [checkpoint_suite_dep, standin_backend_dep],
     override_options: unity,
   )

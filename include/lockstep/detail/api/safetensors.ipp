@@ -3,8 +3,52 @@
 
 #include "lockstep/detail/checkpoint/file_team.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/weight_loader.hpp"
 
 namespace lockstep {
+namespace detail {
+
+inline std::vector<weight_request> requests_for(const std::vector<named_view>& tensors) {
+  std::vector<weight_request> requests;
+  requests.reserve(tensors.size());
+  for (const named_view& tensor : tensors) requests.push_back({tensor.name, tensor.view, {}});
+  return requests;
+}
+
+inline std::vector<weight_request> requests_for(const std::vector<tensor_slice>& slices) {
+  std::vector<weight_request> requests;
+  requests.reserve(slices.size());
+  for (const tensor_slice& slice : slices) {
+    requests.push_back({slice.into.name, slice.into.view, axis_range{slice.axis, slice.begin, slice.end, slice.step}});
+  }
+  return requests;
+}
+
+inline void load_weights_alone(const std::string& path, std::vector<weight_request> requests) {
+  for (const std::string& warning : weight_loader(path, std::move(requests), {}).load())
+    print_notice("warning: " + warning);
+}
+
+inline void load_weights_together(any_comm& comm, const std::string& path, std::vector<weight_request> requests,
+                                  call_site site) {
+  const file_team team(comm, site);
+  std::optional<weight_loader> loader;
+  // No rank changes a tensor before all have accepted their files.
+  team.all_do([&] { loader.emplace(path, std::move(requests), team.gpu()); });
+  std::vector<std::string> warnings;
+  const std::vector<std::string> has_warnings = team.together([&] {
+    warnings = loader->load();
+    return std::string(warnings.empty() ? "" : "yes");
+  });
+  // The ranks mostly have the same to say, so only the lowest that has anything says it.
+  const auto first = std::find(has_warnings.begin(), has_warnings.end(), "yes");
+  if (static_cast<std::size_t>(first - has_warnings.begin()) != team.rank()) return;
+  for (const std::string& warning : warnings) {
+    comm.monitor().warn(concat("warning: rank ", comm.group().job_rank().value(), ": ", warning));
+  }
+}
+
+}  // namespace detail
 
 LOCKSTEP_DETAIL_API void save_safetensors(const std::string& path, const std::vector<named_view>& tensors,
                                           const std::map<std::string, std::string>& metadata) {
@@ -12,7 +56,17 @@ LOCKSTEP_DETAIL_API void save_safetensors(const std::string& path, const std::ve
 }
 
 LOCKSTEP_DETAIL_API void load_safetensors(const std::string& path, const std::vector<named_view>& tensors) {
-  detail::read_safetensors(path, tensors, {});
+  detail::load_weights_alone(path, detail::requests_for(tensors));
+}
+
+LOCKSTEP_DETAIL_API void load_safetensors_slices(const std::string& path, const std::vector<tensor_slice>& slices) {
+  detail::load_weights_alone(path, detail::requests_for(slices));
+}
+
+LOCKSTEP_DETAIL_API safetensors_contents list_safetensors(const std::string& path) {
+  safetensors_contents contents;
+  detail::weight_files(path).list(contents.tensors, contents.metadata);
+  return contents;
 }
 
 LOCKSTEP_DETAIL_API void detail::save_together(any_comm& comm, const std::string& path,
@@ -28,8 +82,12 @@ LOCKSTEP_DETAIL_API void detail::save_together(any_comm& comm, const std::string
 
 LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string& path,
                                                const std::vector<named_view>& tensors, call_site site) {
-  const file_team team(comm, site);
-  team.all_do([&] { read_safetensors(path, tensors, team.gpu()); });
+  load_weights_together(comm, path, requests_for(tensors), site);
+}
+
+LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string& path,
+                                               const std::vector<tensor_slice>& slices, call_site site) {
+  load_weights_together(comm, path, requests_for(slices), site);
 }
 
 }  // namespace lockstep

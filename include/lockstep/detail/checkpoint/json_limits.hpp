@@ -23,7 +23,7 @@ struct json_limits {
 [[noreturn]] LOCKSTEP_DETAIL_COLD inline void refuse_json(const std::string& path, const char* what, std::size_t limit,
                                                           const char* unit) {
   throw error(error_kind::data,
-              concat(path, " is damaged or too large: its JSON ", what, " the limit of ", limit, unit));
+              concat(path, " is too large, or damaged: its JSON ", what, " the limit of ", limit, unit));
 }
 
 inline void require_json_size(std::uint64_t bytes, const std::string& path) {

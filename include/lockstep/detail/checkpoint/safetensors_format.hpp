@@ -11,6 +11,8 @@
 #include <vector>
 
 #include "lockstep/detail/checkpoint/file.hpp"
+#include "lockstep/detail/checkpoint/foreign_files.hpp"
+#include "lockstep/detail/checkpoint/json_limits.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
 #include "lockstep/detail/checkpoint/tensor_form.hpp"
 
@@ -58,6 +60,7 @@ class safetensors_reader {
     check_coverage();
   }
 
+  const std::string& path() const noexcept { return file_.path(); }
   const std::map<std::string, entry>& entries() const noexcept { return entries_; }
   const file_metadata& metadata() const noexcept { return metadata_; }
 
@@ -75,28 +78,40 @@ class safetensors_reader {
   }
 
  private:
-  static constexpr std::uint64_t largest_header = 100'000'000;
+  static constexpr std::size_t most_dimensions = 64;  // as in NumPy
 
   template <class... Pieces>
   [[noreturn]] void refuse(const Pieces&... pieces) const {
     throw error(error_kind::data, concat(file_.path(), " is not a whole safetensors file: ", pieces...));
   }
 
+  /// A file of another format is named as that instead.
+  template <class... Pieces>
+  [[noreturn]] void refuse_header(const Pieces&... pieces) const {
+    const char* const foreign = describe_foreign_file(file_.text(0, std::min<std::uint64_t>(file_.size(), 64)));
+    if (foreign == nullptr) refuse(pieces...);
+    throw error(error_kind::data, concat(file_.path(), " is not a safetensors file: ", foreign));
+  }
+
   nlohmann::json read_header() {
     if (file_.size() < 10) refuse("it has only ", counted(file_.size(), "byte"));
     const std::string start = file_.text(0, 9);
     const auto length = load_unaligned<std::uint64_t>(start.data());
-    if (length > largest_header) {
-      const std::string_view magic = std::string_view(start).substr(0, 2);
-      if (magic == "PK") refuse("it is a zip archive, as torch.save writes; use safetensors.torch.save_file");
-      if (magic == "\x1f\x8b") refuse("it is compressed; run gunzip on it");
-      refuse("it does not begin with the length of a header");
+    const bool opens_object = start[8] == '{';
+    if (length > json_limits::bytes && !(opens_object && length <= file_.size())) {
+      refuse_header("it does not begin with the length of a header");
     }
-    if (length > file_.size() - 8) refuse("it ends within its header; copy or save it again");
+    require_json_size(length, file_.path());
+    if (length > file_.size() - 8) {
+      constexpr const char* cut_short = "it ends within its header; copy or save it again";
+      if (opens_object) refuse(cut_short);
+      refuse_header(cut_short);
+    }
     data_offset_ = 8 + length;
-    nlohmann::json header = nlohmann::json::parse(file_.text(8, length), nullptr, /*allow_exceptions=*/false);
-    if (!header.is_object()) refuse("its header is not a JSON object");
-    return header;
+    nlohmann::json header = parse_within_limits(file_.text(8, length), file_.path());
+    if (header.is_object()) return header;
+    if (opens_object) refuse("its header is not valid JSON; copy or save it again");
+    refuse_header("its header is not a JSON object");
   }
 
   void read_metadata(const nlohmann::json& items) {
@@ -111,7 +126,8 @@ class safetensors_reader {
     const auto whole_numbers = [&](const char* key) {
       const auto list = item.find(key);
       const auto is_whole = [](const nlohmann::json& number) { return number.is_number_unsigned(); };
-      if (list == item.end() || !list->is_array() || !std::all_of(list->begin(), list->end(), is_whole)) {
+      if (list == item.end() || !list->is_array() || list->size() > most_dimensions ||
+          !std::all_of(list->begin(), list->end(), is_whole)) {
         refuse("\"", name, "\" has no valid ", key);
       }
       return list->get<tensor_shape>();
@@ -179,6 +195,7 @@ inline file_digest write_safetensors(const std::string& path, std::vector<named_
     throw error(error_kind::usage, concat("cannot write ", path, ": names and metadata must be UTF-8"));
   }
   text.resize(round_up<std::size_t>(text.size(), 8), ' ');
+  require_json_limits(text, path);  // or it could not be read again
   const std::uint64_t length = text.size();
 
   output_file file(path);
@@ -186,19 +203,6 @@ inline file_digest write_safetensors(const std::string& path, std::vector<named_
   file.append(text.data(), text.size());
   for (const named_view& tensor : tensors) append_tensor(file, tensor.view, gpu);
   return file.commit();
-}
-
-inline void read_safetensors(const std::string& path, const std::vector<named_view>& tensors, const gpu_copies& gpu) {
-  const safetensors_reader reader(path);
-  for (const named_view& tensor : tensors) {
-    require_reachable(tensor.name, tensor.view, gpu, /*written=*/true);
-    reader.find(tensor.name, tensor_form::of(tensor.view));
-  }
-  for (const named_view& tensor : tensors) {
-    const safetensors_reader::entry& stored = reader.entries().at(tensor.name);
-    fill_tensor(tensor.view, gpu,
-                [&](std::byte* to, std::size_t first, std::size_t count) { reader.read(stored, to, first, count); });
-  }
 }
 
 }  // namespace lockstep::detail

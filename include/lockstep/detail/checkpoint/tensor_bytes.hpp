@@ -2,11 +2,13 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <functional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/base/layout.hpp"
@@ -33,21 +35,21 @@ inline void require_reachable(const std::string& name, const tensor_view& view, 
 template <class Visit>
 void for_each_element(const tensor_view& view, const Visit& visit) {
   std::array<std::size_t, tensor_view::max_dimensions> strides{};
+  std::array<std::size_t, tensor_view::max_dimensions> position{};
   for (std::size_t axis = 0; axis < view.dimensions(); ++axis) strides[axis] = view.stride(axis);
-  for (std::size_t index = 0; index < view.size(); ++index) {
-    std::size_t rest = index;
-    std::size_t place = 0;
-    for (std::size_t axis = view.dimensions(); axis-- > 0; rest /= view.extent(axis)) {
-      place += rest % view.extent(axis) * strides[axis];
-    }
+  for (std::size_t index = 0, place = 0; index < view.size(); ++index) {
     visit(index, place);
+    for (std::size_t axis = view.dimensions(); axis-- > 0;) {
+      place += strides[axis];
+      if (++position[axis] < view.extent(axis)) break;
+      place -= std::exchange(position[axis], 0) * strides[axis];
+    }
   }
 }
 
-inline void append_tensor(output_file& file, const tensor_view& view, const gpu_copies& gpu) {
-  const bool permuted = !is_row_major(view);
-  const std::size_t chunk = permuted ? view.size_bytes() : file_chunk_bytes;
-  const std::size_t width = size_of(view.type());
+/// Calls `take(host_bytes, size)` for each chunk of a view, in the order of its memory.
+template <class Take>
+void for_each_chunk(const tensor_view& view, const gpu_copies& gpu, std::size_t chunk, const Take& take) {
   std::vector<std::byte> downloaded;
   for (std::size_t done = 0; done < view.size_bytes(); done += chunk) {
     const std::size_t bytes = std::min(chunk, view.size_bytes() - done);
@@ -57,14 +59,23 @@ inline void append_tensor(output_file& file, const tensor_view& view, const gpu_
       gpu.download(downloaded.data(), from, bytes);
       from = downloaded.data();
     }
-    std::vector<std::byte> ordered(permuted ? bytes : 0);
-    if (permuted) {
-      for_each_element(view, [&](std::size_t index, std::size_t place) {
-        std::memcpy(&ordered[index * width], from + place * width, width);
-      });
-    }
-    file.append(permuted ? ordered.data() : from, bytes);
+    take(from, bytes);
   }
+}
+
+inline void append_tensor(output_file& file, const tensor_view& view, const gpu_copies& gpu) {
+  const bool permuted = !is_row_major(view);
+  const std::size_t width = size_of(view.type());
+  for_each_chunk(view, gpu, permuted ? view.size_bytes() : file_chunk_bytes,
+                 [&](const std::byte* from, std::size_t bytes) {
+                   std::vector<std::byte> ordered(permuted ? bytes : 0);
+                   if (permuted) {
+                     for_each_element(view, [&](std::size_t index, std::size_t place) {
+                       std::memcpy(&ordered[index * width], from + place * width, width);
+                     });
+                   }
+                   file.append(permuted ? ordered.data() : from, bytes);
+                 });
 }
 
 /// Fills a view, a chunk at a time, from `source(host_to, first_element, elements)`.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,6 +13,8 @@
 namespace lockstep::detail {
 
 using tensor_shape = std::vector<std::uint64_t>;
+
+inline constexpr const char* boolean_name = "BOOL";
 
 inline const char* stored_name_of(dtype type) noexcept {
   constexpr std::array<const char*, 12> names{"F64", "F32", "F16", "BF16", "I8",  "U8",
@@ -38,12 +41,18 @@ struct tensor_form {
     return product;
   }
 
-  /// The bytes of an element, or 0 for a dtype that lockstep lacks.
-  std::size_t width() const noexcept {
+  /// Empty for a dtype that lockstep lacks.
+  std::optional<dtype> known_type() const noexcept {
     for (int code = 0; code <= static_cast<int>(dtype::u64); ++code) {
-      if (type == stored_name_of(static_cast<dtype>(code))) return size_of(static_cast<dtype>(code));
+      if (type == stored_name_of(static_cast<dtype>(code))) return static_cast<dtype>(code);
     }
-    return 0;
+    return {};
+  }
+
+  /// The bytes of an element, or 0 for a dtype that lockstep cannot read.
+  std::size_t width() const noexcept {
+    const std::optional<dtype> known = known_type();
+    return known ? size_of(*known) : type == boolean_name ? 1 : 0;
   }
 
   std::string text() const {
@@ -53,9 +62,11 @@ struct tensor_form {
   }
 
   /// A flat tensor takes any shape of its size.
-  bool accepts(const tensor_form& stored) const noexcept {
-    return type == stored.type && (shape.size() <= 1 ? size() == stored.size() : shape == stored.shape);
+  bool accepts_shape(const tensor_form& stored) const noexcept {
+    return shape.size() <= 1 ? size() == stored.size() : shape == stored.shape;
   }
+
+  bool accepts(const tensor_form& stored) const noexcept { return type == stored.type && accepts_shape(stored); }
 };
 
 }  // namespace lockstep::detail
