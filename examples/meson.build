@@ -96,7 +96,9 @@ embedding_math = static_library(
   override_options: ['optimization=3'],
 )
 embedding_sources = ['embedding/data_set.cpp', 'embedding/main.cpp', 'embedding/on_host.cpp']
-embedding_deps = [trainer_dep]
+# Without ICU, as on a GPU host where nothing can be installed, only what reads ratings is left out.
+icu_dep = dependency('icu-uc', required: get_option('examples'), include_type: 'system', disabler: true)
+embedding_deps = [trainer_dep, icu_dep]
 if have_mpi
   embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif

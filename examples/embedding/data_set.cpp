@@ -22,7 +22,7 @@ data_set load_data_set(const lockstep::job& job, const settings& chosen) {
     data.all = generate_ratings(chosen.generate.empty() ? generated_size{} : generated_size::parse(chosen.generate),
                                 shared.seed);
   } else {
-    data.all = read_ratings(shared.data);
+    data.all = read_ratings(shared.data, chosen.skip_bad_rows ? bad_rows::skip : bad_rows::refuse);
   }
   data.mean_rating = data.all.mean();
 
@@ -42,7 +42,7 @@ data_set load_data_set(const lockstep::job& job, const settings& chosen) {
 }
 
 std::string display_id(const id_table& ids, std::uint32_t number) {
-  std::string text = ids.size() == 0 ? std::to_string(number) : as_utf8(ids[number]);
+  std::string text = ids.size() == 0 ? std::to_string(number) : std::string(ids[number]);
   std::replace_if(text.begin(), text.end(), [](unsigned char letter) { return letter < ' '; }, ' ');
   return text;
 }

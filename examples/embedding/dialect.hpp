@@ -27,6 +27,8 @@ struct numbered_line {
 enum column : std::uint8_t { user_column, item_column, rating_column };
 inline constexpr std::array<const char*, 3> column_names{"user", "item", "rating"};
 
+inline constexpr std::size_t max_columns = 1000;
+
 struct dialect {
   std::string_view separator;
   std::array<std::size_t, 3> columns{0, 1, 2};
@@ -34,7 +36,8 @@ struct dialect {
   std::size_t first_row = 0;  ///< Among the lines that were looked at.
   std::string header;
   bool first_field_is_number = false;
-  std::vector<std::string> notes;  ///< What was assumed, for the user to see.
+  std::vector<numbered_line> counts;  ///< Short lines of whole numbers above the rows, which may count what follows.
+  std::vector<std::string> notes;     ///< What was assumed, for the user to see.
 };
 
 inline bool is_one_of(std::string_view text, std::initializer_list<std::string_view> words) noexcept {
@@ -73,11 +76,13 @@ inline std::vector<std::size_t> fields_named(const fields& header, column wanted
        "value"},
   }};
   std::vector<std::size_t> found;
-  for (const std::string_view name : known[wanted]) {
-    for (std::size_t i = 0; i < header.size(); ++i) {
-      if (plain_name(header[i], wanted) == name) found.push_back(i);
-    }
-    if (!found.empty()) break;
+  auto best = known[wanted].end();
+  for (std::size_t i = 0; i < header.size(); ++i) {
+    if (is_whole_number(header[i])) continue;
+    const auto name = std::find(known[wanted].begin(), known[wanted].end(), plain_name(header[i], wanted));
+    if (name == known[wanted].end() || name > best) continue;
+    if (std::exchange(best, name) != name) found.clear();
+    found.push_back(i);
   }
   return found;
 }
@@ -94,10 +99,23 @@ inline bool is_missing_value(std::string_view field) {
 
 inline bool is_comment(std::string_view line) noexcept {
   line = trimmed(line);
-  return (starts_with(line, "#") && !is_spreadsheet_error(line)) || starts_with(line, "%") || starts_with(line, "//");
+  return (starts_with(line, "#") && !is_spreadsheet_error(line)) || starts_with(line, "%") || starts_with(line, "//") ||
+         starts_with(line, "```");
 }
 
 inline constexpr std::array<std::string_view, 6> separators{"::", "\t", ";", "|", ",", " "};
+
+/// Empty unless the line holds nothing else but separators.
+inline std::vector<double> whole_numbers_in(std::string_view line) {
+  std::vector<double> numbers;
+  while (!line.empty()) {
+    const std::string_view word = line.substr(0, line.find_first_of(":\t;|, "));
+    if (!word.empty() && !is_whole_number(word)) return {};
+    if (!word.empty()) numbers.push_back(number_in(word).value_or(-1));
+    line.remove_prefix(std::min(line.size(), word.size() + 1));
+  }
+  return numbers;
+}
 
 class dialect_finder {
  public:
@@ -106,7 +124,13 @@ class dialect_finder {
   dialect find() {
     choose_separator();
     std::size_t first_row = 0;
-    while (first_row < lines_.size() && !looks_like_row(first_row)) ++first_row;
+    for (; first_row < lines_.size(); ++first_row) {
+      if (holds_counts(first_row)) {
+        result_.counts.push_back(lines_[first_row]);
+      } else if (looks_like_row(first_row)) {
+        break;
+      }
+    }
     std::size_t whole_row = first_row;
     while (whole_row < lines_.size() && !(looks_like_row(whole_row) && fits_rows())) ++whole_row;
     used_in_rows_ = whole_row < lines_.size() ? fields_.used() : result_.field_count;
@@ -176,11 +200,16 @@ class dialect_finder {
   void choose_separator() {
     std::size_t best_score = 0;
     std::string_view best;
+    std::uint64_t too_wide = 0;
     for (const std::string_view separator : separators) {
       result_.separator = separator;
       std::map<std::size_t, std::size_t> scores;
       for (std::size_t i = 0; i < lines_.size(); ++i) {
         if (is_comment(lines_[i].text)) continue;
+        if (split(i).size() > max_columns) {
+          too_wide = lines_[i].number;
+          break;
+        }
         if (known_columns(i) == 3) {
           if (separator != " " || !has_prose()) scores[fields_.size()] += 4;
         } else if (fields_.used() >= 3) {
@@ -194,6 +223,10 @@ class dialect_finder {
         best = separator;
         result_.field_count = count;
       }
+    }
+    if (best_score == 0 && too_wide != 0) {
+      file_.fail("line ", too_wide, " has more than the limit of ", max_columns,
+                 " columns; write one row for each user, item and rating");
     }
     if (best_score == 0) {
       file_.fail("line ", lines_.front().number, " and those after it are not rows of a user, an item and a rating, ",
@@ -224,6 +257,7 @@ class dialect_finder {
     const std::string_view text = trimmed(lines_[line].text);
     fields_.split(text.substr(std::min(text.size(), text.find_first_not_of("#%/"))), result_.separator);
     if (!is_comment(text)) split(line);
+    if (fields_.size() > max_columns) return 0;
     std::size_t count = 0;
     for (const column each : {user_column, item_column, rating_column})
       count += fields_named(fields_, each).empty() ? 0 : 1;
@@ -247,6 +281,16 @@ class dialect_finder {
         std::any_of(first.begin(), first.end(), is_digit) && first.find(' ') == std::string_view::npos;
     if ((fits_rows() && numbers() > 0) || (fields_.used() >= 2 && like_an_id)) return true;
     return fits_rows() && known_columns(line) == 0 && shares_an_id(line);
+  }
+
+  /// Whole numbers, too few for a row; or the line that gives the size of a Matrix Market file.
+  bool holds_counts(std::size_t line) {
+    if (result_.counts.size() == 4 || is_comment(lines_[line].text)) return false;
+    if (starts_with(lines_.front().text, "%%MatrixMarket")) return result_.counts.empty();
+    if (split(line)[0].empty()) return false;
+    const std::size_t count = whole_numbers_in(lines_[line].text).size();
+    return count != 0 && count < result_.field_count && count <= 3 &&
+           !(count > 1 && fields_.size() == result_.field_count);
   }
 
   /// Such as "100 ratings", above rows of numbers.
@@ -307,12 +351,13 @@ class dialect_finder {
         file_.fail("line ", number, " names no ", column_names[each], " column; is this the file of ratings?");
       }
       result_.notes.push_back(
-          concat("took the column \"", as_utf8(fields_[result_.columns[each]]), "\" for the ", column_names[each]));
+          concat("took the column \"", fields_[result_.columns[each]], "\" for the ", column_names[each]));
     }
     result_.header = lines_[line].text;
     if (fields_.size() != result_.field_count) result_.field_count = fields_.used();
     result_.first_row = line + 1;
-    note_titles(line);
+    result_.counts.clear();  // Above a header they are titles, and below it they are read as rows.
+    note_titles(line, line);
   }
 
   void do_without_header(std::size_t first_row) {
@@ -320,14 +365,20 @@ class dialect_finder {
       file_.fail("line ", lines_.front().number, " and those after it hold no rating that is a number");
     }
     result_.first_row = first_row;
-    note_titles(first_row);
-    if (first_row > 0) result_.notes.emplace_back("took the first three columns for the user, the item and the rating");
+    note_titles(first_row - result_.counts.size(), first_row);
+    if (first_row == 0 && used_in_rows_ <= 3) return;
+    std::string note = "took the first three columns for the user, the item and the rating";
+    if (used_in_rows_ > 3) {
+      note += concat(", and left ", used_in_rows_ == 4 ? "column " : "columns 4 to ", used_in_rows_,
+                     "; a header can name others");
+    }
+    result_.notes.push_back(note);
   }
 
-  void note_titles(std::size_t count) {
+  void note_titles(std::size_t count, std::size_t above) {
     if (count == 0) return;
     result_.notes.push_back(
-        concat("passed over ", counted(count, "line"), " of text above line ", lines_[count].number));
+        concat("passed over ", counted(count, "line"), " of text above line ", lines_[above].number));
   }
 
   const std::vector<numbered_line>& lines_;

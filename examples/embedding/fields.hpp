@@ -54,6 +54,10 @@ inline std::optional<double> number_in(std::string_view field) noexcept {
   return value;
 }
 
+inline bool is_whole_number(std::string_view field) noexcept {
+  return !field.empty() && std::all_of(field.begin(), field.end(), is_digit);
+}
+
 /// The fields of one record. A separator of " " stands for any run of blanks.
 class fields {
  public:

@@ -15,6 +15,7 @@ int main(int argc, char** argv) {
   flags.text("--generate", chosen.generate, "USERS,ITEMS,RATINGS to make up; without --data, 1000,1700,100000");
   flags.text("--tables", chosen.tables, "Whether each rank holds some rows or all", {"sharded", "replicated"});
   flags.flag("--sparse", chosen.sparse, "Update only the rows that a step touched");
+  flags.flag("--skip-bad-rows", chosen.skip_bad_rows, "Skip and count the rows of --data that cannot be read");
   flags.exclude("--generate", "--data");
 
   trainer::backends built;

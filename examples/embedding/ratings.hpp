@@ -6,6 +6,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace embedding {
@@ -63,6 +64,17 @@ struct ratings {
   id_table user_ids;  ///< Empty where the numbers are the ids.
   id_table item_ids;
   std::vector<std::string> notes;  ///< What the reader assumed or passed over.
+
+  /// Numbers the ids again, as if that row had never been there.
+  void drop_first_row() {
+    id_table kept_users;
+    id_table kept_items;
+    rows.erase(rows.begin());
+    for (rating& row : rows)
+      row = {kept_users.number_of(user_ids[row.user]), kept_items.number_of(item_ids[row.item]), row.value};
+    user_ids = std::move(kept_users);
+    item_ids = std::move(kept_items);
+  }
 
   double mean() const noexcept {
     double sum = 0;

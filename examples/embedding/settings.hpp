@@ -15,6 +15,7 @@ struct settings {
   std::string generate;
   std::string tables = "sharded";
   bool sparse = false;
+  bool skip_bad_rows = false;
 };
 
 void train_on_host(lockstep::job& job, const settings& chosen);

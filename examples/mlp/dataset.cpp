@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <set>
+#include <map>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -18,29 +18,55 @@ namespace {
 
 [[noreturn]] void refuse_data(const std::string& why) { throw lockstep::error(lockstep::error_kind::data, why); }
 
-/// Takes the spellings in use: train-images-idx3-ubyte, train-images.idx3-ubyte, emnist-mnist-test-images-idx3-ubyte.
-std::string find_file(const std::string& folder, const std::string& split, const std::string& content) {
+/// The IDX files of a folder whose names hold this split and content, one for each name however it is spelt:
+/// train-images-idx3-ubyte, train-images.idx3-ubyte, emnist-mnist-test-images-idx3-ubyte. An unpacked copy goes first.
+std::map<std::string, std::filesystem::path> files_in(const std::filesystem::path& folder, const std::string& split,
+                                                      const std::string& content, std::error_code& failure) {
   const std::string usual = split + "-" + content;
   const std::string other = split == "t10k" ? "test-" + content : usual;
-  std::error_code failure;
-  std::set<std::string> found;
+  std::map<std::string, std::filesystem::path> found;
   for (const auto& entry : std::filesystem::directory_iterator(folder, failure)) {
-    const std::filesystem::path path =
-        entry.path().extension() == ".gz" ? entry.path().stem() : entry.path().filename();
-    const std::string name = path.string();
+    const auto order = [](const std::filesystem::path& path) { return std::pair(path.extension() == ".gz", path); };
+    std::string name = (entry.path().extension() == ".gz" ? entry.path().stem() : entry.path().filename()).string();
     const auto has = [&](const std::string& part) { return name.find(part) != std::string::npos; };
-    const bool of_split = has(usual) || has(other);
     const bool is_idx = name.size() > 5 && name.front() != '.' && name.compare(name.size() - 5, 5, "ubyte") == 0;
-    if (std::error_code ignored; of_split && is_idx && !entry.is_directory(ignored)) found.insert(name);
+    if (std::error_code ignored; !(has(usual) || has(other)) || !is_idx || entry.is_directory(ignored)) continue;
+    std::replace(name.begin(), name.end(), '.', '-');
+    std::filesystem::path& best = found.emplace(name, entry.path()).first->second;
+    if (order(entry.path()) < order(best)) best = entry.path();
   }
+  return found;
+}
+
+std::string find_file(const std::string& folder, const std::string& split, const std::string& content) {
+  std::error_code failure;
+  const std::map<std::string, std::filesystem::path> found = files_in(folder, split, content, failure);
   if (failure) refuse_data("cannot read the folder " + folder + ": " + failure.message());
   if (found.empty()) {
-    refuse_data(folder + " has no " + usual + (content == "images" ? "-idx3" : "-idx1") +
+    refuse_data(folder + " has no " + split + "-" + content + (content == "images" ? "-idx3" : "-idx1") +
                 "-ubyte, gzipped or not; --data takes a folder with the four files of Fashion-MNIST or its like");
   }
-  if (found.size() > 1) refuse_data(folder + " has both " + *found.begin() + " and " + *found.rbegin() + "; keep one");
-  const std::filesystem::path plain = std::filesystem::path(folder) / *found.begin();
-  return plain.string() + (std::filesystem::is_regular_file(plain, failure) ? "" : ".gz");
+  if (found.size() > 1)
+    refuse_data(folder + " has both " + found.begin()->first + " and " + found.rbegin()->first + "; keep one");
+  return found.begin()->second.string();
+}
+
+/// torchvision keeps the files in ROOT/MNIST/raw, and any of those three folders will do.
+std::string find_folder(const std::filesystem::path& given) {
+  std::error_code ignored;
+  const auto has_images = [&](const std::filesystem::path& folder) {
+    return !files_in(folder, "train", "images", ignored).empty();
+  };
+  if (has_images(given)) return given.string();
+  if (has_images(given / "raw")) return (given / "raw").string();
+  std::vector<std::string> found;
+  for (const auto& entry : std::filesystem::directory_iterator(given, ignored)) {
+    if (has_images(entry.path() / "raw")) found.push_back(entry.path().string());
+  }
+  std::sort(found.begin(), found.end());
+  if (found.size() > 1)
+    refuse_data(given.string() + " has several data sets; give --data " + found[0] + " or " + found[1]);
+  return found.empty() ? given.string() : found[0] + "/raw";
 }
 
 std::string shape_of(const idx_array& array) {
@@ -89,7 +115,10 @@ labelled_images generate_split(std::size_t count, std::uint64_t seed) {
 
 }  // namespace
 
-dataset read_dataset(const std::string& folder) { return {read_split(folder, "train"), read_split(folder, "t10k")}; }
+dataset read_dataset(const std::string& folder) {
+  const std::string found = find_folder(folder);
+  return {read_split(found, "train"), read_split(found, "t10k")};
+}
 
 dataset generate_dataset() { return {generate_split(60000, 1), generate_split(10000, 2)}; }
 

@@ -8,9 +8,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <string>
 #include <system_error>
 
+#include "common/gzip_limit.hpp"
 #include "lockstep/lockstep.hpp"
 
 namespace mlp {
@@ -35,6 +37,7 @@ class idx_stream {
     if (status == Z_ERRNO) refuse("cannot be read: " + std::generic_category().message(errno));
     if (status == Z_BUF_ERROR) refuse("is cut short within its gzip stream; copy it again");
     if (status != Z_OK || count < 0) refuse("is a damaged gzip file; copy it again");
+    if (trainer::unpacks_too_far(file_.get())) refuse(trainer::gzip_refusal());
     return static_cast<std::size_t>(count);
   }
 
@@ -67,11 +70,21 @@ idx_array read_idx(const std::string& path) {
     size *= extent;
   }
 
+  if (size > max_idx_bytes) {
+    in.refuse("has a header that lists " + std::to_string(size) + " bytes, more than the limit of " +
+              std::to_string(max_idx_bytes >> 30U) + " GiB");
+  }
+
   // Memory grows with what arrives, so a damaged header cannot claim much of it.
-  constexpr std::uint64_t chunk = std::uint64_t{1} << 26U;
+  constexpr std::uint64_t chunk = std::uint64_t{1} << 22U;
   while (array.bytes.size() < size) {
     const std::size_t held = array.bytes.size();
-    array.bytes.resize(held + std::min(chunk, size - held));
+    try {
+      array.bytes.resize(held + std::min(chunk, size - held));
+    } catch (const std::bad_alloc&) {
+      in.refuse("has a header that lists " + std::to_string(size) +
+                " bytes, which do not fit in this process's memory");
+    }
     if (const std::size_t end = held + in.read(&array.bytes[held], array.bytes.size() - held);
         end < array.bytes.size()) {
       in.refuse("is cut short: it has " + std::to_string(end) + " of the " + std::to_string(size) +

@@ -7,6 +7,8 @@
 
 namespace mlp {
 
+inline constexpr std::uint64_t max_idx_bytes = std::uint64_t{8} << 30U;
+
 struct idx_array {
   std::vector<std::uint64_t> shape;
   std::vector<std::uint8_t> bytes;

@@ -1,5 +1,5 @@
-if not have_examples
-  left_out += {'embedding': 'no CLI11, nlohmann/json or zlib'}
+if not have_examples or not icu_dep.found()
+  left_out += {'embedding': 'no CLI11, nlohmann/json, zlib or ICU'}
   subdir_done()
 endif
 
@@ -7,7 +7,7 @@ embedding_tests = executable(
   'embedding_tests',
   files('on_host.cpp', 'on_standin.cpp', 'reader.cpp'),
   link_with: embedding_math,
-  dependencies: [standin_backend_dep, suite_dep, example_dep],
+  dependencies: [standin_backend_dep, suite_dep, example_dep, icu_dep],
   override_options: unity,
 )
 test('embedding', embedding_tests, suite: 'embedding')

@@ -54,7 +54,12 @@ TEST_CASE_FIXTURE(workplace, "a missing, truncated or mismatched data file gives
   refuses(images, "<html>Not found</html>", "is not an IDX file");
   refuses(images, gzipped.substr(0, gzipped.size() - 3), "is cut short");
   refuses(images, flipped, "is a damaged gzip file");
-  refuses(images, idx_file({0xffffffff, 28, 28}, "few"), "is cut short");
+  refuses(images, idx_file({0xffffffff, 28, 28}, "few"),
+          "has a header that lists 3367254359280 bytes, more than the limit of 8 GiB");
+  refuses(images, idx_file({9'000'000, 28, 28}, "few"), "is cut short");
+  test::write_file(*this / "header", idx_file({9'000'000, 28, 28}, ""));
+  refuses(images, shell("(cat header; head -c 20000000 /dev/zero) | gzip").out,
+          "unpacks to more than the limit of 200 times its size");
   refuses(images, idx_file({0, 28, 28}, ""), "holds no images");
   refuses(images, idx_file({100, 2, 2}, std::string(400, 'x')), "holds an array of 100 x 2 x 2");
   refuses(labels, idx_file({99}, std::string(99, 1)), "holds 99 labels");
@@ -70,6 +75,16 @@ TEST_CASE_FIXTURE(workplace, "gzipped files and other spellings of their names g
       "data/train-labels.idx1-ubyte; "
       "mv data/t10k-images-idx3-ubyte data/other-test-images-idx3-ubyte;";
   CHECK(same_bits(train("--max-steps 1", respell), right));
+}
+
+TEST_CASE_FIXTURE(workplace, "torchvision's folders give the same weights, with gzipped files beside unpacked ones") {
+  const weights right = train("--max-steps 1");
+  shell(
+      "mkdir -p root/MNIST && mv data root/MNIST/raw && cd root/MNIST/raw && gzip -k * && mv train-images-idx3-ubyte "
+      "train-images.idx3-ubyte");
+  CHECK(same_bits(train("--max-steps 1 --data root/MNIST/"), right));
+  CHECK(same_bits(train("--max-steps 1 --data root"), right));
+  check_refusal(mlp("--data root", "cp -r root/MNIST root/KMNIST;"), "give --data root/KMNIST or root/MNIST");
 }
 
 TEST_CASE_FIXTURE(workplace, "bad weights or a bad checkpoint give one message that names the file") {
