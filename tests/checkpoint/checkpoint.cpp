@@ -145,7 +145,7 @@ TEST_CASE("parts that overlap or leave a gap are refused at the save, and the la
     });
   }
   CHECK(test::read_file(folder / "checkpoint.json") == before);
-  CHECK(test::names_in(folder.path()) == std::set<std::string>{"checkpoint.json", "save-1"});
+  CHECK(test::names_in(folder.path()) == std::set<std::string>{".lock", "checkpoint.json", "save-1"});
 }
 
 TEST_CASE("misuse of a checkpoint names the tensor") {
@@ -161,6 +161,8 @@ TEST_CASE("misuse of a checkpoint names the tensor") {
     refuses([&] { state.add_part({"p", w}, 8, 3); }, "6 elements from 3 leave a tensor of 8");
     refuses([&] { state.add_rows({"r", w}, {9, 4, 0, 1}); }, "whole rows");
     refuses([&] { state.add_rows({"r", w}, {5, 2, 1, 2}); }, "leave a table of 5");
+    state.add({"null", lockstep::host_view(static_cast<float*>(nullptr), 1)});
+    refuses([&] { state.save(); }, "\"null\" has no memory");
   });
 }
 
@@ -210,8 +212,9 @@ TEST_CASE("a damaged checkpoint is refused with the file's name, and changes not
 TEST_CASE("a first save that failed counts as none, but a lost manifest is damage") {
   const test::scratch_folder folder;
   with_checkpoint(1, folder.path(), [&](lockstep::checkpoint& state, std::uint64_t) {
-    state.add({"null", lockstep::host_view(static_cast<float*>(nullptr), 1)});
-    CHECK(test::contains(test::message_of([&] { state.save(); }), "has no memory"));
+    std::array<float, 1> half{};
+    state.add_part({"half", half}, 2, 0);
+    CHECK(test::contains(test::message_of([&] { state.save(); }), "leave a gap"));
     std::filesystem::create_directory(folder / "save-1");
     CHECK_FALSE(state.load().has_value());
     std::filesystem::remove(folder / "checkpoint.json");
@@ -235,7 +238,7 @@ TEST_CASE("a save removes earlier and unfinished saves, but nobody else's files"
   std::filesystem::create_directory(folder / "save-2");
   test::write_file(folder / "save-2/rank-5.safetensors", "left by a killed job");
   save_two_numbers(folder.path(), 2);
-  CHECK(test::names_in(folder.path()) == std::set<std::string>{"checkpoint.json", "save-1", "save-3"});
+  CHECK(test::names_in(folder.path()) == std::set<std::string>{".lock", "checkpoint.json", "save-1", "save-3"});
   CHECK(test::names_in(folder / "save-1") == std::set<std::string>{"notes.txt"});
   with_checkpoint(2, folder.path(), [](lockstep::checkpoint& state, std::uint64_t rank) {
     two_numbers numbers(state, rank, 0);

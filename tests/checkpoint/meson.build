@@ -1,14 +1,25 @@
 if json_dep.found()
+  counter = executable(
+    'counter',
+    'counter.cpp',
+    dependencies: [test_dep, lockstep_checkpoint_compiled_dep],
+    override_options: unoptimized,
+  )
   test(
     'checkpoint',
     executable(
       'checkpoint_tests',
       'checkpoint.cpp',
+      'entries.cpp',
+      'folders.cpp',
+      'processes.cpp',
       'safetensors.cpp',
       'weights.cpp',
       dependencies: checkpoint_suite_dep,
       override_options: unity,
     ),
+    env: {'COUNTER': counter.full_path()},
+    depends: counter,
     suite: 'checkpoint',
   )
 else

@@ -4,7 +4,6 @@
 #include <filesystem>
 
 #include "lockstep/checkpoint/checkpoint.hpp"
-#include "lockstep/checkpoint/safetensors.hpp"
 #include "lockstep/lockstep.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
@@ -45,15 +44,14 @@ int train_until(std::uint64_t epochs, lockstep::job& job) {
     ++steps;
   };
 
-  lockstep::checkpoint state(world, "run-7");
-  state.add({"w", w});                         // the same on every rank; on the host or the GPU
-  state.add_value("position", position);       // a lockstep::sampler_position
-  state.add_value("scaler", scaler_state);     // any number or plain struct
-  state.add_rank_state("dropout", generator);  // a std::string that differs between ranks
-  for (const lockstep::shard& s : replica.shards()) {
-    state.add_part({"adam.mean.w", lockstep::host_view(&mean[s.state_offset], s.size)}, w.size(), s.offset);
-  }
+  lockstep::checkpoint state(world, "run-7", {/*keep*/ 2});
+  state.add({"w", w});                                      // the same on every rank; on the host or the GPU
+  state.add_optimizer_state(replica, {"adam.mean", mean});  // of replica.shard_size() elements
+  state.add_value("position", position);                    // a lockstep::sampler_position
+  state.add_value("scaler", scaler_state);                  // any number or plain struct
+  state.add_rank_state("dropout", generator);               // a std::string that differs between ranks
 
+  state.prepare();                                 // throws now if saving would fail later
   if (state.load()) scaler.restore(scaler_state);  // empty if the folder holds no checkpoint
   while (position.epoch < epochs) {
     for (const auto& batch : sampler.epoch(position.epoch, position.samples_consumed)) {
@@ -61,8 +59,9 @@ int train_until(std::uint64_t epochs, lockstep::job& job) {
       position = batch.next_position();
     }
     scaler_state = scaler.state();
-    state.save();  // or after any step
+    state.save_async();  // or save(), and after any step
   }
+  state.wait();
   CHECK(w[0] == static_cast<float>(10 * epochs));
   return steps;
 }
@@ -73,16 +72,45 @@ TEST_CASE("the snippet on checkpoints resumes at another world size") {
   test::on_threads(3, [](lockstep::job& job) { CHECK(train_until(3, job) == 3); });
 }
 
-TEST_CASE("the snippet on weights writes a file that loads") {
+TEST_CASE("the snippet on one state tensor for each parameter resumes with sharding turned on") {
+  const in_scratch_folder here;
+  for (const bool sharded : {false, true}) {
+    test::on_threads(2, [&](lockstep::job& job) {
+      const auto world = lockstep::host::connect(job);
+      std::vector<float> w(8);
+      std::vector<float> dw(8);
+      lockstep::parameters parameters;
+      parameters.add("w", w, dw);
+      lockstep::data_parallel_options options;
+      options.shard_optimizer = sharded;
+      const lockstep::data_parallel replica(world, parameters, options);
+      const std::vector<std::string> names{"w"};
+      std::vector<std::vector<float>> momentum{std::vector<float>(8, sharded ? 0 : 3)};
+      lockstep::checkpoint state(world, "run-8");
+      for (const lockstep::shard& s : replica.shards()) {
+        std::vector<float>& whole = momentum[s.parameter.index()];
+        const auto own = lockstep::host_view(&whole[s.offset], s.size);
+        state.add_part({"momentum." + names[s.parameter.index()], own}, whole.size(), s.offset);
+      }
+      if (!state.load()) state.save();
+      CHECK(momentum[0][replica.shards()[0].offset] == 3);
+    });
+  }
+}
+
+TEST_CASE("the snippet on optional entries loads a checkpoint that lacks one") {
   const in_scratch_folder here;
   test::on_threads(1, [](lockstep::job& job) {
-    const auto world = lockstep::host::connect(job);
     std::vector<float> w{1, 2};
-    std::vector<float> b{3};
-    lockstep::save_safetensors("model.safetensors", {{"fc.weight", w}, {"fc.bias", b}});  // one rank, host memory
-    lockstep::load_safetensors(world, "model.safetensors", {{"fc.weight", w}});           // every rank, host or GPU
-    lockstep::load_safetensors("model.safetensors", {{"fc.bias", lockstep::host_view(w.data(), 1)}});
-    CHECK(w == std::vector<float>{3, 2});
+    std::vector<float> average;
+    lockstep::checkpoint state(lockstep::host::connect(job), "run-9");
+    state.add({"w", w});
+    state.save();
+    state.add({"average", average});
+    state.make_optional("average");
+    state.load();
+    if (!state.was_loaded("average")) average = w;
+    CHECK(average == w);
   });
 }
 

@@ -1,18 +1,27 @@
 // Training state in a folder: saved atomically, checked when loaded, resumable at any world size. Needs nlohmann/json.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
+#include "lockstep/checkpoint/stored_tensor.hpp"
 #include "lockstep/communicator.hpp"
 #include "lockstep/detail/checkpoint/state.hpp"
 
 namespace lockstep {
+
+template <class Transport>
+class data_parallel;
+
+namespace detail {
+class checkpoint_session;
+}  // namespace detail
 
 /// Which rows of a table a rank holds: `first`, `first + step` and so on, as many as its part has.
 struct row_layout {
@@ -22,61 +31,116 @@ struct row_layout {
   std::uint64_t step = 1;  ///< 1 for a block of rows; the world size for rows dealt in turn.
 };
 
+/// The same on every rank.
+struct checkpoint_options {
+  /// How many saves stay in the folder. `load` falls back to an older one if the newest is damaged.
+  std::size_t keep = 1;
+  /// A save of NaN or infinity fails, and `load` passes over one that has them. Without this such a save warns, and the
+  /// last finite one stays beside it.
+  bool require_finite = false;
+};
+
 struct loaded_checkpoint {
   int world_size = 0;  ///< Of the communicator that saved it.
 };
 
-/// Name the state once; then `load` at the start and `save` at will. It borrows all that is added, which must stay
-/// where it is. Tensors may be on the host or on the communicator's GPU. Adding is local, and throws a usage error for
-/// a name that is taken or a part that does not fit. A tensor may be saved whole and loaded in parts, or the reverse.
-/// Every rank must see the same folder, and only one communicator of one job may use a folder at a time.
+struct checkpoint_contents {
+  int world_size = 0;                   ///< Of the communicator that saved it.
+  std::vector<stored_tensor> tensors;   ///< Whole, however they were cut, and in the order of their names.
+  std::vector<std::string> rank_state;  ///< The names given to `add_rank_state`.
+};
+
+/// Name the state once; then `prepare` and `load` at the start, and `save` at will.
+///
+/// A tensor is written `{"w", tensor}`. It is an object with `tensor_traits`, a `tensor_view`, or a callable that
+/// returns either, on the host or on the communicator's GPU. It is borrowed, and asked for its view at each save and
+/// load: an object must stay where it is, but its data may move. Adding is local, and throws a usage error for a name
+/// that is taken or a part that does not fit. A tensor may be saved whole and loaded in parts, or the reverse.
+///
+/// Every rank must make each of the calls from `prepare` on, between steps. If one fails, every rank throws, the last
+/// checkpoint stays, and training may go on. Each first waits for a save in the background, and throws its failure.
 class checkpoint {
  public:
+  /// Local; it touches no file. Throws a usage error if `keep` is 0.
   template <class Transport>
-  checkpoint(const communicator<Transport>& world, std::string folder)
-      : comm_(detail::access::state(world)), folder_(std::move(folder)) {
-    while (folder_.size() > 1 && folder_.back() == '/') folder_.pop_back();
-  }
+  checkpoint(const communicator<Transport>& world, std::string folder, const checkpoint_options& options = {})
+      : session_(open(detail::access::state(world), std::move(folder), options)) {}
 
-  /// A tensor that is the same on every rank. Rank 0's is saved.
-  void add(const named_view& tensor);
+  /// A tensor that is the same on every rank. Rank 0's is saved, as it is then, with a warning if another rank's
+  /// differs. `load` makes an empty one fit, if its traits have `create`.
+  void add(detail::named_source tensor);
 
   /// A number or a plain struct that is the same on every rank, such as a `sampler_position` or a scaler's state.
   template <class Value>
   void add_value(const std::string& name, Value& value) {
     static_assert(std::is_trivially_copyable_v<Value> && !std::is_pointer_v<Value> && !std::is_const_v<Value>,
                   "add_value takes a mutable number or plain struct; use add for a tensor");
-    add({name, detail::view_of_values(&value, 1)});
+    detail::state_entry entry({name, detail::view_of_values(&value, 1)}, detail::entry_kind::whole);
+    entry.may_have_padding = std::is_class_v<Value> && !std::has_unique_object_representations_v<Value>;
+    insert(std::move(entry));
   }
 
-  /// This rank's part of a sharded tensor of `whole_size` elements, from element `offset` on. A rank may add any
-  /// number of parts under a name, or none; over all ranks they must cover the tensor once.
-  void add_part(const named_view& part, std::uint64_t whole_size, std::uint64_t offset);
+  /// One of an optimizer's flat tensors, of `replica.shard_size()` elements in the order of `replica.shards()`. It is
+  /// stored for each parameter as "NAME.PARAMETER", and loads with or without `shard_optimizer`, on any number of ranks
+  /// and in any layout. It may be empty until the first step. The replica is borrowed, and followed through `rebind`.
+  template <class Transport>
+  void add_optimizer_state(const data_parallel<Transport>& replica, detail::named_source flat) {
+    detail::state_entry entry(std::move(flat), detail::entry_kind::optimizer_state);
+    entry.shards = replica.shard_lister();
+    insert(std::move(entry));
+  }
+
+  /// This rank's part of a sharded tensor of `whole_size` elements, from element `offset` on in the order of memory. A
+  /// rank may add any number of parts under a name, or none. Over all ranks they must cover the tensor once, unless
+  /// every rank has all of it. A part keeps its size.
+  void add_part(detail::named_source part, std::uint64_t whole_size, std::uint64_t offset);
 
   /// This rank's rows of a sharded table, packed. Over all ranks they must cover the table once.
-  void add_rows(const named_view& part, const row_layout& layout);
+  void add_rows(detail::named_source part, const row_layout& layout);
 
   /// Bytes that differ between ranks, such as a random generator's state. Each rank gets back what the rank of its
   /// number saved; in a larger world, the new ranks keep what they have.
   void add_rank_state(const std::string& name, std::string& bytes);
 
-  /// Replaces the folder's checkpoint, creating the folder if need be. Every rank must call it, between steps; it
-  /// blocks until the files are on disk. If it fails, every rank throws, the last checkpoint stays, and training may go
-  /// on.
+  /// If the checkpoint lacks what is added under this name, `load` leaves it as it is. Local.
+  void make_optional(const std::string& name);
+
+  /// Whether the last `load` filled all that was added under this name. Local.
+  bool was_loaded(const std::string& name) const;
+
+  /// Finds out whether what has been added can be saved, so call it before `load` and training. It creates the folder,
+  /// takes its lock until the job ends, and removes what killed saves have left. Blocks. Throws a data error if another
+  /// job has the lock, if the folder cannot be written or is too small, or if a rank with state of its own cannot see
+  /// it.
+  void prepare(detail::call_site site = detail::call_site::here());
+
+  /// Adds a save to the folder, and removes those that are no longer kept. It takes the lock as `prepare` does, and
+  /// blocks until the files are on disk.
   void save(detail::call_site site = detail::call_site::here());
 
-  /// Fills all that was added, or returns nothing if the folder holds no checkpoint. Every rank must call it; it
-  /// blocks. A checkpoint that is damaged or does not fit makes every rank throw, before anything is changed.
+  /// The same, but it blocks only to copy the state to host memory, which it keeps for the next time. The save then
+  /// commits by itself. The destructor waits for it, and fails the job if it failed.
+  void save_async(detail::call_site site = detail::call_site::here());
+
+  /// Blocks until the save in the background, if there is one, is on disk.
+  void wait();
+
+  /// Fills all that was added, or returns nothing if the folder holds no checkpoint. Blocks. It passes over damaged
+  /// saves with a warning. If none is sound, or it does not fit, nothing is changed. It needs no lock and no write
+  /// access, and another job may be saving.
   std::optional<loaded_checkpoint> load(detail::call_site site = detail::call_site::here());
 
- private:
-  [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
-  void insert(detail::state_item item);
+  /// What the newest complete save holds, or nothing if there is none. Blocks, but reads only the files' headers.
+  std::optional<checkpoint_contents> contents(detail::call_site site = detail::call_site::here());
 
-  std::shared_ptr<detail::any_comm> comm_;
-  std::string folder_;
+ private:
+  static std::shared_ptr<detail::checkpoint_session> open(std::shared_ptr<detail::any_comm> comm, std::string folder,
+                                                          const checkpoint_options& options);
+  [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
+  void insert(detail::state_entry entry);
+
+  std::shared_ptr<detail::checkpoint_session> session_;
   detail::rank_state state_;
-  std::map<std::string, bool> sharded_;
 };
 
 }  // namespace lockstep

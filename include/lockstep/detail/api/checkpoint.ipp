@@ -1,103 +1,101 @@
 // The bodies of checkpoint/checkpoint.hpp.
 #pragma once
 
-#include "lockstep/detail/checkpoint/file_team.hpp"
-#include "lockstep/detail/checkpoint/saved_state.hpp"
+#include "lockstep/detail/checkpoint/checkpoint_session.hpp"
 
 namespace lockstep {
 
-LOCKSTEP_DETAIL_API void checkpoint::add(const named_view& tensor) {
-  const tensor_view& view = tensor.view;
-  insert({tensor.name, view, detail::tensor_form::of(view), detail::part_layout::range(0, view.size()), false});
+LOCKSTEP_DETAIL_API void checkpoint::add(detail::named_source tensor) {
+  insert({std::move(tensor), detail::entry_kind::whole});
 }
 
-LOCKSTEP_DETAIL_API void checkpoint::add_part(const named_view& part, std::uint64_t whole_size, std::uint64_t offset) {
-  if (offset > whole_size || part.view.size() > whole_size - offset) {
-    refuse(part.name, detail::concat(part.view.size(), " elements from ", offset, " leave a tensor of ", whole_size));
+LOCKSTEP_DETAIL_API void checkpoint::add_part(detail::named_source part, std::uint64_t whole_size,
+                                              std::uint64_t offset) {
+  const tensor_view view = detail::current_view(part);
+  if (offset > whole_size || view.size() > whole_size - offset) {
+    refuse(part.name, detail::concat(view.size(), " elements from ", offset, " leave a tensor of ", whole_size));
   }
-  insert({part.name,
-          part.view,
-          {detail::stored_name_of(part.view.type()), {whole_size}},
-          detail::part_layout::range(offset, part.view.size()),
-          true});
+  detail::state_entry entry(std::move(part), detail::entry_kind::range);
+  entry.whole = {detail::stored_name_of(view.type()), {whole_size}};
+  entry.place = detail::part_layout::range(offset, view.size());
+  insert(std::move(entry));
 }
 
-LOCKSTEP_DETAIL_API void checkpoint::add_rows(const named_view& part, const row_layout& layout) {
-  if (layout.row_size == 0 || layout.step == 0 || part.view.size() % layout.row_size != 0) {
+LOCKSTEP_DETAIL_API void checkpoint::add_rows(detail::named_source part, const row_layout& layout) {
+  const tensor_view view = detail::current_view(part);
+  if (layout.row_size == 0 || layout.step == 0 || view.size() % layout.row_size != 0) {
     refuse(part.name, "the row size and the step must be above 0, and the part must hold whole rows");
   }
-  const std::uint64_t held = part.view.size() / layout.row_size;
+  const std::uint64_t held = view.size() / layout.row_size;
   if (held != 0 && (layout.first >= layout.rows || held - 1 > (layout.rows - 1 - layout.first) / layout.step)) {
     refuse(part.name, detail::concat(detail::counted(held, "row"), " from row ", layout.first, " in steps of ",
                                      layout.step, " leave a table of ", layout.rows));
   }
   const std::uint64_t first = layout.first * layout.row_size;
-  insert({part.name,
-          part.view,
-          {detail::stored_name_of(part.view.type()), {layout.rows, layout.row_size}},
-          layout.step == 1 ? detail::part_layout::range(first, part.view.size())
-                           : detail::part_layout{first, layout.row_size, layout.step * layout.row_size, held},
-          true});
+  detail::state_entry entry(std::move(part), detail::entry_kind::rows);
+  entry.whole = {detail::stored_name_of(view.type()), {layout.rows, layout.row_size}};
+  entry.place = layout.step == 1 ? detail::part_layout::range(first, view.size())
+                                 : detail::part_layout{first, layout.row_size, layout.step * layout.row_size, held};
+  insert(std::move(entry));
 }
 
 LOCKSTEP_DETAIL_API void checkpoint::add_rank_state(const std::string& name, std::string& bytes) {
-  if (!state_.blobs.emplace(name, &bytes).second) refuse(name, "that name is taken");
+  if (!state_.blobs.emplace(name, detail::blob_entry{&bytes}).second) refuse(name, "that name is taken");
 }
 
-LOCKSTEP_DETAIL_API void checkpoint::save(detail::call_site site) {
-  const detail::file_team team(*comm_, site);
-  team.claim(folder_, true);
-  detail::manifest next;
-  next.save = std::stoull(team.ask_first([&] { return std::to_string(detail::begin_save(folder_)); }));
-  bool committing = false;
-  try {
-    const std::vector<std::string> reports =
-        team.together([&] { return detail::write_rank_state(state_, next, folder_, team.rank(), team.gpu()); });
-    team.all_do([&] {
-      if (team.rank() != 0) return;
-      detail::complete_manifest(next, state_, reports, team.members());
-      detail::atomic_file file(detail::manifest::path_in(folder_));
-      file.append(next.text());
-      committing = true;
-      file.commit();
-      for (const std::uint64_t old : detail::saves_in(folder_)) {
-        if (old != next.save) detail::remove_save(folder_, old);
-      }
-    });
-  } catch (const error&) {
-    // Once the manifest may have been replaced, its files must stay.
-    if (team.rank() == 0 && !committing) detail::remove_save(folder_, next.save);
-    throw;
-  }
+LOCKSTEP_DETAIL_API void checkpoint::make_optional(const std::string& name) { state_.optional.insert(name); }
+
+LOCKSTEP_DETAIL_API bool checkpoint::was_loaded(const std::string& name) const {
+  if (session_->was_missing(name)) return false;
+  const auto tensor = state_.first_by_name.find(name);
+  if (tensor != state_.first_by_name.end()) return state_.entries[tensor->second].was_asked_for;
+  const auto blob = state_.blobs.find(name);
+  return blob != state_.blobs.end() && blob->second.was_asked_for;
 }
+
+LOCKSTEP_DETAIL_API void checkpoint::prepare(detail::call_site site) { session_->prepare(state_, site); }
+
+LOCKSTEP_DETAIL_API void checkpoint::save(detail::call_site site) { session_->save(state_, site); }
+
+LOCKSTEP_DETAIL_API void checkpoint::save_async(detail::call_site site) { session_->save_async(state_, site); }
+
+LOCKSTEP_DETAIL_API void checkpoint::wait() { session_->wait(); }
 
 LOCKSTEP_DETAIL_API std::optional<loaded_checkpoint> checkpoint::load(detail::call_site site) {
-  const detail::file_team team(*comm_, site);
-  const std::string path = detail::manifest::path_in(folder_);
-  const std::string text = team.ask_first([&] {
-    if (!detail::has_manifest(folder_)) return detail::manifest().text();
-    const detail::input_file file(path);
-    return detail::manifest::parse(file.text(0, file.size()), path).text();
+  const std::optional<std::size_t> world_size = session_->load(state_, site);
+  if (!world_size) return std::nullopt;
+  return loaded_checkpoint{static_cast<int>(*world_size)};
+}
+
+LOCKSTEP_DETAIL_API std::optional<checkpoint_contents> checkpoint::contents(detail::call_site site) {
+  std::optional<checkpoint_contents> result;
+  session_->look(site, [&](const detail::found_save& found) {
+    result = checkpoint_contents{static_cast<int>(found.saved.world_size()), {}, {}};
+    for (const auto& each : found.saved.tensors)
+      result->tensors.push_back({each.first, each.second.type, each.second.shape});
+    for (const std::string& key : found.blob_keys)
+      result->rank_state.push_back(key.substr(detail::blob_key("").size()));
   });
-  const detail::manifest saved = detail::manifest::parse(text, path);
-  if (saved.save == 0) return std::nullopt;
-  team.all_do([&] {
-    for (std::size_t file = team.rank(); file < saved.files.size(); file += team.size()) saved.verify(folder_, file);
-  });
-  std::optional<detail::saved_state> source;
-  team.all_do([&] { source.emplace(saved, folder_).require(state_, team.rank(), team.gpu()); });
-  team.all_do([&] { source->restore(state_, team.rank(), team.gpu()); });
-  return loaded_checkpoint{static_cast<int>(saved.world_size())};
+  return result;
+}
+
+LOCKSTEP_DETAIL_API std::shared_ptr<detail::checkpoint_session> checkpoint::open(std::shared_ptr<detail::any_comm> comm,
+                                                                                 std::string folder,
+                                                                                 const checkpoint_options& options) {
+  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(folder), options.keep,
+                                                      options.require_finite);
 }
 
 LOCKSTEP_DETAIL_API void checkpoint::refuse(const std::string& name, const std::string& why) const {
-  comm_->refuse("cannot add \"", name, "\" to the checkpoint: ", why);
+  session_->comm().refuse("cannot add \"", name, "\" to the checkpoint: ", why);
 }
 
-LOCKSTEP_DETAIL_API void checkpoint::insert(detail::state_item item) {
-  const auto [known, is_new] = sharded_.emplace(item.name, item.sharded);
-  if (!is_new && !(known->second && item.sharded)) refuse(item.name, "that name is taken");
-  state_.items.push_back(std::move(item));
+LOCKSTEP_DETAIL_API void checkpoint::insert(detail::state_entry entry) {
+  const auto known = state_.first_by_name.find(entry.tensor.name);
+  if (known != state_.first_by_name.end() && !(state_.entries[known->second].is_part() && entry.is_part())) {
+    refuse(entry.tensor.name, "that name is taken");
+  }
+  detail::append_entry(state_, std::move(entry));
 }
 
 }  // namespace lockstep

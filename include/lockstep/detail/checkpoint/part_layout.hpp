@@ -21,6 +21,13 @@ struct part_layout {
 
   std::uint64_t size() const noexcept { return length * runs; }
 
+  /// Whether it has `count` elements and lies in a whole of `whole`, whatever numbers a file has given it.
+  bool is_within(std::uint64_t count, std::uint64_t whole) const noexcept {
+    if (length == 0 || runs == 0) return count == 0 && runs <= 1;
+    if (count % length != 0 || count / length != runs || stride < length) return false;
+    return length <= whole && first <= whole - length && runs - 1 <= (whole - length - first) / stride;
+  }
+
   /// The place in the whole of the part's element `index`.
   std::uint64_t place_of(std::uint64_t index) const noexcept {
     return first + index / length * stride + index % length;

@@ -1,28 +1,100 @@
 // What a program has added to a checkpoint.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
+#include <type_traits>
+#include <utility>
 #include <vector>
 
+#include "lockstep/detail/base/tensor_source.hpp"
 #include "lockstep/detail/checkpoint/part_layout.hpp"
 #include "lockstep/detail/checkpoint/tensor_form.hpp"
 
 namespace lockstep::detail {
 
-/// A tensor that every rank holds, or this rank's part of a sharded one.
-struct state_item {
+struct shard_listing;
+
+/// A name, and a tensor that can be found again. It is written `{"w", tensor}`, as a `named_view` is.
+struct named_source {
+  template <class Tensor>
+  named_source(std::string tensor_name, Tensor&& tensor) : name(std::move(tensor_name)) {
+    using plain = plain_t<Tensor>;
+    if constexpr (!is_tensor<plain> && std::is_invocable_v<plain&>) {
+      using result = std::invoke_result_t<plain&>;
+      if constexpr (std::is_same_v<result, plain_t<result>&> && can_create<plain_t<result>>) {
+        source.create = [get = tensor](const tensor_view& like) mutable {
+          tensor_traits<plain_t<result>>::create(get(), like);
+        };
+      }
+      source.view = source_of(std::forward<Tensor>(tensor)).view;
+    } else if constexpr (!is_tensor<plain> && std::is_convertible_v<Tensor, tensor_view>) {
+      source = source_of(tensor_view(std::forward<Tensor>(tensor)));
+    } else if constexpr (!std::is_lvalue_reference_v<Tensor>) {
+      static_assert(std::is_const_v<Tensor> || std::is_base_of_v<view_keeper, tensor_keeper<plain>>,
+                    "a checkpoint borrows its tensors, so a temporary would dangle: pass a tensor that outlives the "
+                    "checkpoint, a view, or a callable that returns one");
+      source = source_of(view_of(tensor));
+    } else {
+      source.view = tensor_keeper<plain>::keep(tensor);
+      if constexpr (tensor_keeper<plain>::keeps_address) {
+        source.create = source_of(tensor).create;
+        address = &tensor;
+      }
+    }
+  }
+
+  named_source(std::string tensor_name, const tensor_view& view)
+      : name(std::move(tensor_name)), source(source_of(view)) {}
+
+  template <class Named, class = std::enable_if_t<std::is_convertible_v<Named, named_view>>>
+  named_source(Named&& named) {  // NOLINT(bugprone-forwarding-reference-overload): this type is no `named_view`
+    const named_view& fixed = std::forward<Named>(named);
+    name = fixed.name;
+    source = source_of(fixed.view);
+  }
+
   std::string name;
-  tensor_view view;
-  tensor_form whole;
-  part_layout place;
-  bool sharded = false;
+  tensor_source source;
+  const void* address = nullptr;  ///< Of the object, if that is how it is found.
+};
+
+enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state };
+
+/// One call of an `add` function.
+struct state_entry {
+  state_entry(named_source added, entry_kind added_as) : tensor(std::move(added)), kind(added_as) {}
+
+  bool is_part() const noexcept { return kind == entry_kind::range || kind == entry_kind::rows; }
+
+  named_source tensor;
+  entry_kind kind;
+  tensor_view when_added;  ///< Only of a tensor that is found by its address.
+  tensor_form whole;       ///< Of a range or rows,
+  part_layout place;       ///< and where they lie in it.
+  std::function<shard_listing()> shards;
+  bool may_have_padding = false;
+  bool was_asked_for = false;  ///< By the last `load`.
+};
+
+struct blob_entry {
+  std::string* bytes = nullptr;
+  bool was_asked_for = false;
 };
 
 /// What one rank saves and loads. All of it is borrowed.
 struct rank_state {
-  std::vector<state_item> items;
-  std::map<std::string, std::string*> blobs;
+  std::vector<state_entry> entries;
+  std::map<std::string, blob_entry> blobs;
+  std::set<std::string> optional;
+  /// Places in `entries`.
+  std::map<std::string, std::size_t> first_by_name;
+  std::multimap<const void*, std::size_t> by_address;
+  /// Addresses that turned out to be a variable which stood for one tensor after another.
+  std::set<const void*> reused_addresses;
 };
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 // Files that appear whole or not at all, and folders that survive a power cut.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <climits>
@@ -40,10 +41,26 @@ LOCKSTEP_DETAIL_COLD inline void make_folder(const std::string& folder) {
   if (parent != folder) make_folder(parent);
   if (::mkdir(folder.c_str(), 0777) != 0) {
     const int code = errno;
-    if (!is_folder(folder)) throw_file_error("create the folder", folder, code);
+    if (!is_folder(folder)) throw_file_error("create the folder", folder, code == EEXIST ? ENOTDIR : code);
   }
   sync_folder(parent);
 }
+
+/// A write past this many bytes would end the process with SIGXFSZ.
+inline std::uint64_t largest_file_allowed() noexcept {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_FSIZE, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY ? UINT64_MAX : limit.rlim_cur;
+}
+
+inline void require_file_size_allowed(const std::string& path, std::uint64_t bytes, std::uint64_t allowed) {
+  if (bytes <= allowed) return;
+  throw error(error_kind::data,
+              concat("cannot write ", path, ": ", errno_text(EFBIG), "; this process's files may have ",
+                     counted(allowed, "byte"), ", so raise the limit with ulimit -f"));
+}
+
+/// The start of the name that a file has until it is whole.
+inline constexpr const char* partial_prefix = ".partial-";
 
 /// Replaces `path` at `commit`, and otherwise leaves it as it was.
 class atomic_file {
@@ -57,7 +74,7 @@ class atomic_file {
       if (::realpath(path_.c_str(), resolved.data()) == nullptr) throw_file_error("write", path_);
       target_ = resolved.data();
     }
-    temporary_ = concat(folder_of(target_), "/.partial-", random_word());
+    temporary_ = concat(folder_of(target_), "/", partial_prefix, random_word());
     // A file with no name vanishes with a killed process. NFS has no such files.
     if (::access("/proc/self/fd", X_OK) == 0) {
       descriptor_ = unique_fd(::open(folder_of(target_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
@@ -78,6 +95,7 @@ class atomic_file {
   }
 
   void append(std::string_view bytes) {
+    require_file_size_allowed(path_, size_ += bytes.size(), allowed_);
     if (!write_fully(descriptor_.get(), bytes)) throw_file_error("write", path_);
   }
 
@@ -100,6 +118,8 @@ class atomic_file {
   std::string target_;
   std::string temporary_;
   unique_fd descriptor_;
+  std::uint64_t size_ = 0;
+  std::uint64_t allowed_ = largest_file_allowed();
   bool has_name_ = false;
 };
 

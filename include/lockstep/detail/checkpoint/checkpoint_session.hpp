@@ -1,0 +1,171 @@
+// The steps of each collective call of a checkpoint, and the save that one of them may leave running.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/checkpoint/folder_access.hpp"
+#include "lockstep/detail/checkpoint/save_writer.hpp"
+#include "lockstep/detail/checkpoint/state_loader.hpp"
+
+namespace lockstep::detail {
+
+/// Copies of a checkpoint share one.
+class checkpoint_session {
+ public:
+  checkpoint_session(std::shared_ptr<any_comm> comm, std::string folder, std::size_t keep, bool require_finite)
+      : comm_(std::move(comm)) {
+    while (folder.size() > 1 && folder.back() == '/') folder.pop_back();
+    if (keep == 0) comm_->refuse("the checkpoint ", folder, " must keep at least 1 save");
+    history_.folder = std::move(folder);
+    history_.keep = keep;
+    history_.require_finite = require_finite;
+  }
+  checkpoint_session(const checkpoint_session&) = delete;
+  checkpoint_session& operator=(const checkpoint_session&) = delete;
+
+  /// Nobody is left to catch the failure of the last save, and the job must not pass for a success.
+  ~checkpoint_session() {
+    try {
+      wait();
+    } catch (const std::exception& failure) {
+      if (comm_->monitor().failed()) return;
+      comm_->monitor().report(
+          error(error_kind::data, concat("the last save in the background failed: ", failure.what())));
+    }
+  }
+
+  any_comm& comm() const noexcept { return *comm_; }
+
+  void wait() {
+    if (!running_) return;
+    if (const std::exception_ptr failure = std::exchange(running_, nullptr)->finish()) std::rethrow_exception(failure);
+  }
+
+  void prepare(const rank_state& state, call_site site) {
+    const file_team team = start(site);
+    const save_plan plan = plan_save(team, state);
+    const std::vector<std::string> parts = plan.gather_parts(team);
+    team.ask_first([&] {
+      manifest trial;
+      plan.list_tensors(trial, parts, team);
+      return std::string();
+    });
+    folder_access(team, history_).rehearse(plan.bytes(false), plan.bytes(true));
+  }
+
+  void save(const rank_state& state, call_site site) {
+    const file_team team = start(site);
+    save_plan plan = plan_save(team, state);
+    warn_of_late_entries(team, state, plan);
+    team.all_do([&] { plan.inspect(team.gpu()); });
+    save_writer(team, plan, history_).run();
+  }
+
+  void save_async(const rank_state& state, call_site site) {
+    const file_team team = start(site);
+    save_plan plan = plan_save(team, state);
+    warn_of_late_entries(team, state, plan);
+    team.all_do([&] {
+      plan.inspect(team.gpu());
+      plan.detach(copy_, team.gpu());
+    });
+    if (!background_group_) background_group_ = comm_->group().split(0, 0, site);
+    try {
+      running_ = std::make_shared<background_save>(place_of(history_.folder), [this, plan = std::move(plan), site] {
+        save_writer(file_team(*background_group_, site), plan, history_).run();
+      });
+    } catch (const std::system_error& failure) {
+      comm_->monitor().raise(error(error_kind::system, concat("cannot start a thread to save: ", failure.what())));
+    }
+    job_folders::of(comm_->group().job())->add(running_);
+  }
+
+  /// Gives the world size of the save, or nothing if there is none.
+  std::optional<std::size_t> load(rank_state& state, call_site site) {
+    const file_team team = start(site);
+    std::optional<std::size_t> world_size;
+    save_finder finder(team, history_, /*reads_all=*/true);
+    finder.run([&](found_save& found) {
+      missing_ = state_loader(team, state, found, history_, comm_->memory()).run();
+      world_size = found.saved.world_size();
+      remember(found, finder);
+      if (team.rank() == 0) announce(found, finder);
+    });
+    history_.newest_at_load = finder.newest_of_first();
+    for (state_entry& entry : state.entries) entry.was_asked_for = world_size.has_value();
+    for (auto& blob : state.blobs) blob.second.was_asked_for = world_size.has_value();
+    return world_size;
+  }
+
+  bool was_missing(const std::string& name) const { return missing_.count(name) != 0; }
+
+  /// Calls `use` with the newest save that has all its files, if there is one.
+  void look(call_site site, const std::function<void(found_save&)>& use) {
+    const file_team team = start(site);
+    save_finder(team, history_, /*reads_all=*/false).run(use);
+  }
+
+ private:
+  file_team start(call_site site) {
+    wait();
+    job_folders::of(comm_->group().job())->finish_saves_to(place_of(history_.folder));
+    return {*comm_, site};
+  }
+
+  save_plan plan_save(const file_team& team, const rank_state& state) {
+    folder_access access(team, history_);
+    access.lock();
+    access.find_obstacles();
+    save_plan plan(team, state);
+    team.all_do([&] {
+      if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);
+    });
+    return plan;
+  }
+
+  /// A program may mean to start such an entry afresh, so it is not restored; but neither is it lost.
+  void warn_of_late_entries(const file_team& team, const rank_state& state, const save_plan& plan) {
+    if (history_.loaded_names.empty()) return;
+    const std::set<std::string> late = team.unite(plan.never_loaded(state, history_.loaded_names));
+    if (late.empty() || team.rank() != 0) return;
+    if (history_.loaded_from_own_folder) history_.marks.held.insert(history_.loaded_save);
+    history_.warn_once(comm_->monitor(), "late", late, concat("the checkpoint ", history_.folder, " holds "),
+                       concat(", added only after load() and so not restored. Add before load(), where an empty tensor "
+                              "is made to fit, or call load() again. The old values stay in save-",
+                              history_.loaded_save, " during this run"));
+  }
+
+  void remember(const found_save& found, const save_finder& finder) {
+    history_.loaded_save = found.saved.save;
+    history_.loaded_from_own_folder = found.source == 0;
+    history_.loaded_names = found.blob_keys;
+    for (const auto& tensor : found.saved.tensors) history_.loaded_names.insert(tensor.first);
+    history_.highest_save = std::max(history_.highest_save, found.saved.save);
+    if (found.source != 0) return;
+    history_.marks.unusable = finder.passed_over();
+    history_.sound_save = found.saved.non_finite.empty() ? found.saved.save : 0;
+  }
+
+  void announce(const found_save& found, const save_finder& finder) {
+    for (const std::string& text : finder.warnings()) comm_->monitor().warn("warning: " + text);
+    history_.warn_once(comm_->monitor(), "non-finite load", found.saved.non_finite,
+                       concat("the checkpoint ", history_.folder, " has loaded NaN or infinity into "),
+                       found.saved.older.empty() ? "" : "; with the option require_finite it would try an older save");
+  }
+
+  std::shared_ptr<any_comm> comm_;
+  folder_history history_;
+  std::set<std::string> missing_;
+  /// The same ranks, for the background's exchanges.
+  std::unique_ptr<group> background_group_;
+  /// It stays between saves, since fresh pages would take longer than the copy.
+  std::vector<std::byte> copy_;
+  std::shared_ptr<background_save> running_;
+};
+
+}  // namespace lockstep::detail

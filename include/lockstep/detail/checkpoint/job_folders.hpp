@@ -1,0 +1,98 @@
+// What all checkpoint objects of a rank share until it leaves the job: its locks, and its saves in the background.
+#pragma once
+
+#include <list>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "lockstep/detail/checkpoint/background_save.hpp"
+#include "lockstep/detail/checkpoint/folder_lock.hpp"
+#include "lockstep/detail/group/job_runtime.hpp"
+
+namespace lockstep::detail {
+
+/// Thread-safe.
+class job_folders {
+ public:
+  static std::shared_ptr<job_folders> of(job_runtime& job) {
+    auto found = job.shared<job_folders>("checkpoint folders", job);
+    if (!found->is_kept_.exchange(true)) job.exit_hooks().keep(found);
+    return found;
+  }
+
+  explicit job_folders(job_runtime& job) : job_(job) {}
+  job_folders(const job_folders&) = delete;
+  job_folders& operator=(const job_folders&) = delete;
+
+  /// A save that still runs belongs to a checkpoint object that outlives the job. It can reach no other rank now.
+  ~job_folders() {
+    for (const std::shared_ptr<background_save>& save : saves_) {
+      if (save->is_running() && job_.membership().size() > 1) {
+        job_.monitor().report(error(error_kind::usage, concat("left the job during a save to ", save->place(),
+                                                              "; call the checkpoint's wait() first")));
+      }
+      save->finish();
+    }
+  }
+
+  /// What this rank writes in its lock files.
+  const std::string& own_name() const noexcept { return own_name_; }
+
+  /// Another rank of this job holds a lock under this name.
+  void note_holder(const std::string& name) {
+    const std::lock_guard guard(mutex_);
+    holders_.insert(name);
+  }
+  bool is_of_this_job(const std::string& holder) const {
+    const std::lock_guard guard(mutex_);
+    return holder == own_name_ || holders_.count(holder) != 0;
+  }
+
+  bool holds(const std::string& folder) {
+    const std::lock_guard guard(mutex_);
+    for (auto each = locks_.begin(); each != locks_.end(); ++each) {
+      if (!each->is_of(folder)) continue;
+      locks_.splice(locks_.begin(), locks_, each);
+      return true;
+    }
+    return false;
+  }
+
+  void keep(folder_lock lock) {
+    const std::lock_guard guard(mutex_);
+    locks_.push_front(std::move(lock));
+    if (locks_.size() > most_locks) locks_.pop_back();
+  }
+
+  void add(std::shared_ptr<background_save> save) {
+    const std::lock_guard guard(mutex_);
+    saves_.remove_if([](const std::shared_ptr<background_save>& old) { return !old->is_running(); });
+    saves_.push_back(std::move(save));
+  }
+
+  /// Waits for this rank's saves to a folder, through whichever object. Each object reports its own failure.
+  void finish_saves_to(const std::string& place) {
+    std::unique_lock guard(mutex_);
+    const std::list<std::shared_ptr<background_save>> saves = saves_;
+    guard.unlock();
+    for (const std::shared_ptr<background_save>& save : saves) {
+      if (save->place() == place) save->finish();
+    }
+  }
+
+ private:
+  /// Each takes a descriptor, and a program may save to a new folder each time.
+  static constexpr std::size_t most_locks = 32;
+
+  job_runtime& job_;
+  const std::string own_name_ = concat("process ", ::getpid(), " on ", this_host_name(), "\n", random_word(), "\n");
+  std::atomic<bool> is_kept_{false};
+  mutable std::mutex mutex_;
+  std::list<folder_lock> locks_;  // the last used first
+  std::set<std::string> holders_;
+  std::list<std::shared_ptr<background_save>> saves_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,322 @@
+// Fills a rank's state from a save: all is checked first, then empty tensors are made, and then everything is read.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/checkpoint/save_finder.hpp"
+#include "lockstep/detail/checkpoint/state_items.hpp"
+#include "lockstep/detail/checkpoint/tensor_scan.hpp"
+
+namespace lockstep::detail {
+
+/// A whole tensor's bytes in another layout. Empty strides mean row-major.
+inline std::string reorder(std::string bytes, const tensor_form& form, const tensor_shape& from,
+                           const tensor_shape& to) {
+  const std::size_t width = form.width();
+  const auto copy = [&](const tensor_shape& strides, bool to_row_major) {
+    if (strides.empty()) return;
+    std::string result(bytes.size(), '\0');
+    const tensor_view layout = laid_out(host_view(bytes.data(), form.size(), dtype::u8), form.shape, strides);
+    for_each_element(layout, [&](std::size_t index, std::size_t place) {
+      std::memcpy(&result[(to_row_major ? index : place) * width], &bytes[(to_row_major ? place : index) * width],
+                  width);
+    });
+    bytes = std::move(result);
+  };
+  if (from == to) return bytes;
+  copy(from, true);
+  copy(to, false);
+  return bytes;
+}
+
+class state_loader {
+ public:
+  state_loader(const file_team& team, const rank_state& state, found_save& found, folder_history& history,
+               memory_kind memory)
+      : team_(team), state_(state), found_(found), saved_(found.saved), history_(history), memory_(memory) {}
+
+  /// Collective. Gives the optional entries that the save lacks, in whole or in part.
+  std::set<std::string> run() {
+    read_blobs();
+    team_.all_do([&] { check(); });
+    team_.all_do([&] { make_empty_tensors(); });
+    find_overlaps();
+    if (found_.is_relayed) {
+      fill_through_source();
+    } else {
+      team_.all_do([&] { fill_from_files(); });
+    }
+    team_.all_do([&] { check_overlaps(); });
+    for (auto& blob : blobs_) *state_.blobs.at(blob.first.substr(blob_key("").size())).bytes = std::move(blob.second);
+    warn("memory order", in_memory_order_,
+         " between flat parts and a layout that is not row-major, and takes the parts to count in the order of that "
+         "layout's memory, as shards do. Use add_optimizer_state, which records the layout");
+    warn(
+        "row-major", flat_into_permuted_,
+        " from one dimension into a layout that is not row-major, and takes the saved order to be row-major. If it was "
+        "the order of memory, load into a flat view of the tensor");
+    warn("tied", tied_,
+         " into a tensor that has another name too, under which the save holds other values; these are lost");
+    std::set<std::string> missing = team_.unite(missing_);
+    // In a larger world the new ranks have none.
+    for (const auto& blob : state_.blobs) {
+      if (team_.rank() >= saved_.world_size()) missing.insert(blob.first);
+    }
+    return missing;
+  }
+
+ private:
+  struct target {
+    state_item item;
+    tensor_shape strides;  ///< Of the layout in which the item's place counts.
+    bool overlaps = false;
+    bool is_tied = false;  ///< It overlaps only views of just the same memory.
+    std::uint64_t digest = 0;
+  };
+
+  std::string description() const { return "the checkpoint " + history_.folder; }
+
+  void warn(const char* topic, const std::set<std::string>& own, const char* text) {
+    const std::set<std::string> names = team_.unite(own);
+    if (team_.rank() == 0) history_.warn_once(team_.members().monitor(), topic, names, description() + " loads ", text);
+  }
+
+  void read_blobs() {
+    std::set<std::string> keys;
+    for (const auto& blob : state_.blobs) keys.insert(blob_key(blob.first));
+    const std::size_t ranks = std::min(team_.size(), saved_.world_size());
+    if (!found_.is_relayed) {
+      return team_.all_do([&] {
+        if (team_.rank() < ranks) blobs_ = found_.files->blobs_of(team_.rank(), keys);
+      });
+    }
+    const std::set<std::string> wanted = team_.unite(keys);
+    for (std::size_t rank = 0; rank < ranks && !wanted.empty(); ++rank) {
+      const std::string bytes = team_.fetch(found_.source, [&] {
+        wire_writer out;
+        for (const auto& blob : found_.files->blobs_of(rank, wanted)) out.put_text(blob.first).put_text(blob.second);
+        return out.bytes();
+      });
+      for (wire_reader in(bytes); rank == team_.rank() && !in.done();) {
+        const std::string key(in.get_text());
+        const std::string_view value = in.get_text();
+        if (keys.count(key) != 0) blobs_[key] = value;
+      }
+    }
+  }
+
+  void check() {
+    for (std::size_t index = 0; index < state_.entries.size(); ++index) check_entry(index, /*may_make=*/true);
+    for (const auto& blob : state_.blobs) {
+      if (team_.rank() >= saved_.world_size() || blobs_.count(blob_key(blob.first)) != 0) continue;
+      if (state_.optional.count(blob.first) == 0) {
+        throw error(error_kind::data,
+                    concat(description(), " has no per-rank state \"", blob.first, "\"", optional_hint));
+      }
+      missing_.insert(blob.first);
+    }
+  }
+
+  /// The stored form, or null for an optional entry that the save lacks.
+  const tensor_form* find(const state_item& item) {
+    const auto found = saved_.tensors.find(item.name);
+    if (found != saved_.tensors.end()) return &found->second;
+    const std::string& entry = state_.entries[item.entry].tensor.name;
+    if (state_.optional.count(entry) == 0 && state_.optional.count(item.name) == 0) {
+      try {
+        refuse_missing(description(), item.name, saved_.tensors);
+      } catch (const error& failure) {
+        throw error(failure.kind(), concat(failure.what(), optional_hint));
+      }
+    }
+    missing_.insert(entry);
+    return nullptr;
+  }
+
+  void check_entry(std::size_t index, bool may_make) {
+    const state_entry& entry = state_.entries[index];
+    std::vector<state_item> items = items_of(state_, index);
+    const bool is_flat_state = entry.kind == entry_kind::optimizer_state;
+    if (const auto unmade = saved_.tensors.find(entry.tensor.name);
+        is_flat_state && unmade != saved_.tensors.end() && unmade->second.size() == 0 && is_unmade(items)) {
+      return;
+    }
+    const bool is_empty =
+        is_flat_state ? is_unmade(items) : entry.kind == entry_kind::whole && items[0].view.size() == 0;
+    std::size_t size = 0;
+    for (const state_item& item : items) size += item.place.size();
+    std::optional<tensor_view> like;
+    for (state_item& item : items) {
+      const tensor_form* stored = find(item);
+      if (stored == nullptr) continue;
+      if (is_empty && !item.view.defined() && stored->size() == 0) continue;
+      const bool is_made = is_empty && stored->size() != 0 && may_make && entry.tensor.source.create;
+      if (is_made) {
+        const tensor_view now = current_view(entry.tensor);
+        const dtype type = now.defined() ? now.type() : stored->known_type().value_or(dtype::u8);
+        const tensor_view flat(static_cast<void*>(nullptr), is_flat_state ? size : stored->size(), type,
+                               now.defined() ? now.memory() : memory_);
+        like = is_flat_state ? flat : flat.with_shape(stored->shape);
+        item.whole = {stored_name_of(type), is_flat_state ? item.whole.shape : stored->shape};
+      } else if (is_empty && stored->size() != 0) {
+        throw error(error_kind::data,
+                    concat(description(), " does not fit this model: its \"", item.name, "\" is ", stored->text(),
+                           ", and the model's is empty; give it its size before load()"));
+      }
+      if (!item.whole.accepts(*stored) && !stored->accepts(item.whole)) {
+        refuse_form(description(), item.name, *stored, item.whole);
+      }
+      if (is_made) continue;
+      require_reachable(item.name, item.view, team_.gpu(), /*written=*/true);
+      if (item.view.size() != 0) add_target(std::move(item), *stored);
+    }
+    if (like) to_make_.emplace_back(index, *like);
+  }
+
+  /// Making one tensor may move another, so all views are taken again.
+  void make_empty_tensors() {
+    if (to_make_.empty()) return;
+    for (const auto& each : to_make_) state_.entries[each.first].tensor.source.create(each.second);
+    targets_.clear();
+    for (std::size_t index = 0; index < state_.entries.size(); ++index) check_entry(index, /*may_make=*/false);
+  }
+
+  static tensor_shape strides_in(const strides_by_name& known, const std::string& name) {
+    const auto found = known.find(name);
+    return found == known.end() ? tensor_shape() : found->second;
+  }
+
+  /// Decides in which order the item's elements count. Flat parts count in the order of memory, as shards do.
+  void add_target(state_item item, const tensor_form& stored) {
+    tensor_shape strides;
+    const bool is_permuted = !is_row_major(item.view);
+    if (item.kind == entry_kind::optimizer_state) {
+      if (stored.shape.size() <= 1) item.view = item.view.subview(0, item.view.size());
+      if (stored.shape.size() > 1) strides = item.strides;
+    } else if (item.kind == entry_kind::whole && is_permuted && found_.flat_parts.count(item.name) != 0) {
+      item.view = item.view.subview(0, item.view.size());
+      in_memory_order_.insert(item.name);
+    } else if (item.kind == entry_kind::whole && is_permuted && found_.flat_wholes.count(item.name) != 0) {
+      flat_into_permuted_.insert(item.name);
+    } else if (item.kind == entry_kind::range && item.view.dimensions() <= 1) {
+      strides = strides_in(saved_.part_strides, item.name);
+      if (strides.empty()) strides = strides_in(found_.layouts, item.name);
+      if (!strides.empty()) in_memory_order_.insert(item.name);
+    }
+    targets_.push_back({std::move(item), std::move(strides)});
+  }
+
+  void find_overlaps() {
+    std::multimap<std::uintptr_t, target*> by_start;
+    for (target& each : targets_) by_start.emplace(reinterpret_cast<std::uintptr_t>(each.item.view.data()), &each);
+    for (auto first = by_start.begin(), last = first; first != by_start.end(); first = last) {
+      const std::size_t bytes = first->second->item.view.size_bytes();
+      std::uintptr_t end = first->first + bytes;
+      bool are_same = true;
+      for (++last; last != by_start.end() && last->first < end; ++last) {
+        are_same = are_same && last->first == first->first && last->second->item.view.size_bytes() == bytes;
+        end = std::max(end, last->first + last->second->item.view.size_bytes());
+      }
+      for (auto each = first; std::next(first) != last && each != last; ++each) {
+        each->second->overlaps = true;
+        each->second->is_tied = are_same;
+      }
+    }
+  }
+
+  /// Entries may overlap if the save agrees on what they share. So each must still hold what it was given.
+  void check_overlaps() {
+    std::set<std::string> overwritten;
+    for (const target& each : targets_) {
+      if (!each.overlaps || scan_tensor(each.item.view, team_.gpu()).digest == each.digest) continue;
+      (each.is_tied ? tied_ : overwritten).insert(each.item.name);
+    }
+    if (overwritten.empty()) return;
+    throw error(error_kind::usage,
+                concat(description(), " has loaded another entry over ", quote_names(overwritten),
+                       ": they overlap in memory, but not in the save. Give each its own memory, and load again"));
+  }
+
+  void fill(target& to, const std::function<void(std::byte*, std::size_t, std::size_t)>& source) const {
+    fill_tensor(to.item.view, team_.gpu(), source);
+    if (to.overlaps) to.digest = scan_tensor(to.item.view, team_.gpu()).digest;
+  }
+
+  /// `whole` is laid out as `to` counts.
+  void fill_from_memory(target& to, const std::string& whole) const {
+    const part_layout& place = to.item.place;
+    const std::size_t width = size_of(to.item.view.type());
+    fill(to, [&](std::byte* bytes, std::size_t first, std::size_t count) {
+      for (std::size_t done = 0; done < count;) {
+        const std::size_t run = std::min<std::uint64_t>(count - done, place.length - (first + done) % place.length);
+        std::memcpy(bytes + done * width, &whole[place.place_of(first + done) * width], run * width);
+        done += run;
+      }
+    });
+  }
+
+  void fill_from_files() {
+    const target* reordered_for = nullptr;
+    std::string reordered;
+    for (target& each : targets_) {
+      const std::string& name = each.item.name;
+      const tensor_shape stored = strides_in(saved_.part_strides, name);
+      if (stored == each.strides) {
+        fill(each, [&](std::byte* to, std::size_t first, std::size_t count) {
+          found_.files->read(name, each.item.place, to, first, count);
+        });
+        continue;
+      }
+      if (reordered_for == nullptr || reordered_for->item.name != name || reordered_for->strides != each.strides) {
+        reordered = reorder(found_.files->read_whole(name), saved_.tensors.at(name), stored, each.strides);
+        reordered_for = &each;
+      }
+      fill_from_memory(each, reordered);
+    }
+  }
+
+  /// One whole tensor at a time goes from the rank that has the files to all.
+  void fill_through_source() {
+    std::map<std::string, std::vector<target*>> by_name;
+    std::set<std::string> own;
+    for (target& each : targets_) {
+      by_name[each.item.name].push_back(&each);
+      own.insert(each.item.name);
+    }
+    for (const std::string& name : team_.unite(own)) {
+      std::string whole = team_.fetch(found_.source, [&] { return found_.files->read_whole(name); });
+      team_.all_do([&] {
+        tensor_shape layout = strides_in(saved_.part_strides, name);
+        for (target* each : by_name[name]) {
+          whole = reorder(std::move(whole), saved_.tensors.at(name), layout, each->strides);
+          layout = each->strides;
+          fill_from_memory(*each, whole);
+        }
+      });
+    }
+  }
+
+  static constexpr const char* optional_hint = ". If the program may do without it, call make_optional";
+
+  const file_team& team_;
+  const rank_state& state_;
+  found_save& found_;
+  const manifest& saved_;
+  folder_history& history_;
+  memory_kind memory_;
+  std::vector<target> targets_;
+  std::vector<std::pair<std::size_t, tensor_view>> to_make_;
+  std::map<std::string, std::string> blobs_;
+  std::set<std::string> missing_;
+  // Names to warn of.
+  std::set<std::string> in_memory_order_;
+  std::set<std::string> flat_into_permuted_;
+  std::set<std::string> tied_;
+};
+
+}  // namespace lockstep::detail
