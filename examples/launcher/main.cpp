@@ -130,7 +130,7 @@ int main(int argc, char** argv) {
   constexpr int bad_usage = 2;
   command_line flags;
   try {
-    return lockstep::detail::supervise(flags.parse(argc, argv));
+    return lockstep::detail::supervise(flags.parse(argc, argv)).status;
   } catch (const CLI::CallForHelp&) {
     return lockstep::detail::write_fully(STDOUT_FILENO, flags.help()) ? 0 : 1;
   } catch (const lockstep::error& failure) {

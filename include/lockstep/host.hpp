@@ -37,7 +37,8 @@ communicator connect(job& job);
 
 /// A standard allocator whose memory the other ranks of one communicator can reach, so that its collectives reduce
 /// gradients where they lie, in one pass. Allocating is local and thread-safe, and aligns to 128 bytes. The
-/// memory may outlive the communicator. A child made by `fork` shares it rather than copying it.
+/// memory may outlive the communicator and the job. More than the host or the cgroup has left is `std::bad_alloc`.
+/// A child made by `fork` shares it rather than copying it and cannot free it; what the child allocates is its own.
 template <class T>
 class allocator {
  public:

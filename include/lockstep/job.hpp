@@ -32,7 +32,8 @@ struct job_options {
   std::string note;
 };
 
-/// Every rank makes one, and keeps it for longer than its communicators.
+/// Every rank makes one. A communicator, replica or checkpoint that outlives it can be destroyed, and throws if used.
+/// A process that a rank forks is no member: its calls throw, and nothing that it destroys affects the job.
 class job {
  public:
   /// Joins the job of whichever launcher started this process, or is a job of one. Blocks until every rank has
@@ -45,8 +46,8 @@ class job {
   job(const job&) = delete;
   job& operator=(const job&) = delete;
 
-  /// Leaves the job, or fails it if an exception is passing. Rank 0, and any rank of a job on several hosts, blocks
-  /// until the others have left or the job has failed.
+  /// Leaves the job, or fails it if an exception is passing. Rank 0, a rank that catches SIGTERM, and any rank of a
+  /// job on several hosts block until the others have left or the job has failed.
   ~job();
 
   // These five are local, and do not block.
@@ -74,11 +75,11 @@ class job {
   friend detail::data_wait_listener* data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }
   friend const auto& sampler_record_of(const job& owner) noexcept { return owner.samplers_; }
 
-  job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime);
+  job(std::in_place_t /*tag*/, std::shared_ptr<detail::job_runtime> runtime);
   detail::data_wait_listener* recorder() const noexcept;
   global_rank find_rank() const noexcept;
 
-  std::unique_ptr<detail::job_runtime> state_;
+  std::shared_ptr<detail::job_runtime> state_;
   global_rank rank_ = find_rank();
   std::shared_ptr<detail::sampler_record> samplers_ = std::make_shared<detail::sampler_record>();
   int exceptions_at_start_ = std::uncaught_exceptions();
@@ -118,7 +119,8 @@ void run_on_threads(int ranks, const job_options& options, const std::function<v
 ///
 /// Under a launcher, this process is one rank. Otherwise it starts `options.ranks` copies of this program with the
 /// same arguments and waits for them, so whatever `main` does before `run` happens in each of those too. With
-/// `options.threads` the ranks are threads, which call `body` at the same time.
+/// `options.threads` the ranks are threads, which call `body` at the same time. A program may call `run` again, as in a
+/// sweep, and each body runs once: see docs/launching.md. A forked child that returns from `body` exits there.
 template <class Body>
 int run(int argc, char** argv, const job_options& options, Body&& body) {
   return detail::run_program(argc, argv, options, detail::with_status(body), detail::start_ranks);

@@ -9,12 +9,6 @@
 namespace test {
 namespace {
 
-words shell(const std::string& script) { return {"sh", "-c", script}; }
-
-words two_hosts(int host, int port, const words& rest) {
-  return lockstep_run(2, words{"--nnodes=2", concat("--node_rank=", host), concat("--master_port=", port)} + rest);
-}
-
 words slurm_task(int rank) {
   return {
       concat("SLURM_PROCID=", rank), concat("SLURM_LOCALID=", rank),      "SLURM_STEP_NUM_TASKS=3", "SLURM_NODEID=0",
@@ -34,6 +28,8 @@ TEST_CASE("lockstep-run sets torchrun's variables, and passes arguments as they 
 TEST_CASE("lockstep-run refuses bad flags with one line") {
   const std::vector<std::pair<words, std::string>> cases{
       {{"--nproc-per-node", "0", "true"}, "--nproc-per-node"},
+      {{"--nproc-per-node", "1000000", "true"}, "from 1 to 65536"},
+      {{"--nnodes", "65536", "--nproc-per-node", "65536", "true"}, "from 1 to 65536"},
       {{"--nproc-per-node", "many", "true"}, "'many'"},
       {{"--node-rank", "1", "true"}, "below --nnodes"},
       {{"--master-port", "70000", "true"}, "--master-port"},
@@ -67,6 +63,56 @@ TEST_CASE("rank 0's stdout stays as it is, for programs to read") {
   CHECK(job.finish() == 0);
   CHECK(job.output() == "{}");
   CHECK(lacks(job.errors(), {"[rank 0] note", "[rank 1] note"}) == "");
+}
+
+TEST_CASE("output with no newline is broken into lines of 1 MiB, and none is lost") {
+  process job(lockstep_run(1, shell("head -c 2621440 /dev/zero | tr '\\0' x")));
+  CHECK(job.finish() == 0);
+  const std::string line(std::size_t{1} << 20U, 'x');
+  CHECK((job.output() == concat(line, "\n", line, "\n", line.substr(line.size() / 2))));
+}
+
+TEST_CASE("output that cannot be written is named, and the job finishes but does not succeed") {
+  const words talker = lockstep_run(2, words{"--max-restarts=1"} + shell("seq 50000; echo finished >&2"));
+  process launched(shell("exec \"$@\" >/dev/full") + words{"sh"} + talker);
+  CHECK(launched.finish() == 1);
+  CHECK(occurrences(launched.errors(), "cannot write the ranks' output to stdout: No space left") == 1);
+  CHECK(occurrences(launched.errors(), "finished") == 2);
+  process limited(shell("ulimit -f 8; exec \"$@\"") + words{"sh"} + talker);
+  CHECK(limited.finish() == 1);
+  CHECK(lacks(limited.errors(), {"File too large"}) == "");
+  for (const words& ranks : {words{}, words{"2"}, words{"2", "threads"}}) {
+    process job(shell("exec \"$@\" >/dev/full") + words{"sh"} + scenario("prints") + ranks);
+    CHECK(job.finish() == 1);
+    CHECK(lacks(job.errors(), {"could not be written to stdout"}) == "");
+  }
+}
+
+TEST_CASE("a reader that closes its pipe ends the job, which is not restarted") {
+  process job(shell("\"$@\" | head -n 1") + words{"sh"} + lockstep_run(1, {"--max-restarts=5", "yes"}));
+  CHECK(job.finish() == 0);
+  CHECK(job.output() == "y");
+  CHECK(job.errors() == "lockstep: rank 0 was killed by signal 13 (Broken pipe)");
+}
+
+TEST_CASE("a suspension during start-up does not count towards the deadline") {
+  const free_port port;
+  process second(scenario("sound"), by_hand(1, 2, port.number) + words{"LOCKSTEP_TIMEOUT=4"});
+  REQUIRE(eventually([&] {
+    const std::string threads = lockstep::detail::read_system_file(concat("/proc/", second.pid(), "/status"));
+    return occurrences(threads, "Threads:\t1\n") == 0;
+  }));
+  second.signal(SIGSTOP);
+  lockstep::detail::pause_for(4.1);
+  second.signal(SIGCONT);
+  lockstep::detail::pause_for(0.2);
+  process first(scenario("sound"), by_hand(0, 2, port.number));
+  REQUIRE_MESSAGE(second.finish() == 0, second.errors());
+  CHECK(first.finish() == 0);
+}
+
+TEST_CASE("a job's name may be of any length") {
+  CHECK(process(lockstep_run(2, words{"--rdzv-id", std::string(100'000, 'n')} + scenario("sound"))).finish() == 0);
 }
 
 TEST_CASE("signals are forwarded, and ranks get time to save their work") {

@@ -119,6 +119,18 @@ all_done=("lockstep: 3 ranks" "joined 2 of 3, local 2 of 3" "done 0" "done 1" "d
 expect succeeds "${all_done[@]}" -- "${start[@]}" "$scenario" sound
 expect fails "lockstep: rank 1: the loss is on fire" -- "${start[@]}" "$scenario" throw
 [ "$(grep -c 'lockstep: rank 1' "$work/log")" = 1 ]
+# Rank 0 runs another program, in four ways.
+SCENARIO_ARGUMENT="$scenario sound" expect succeeds "finished 0" "finished 2" -- "${start[@]}" "$scenario" programs
+[ "$(grep -c 'joined 0 of 1' "$work/log")" = 4 ]
+SCENARIO_ARGUMENT="$scenario sound 2" expect succeeds "finished 0" "finished 2" -- "${start[@]}" "$scenario" programs
+[ "$(grep -c 'joined 1 of 2' "$work/log")" = 4 ]
+# One rank is pre-empted. The launcher ends the job at the first status of 143, which must not come before all have saved.
+"${start[@]}" "$scenario" preempted >"$work/preempted" 2>&1 &
+job=$!
+wait_for_lines 3 training "$work/preempted"
+kill -TERM "$(sed -n 's/.*joined 1 of 3, pid //p' "$work/preempted")"
+wait "$job" || true
+wait_for_lines 3 saved "$work/preempted"
 
 case $launcher in
   torchrun)

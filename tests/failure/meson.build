@@ -21,7 +21,16 @@ endif
 
 test(
   'failure',
-  executable('failure_tests', 'rows.cpp', 'launcher.cpp', 'soak.cpp', dependencies: suite_dep, override_options: unity),
+  executable(
+    'failure_tests',
+    'rows.cpp',
+    'launcher.cpp',
+    'preemption.cpp',
+    'children.cpp',
+    'soak.cpp',
+    dependencies: suite_dep,
+    override_options: unity,
+  ),
   env: {'SCENARIO': scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()},
   depends: [scenario, lockstep_run],
   suite: 'failure',

@@ -155,6 +155,12 @@ inline words lockstep_run(int ranks, const words& rest) {
   return words{program("LOCKSTEP_RUN"), "--nproc-per-node", concat(ranks)} + rest;
 }
 
+inline words two_hosts(int host, int port, const words& rest) {
+  return lockstep_run(2, words{"--nnodes=2", concat("--node_rank=", host), concat("--master_port=", port)} + rest);
+}
+
+inline words shell(const std::string& script) { return {"sh", "-c", script}; }
+
 inline words scenario(const std::string& mode) { return {program("SCENARIO"), mode}; }
 
 }  // namespace test

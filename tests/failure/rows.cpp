@@ -132,7 +132,7 @@ TEST_CASE("a sampler of the whole job beside a replica of a group draws one warn
 }
 
 TEST_CASE("sixty-four ranks finish") {
-  process job(scenario("sound") + words{"64"});
+  process job(scenario("wide") + words{"64"});
   CHECK(job.finish() == 0);
   CHECK(occurrences(job.output(), "done") == 64);
   CHECK(occurrences(job.output(), "WRONG") == 0);

@@ -161,6 +161,7 @@ void play(World& world, const std::string& mode) {
     say(concat("training ", rank));
     for (int step = 0;; ++step, pause_for(0.01)) checked_step(world, step);
   }
+  if (mode == "wide") checked_step(world, 5, 200'000);
   if (mode == "large") checked_step(world, 5, std::size_t{8} << 20U);
   for (int step = 0; mode == "soak" && step < 30; ++step) checked_step(world, step, std::size_t{1} << (step % 15));
   if (mode == "forever") {

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "lockstep/detail/launch/child.hpp"
+#include "lockstep/detail/rendezvous/taken_ranks.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::detail {
@@ -36,6 +37,42 @@ const std::string srun =
     "SLURM_JOB_ID=77 SLURM_STEP_ID=0 SLURM_STEP_NODELIST=gpu[08-10],fat1 ";
 
 }  // namespace
+
+TEST_CASE("a launcher's rank belongs to the process that took it, and to none below") {
+  const auto mark = [](const std::string& settings, pid_t pid) {
+    return concat(settings, taken_ranks_variable, "=", taken_ranks(reader_of(settings), pid).marks(), " ");
+  };
+  const auto place = [](const std::string& settings, pid_t pid) {
+    const launch_environment found = taken_ranks(reader_of(settings), pid).own_variables().launch();
+    return concat(found.rank, "/", found.size);
+  };
+  const std::string hydra = "PMI_RANK=1 PMI_SIZE=3 MPI_LOCALRANKID=1 ";
+  const std::string torchrun = hand_set + "LOCAL_RANK=1 TORCHELASTIC_RUN_ID=a ";
+  for (const std::string& launcher : {hand_set, torchrun, open_mpi, hydra, srun, srun + open_mpi + torchrun}) {
+    CHECK(place(launcher, 10) != "0/1");
+    CHECK(place(mark(launcher, 10), 10) == place(launcher, 10));
+    CHECK(place(mark(launcher, 10), 11) == "0/1");
+  }
+  // A rank of torchrun starts mpirun, whose rank then runs two jobs and a program.
+  const std::string nested = mark(torchrun, 10) + open_mpi;
+  CHECK(place(nested, 20) == "5/6");
+  CHECK(place(mark(nested, 20), 20) == "5/6");
+  CHECK(place(mark(nested, 20), 21) == "0/1");
+  CHECK(place(mark(torchrun, 10) + "TORCHELASTIC_RUN_ID=b", 11) == "1/4");
+  CHECK(place(mark(torchrun, 10) + "LOCKSTEP_RANK_TAKEN=", 11) == "1/4");
+}
+
+TEST_CASE("lists of nodes are never expanded, and a host's name has a limit") {
+  CHECK(summary_of(srun + "SLURM_STEP_NODELIST=n[0-999999999] SLURM_STEP_TASKS_PER_NODE=1(x999999999)") ==
+        "6/7 0/1 n0");
+  const std::string name(100'000, 'n');
+  for (const char* variable : {"SLURM_STEP_NODELIST", "MASTER_ADDR"}) {
+    const std::string message = test::message_of([&] { summary_of(concat(srun, variable, "=", name)); });
+    CHECK(test::contains(message, variable));
+    CHECK(test::contains(message, "at most 255 bytes"));
+    CHECK(message.size() < 400);
+  }
+}
 
 TEST_CASE("each launcher's variables are read") {
   CHECK(summary_of("") == "0/1 -1/-1 ");

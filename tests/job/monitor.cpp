@@ -146,6 +146,15 @@ TEST_CASE("verify_calls passes equal calls, and returns on no rank otherwise") {
   CHECK(passed == 3);
 }
 
+TEST_CASE("an exchange whose parts come to more than 64 MiB is refused before the last has arrived") {
+  const auto body = [](job& member) {
+    const side_channel everyone(member);
+    if (member.rank() != 2) everyone.all_gather(std::string(std::size_t{33} << 20U, 'x'));
+    wait_for([&] { return monitor_of(member).failed(); });
+  };
+  CHECK(test::contains(test::message_of([&] { test::on_threads(3, body); }), "more than 64 MiB"));
+}
+
 TEST_CASE("a control exchange has a deadline") {
   job_options options;
   options.quiet = true;

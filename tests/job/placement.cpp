@@ -60,6 +60,26 @@ TEST_CASE("quotas are read from either cgroup version") {
   CHECK(quota_cores(system.root) == 1);
 }
 
+TEST_CASE("the memory that is left is the least of the host's and of each cgroup's, with caches and swap") {
+  const fake_system system;
+  system.write("/proc/meminfo",
+               "MemTotal:  1000 kB\nCached: 500 kB\nSwapFree:   10 kB\nAnonPages: 200 kB\nShmem: 100 kB");
+  CHECK(memory_left(system.root) == 710 * 1024);
+  system.write("/proc/self/cgroup", "0::/pod/box");
+  system.write("/sys/fs/cgroup/pod/box/memory.max", "max");
+  system.write("/sys/fs/cgroup/pod/memory.max", "9000");
+  system.write("/sys/fs/cgroup/pod/memory.swap.max", "0");
+  system.write("/sys/fs/cgroup/pod/memory.stat", "anon 1000\nfile 7000\nanon_thp 5\nshmem 2000");
+  CHECK(memory_left(system.root) == 6000);
+  system.write("/proc/self/cgroup", "4:memory:/docker/abc");
+  system.write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "9223372036854771712");
+  CHECK(memory_left(system.root) == 710 * 1024);
+  system.write("/sys/fs/cgroup/memory/memory.limit_in_bytes", "5000");
+  system.write("/sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "5500");
+  system.write("/sys/fs/cgroup/memory/memory.stat", "rss 1\ntotal_rss 1000\ntotal_shmem 2000");
+  CHECK(memory_left(system.root) == 2500);
+}
+
 TEST_CASE("the topology is read for the allowed processors only") {
   const fake_system system;
   system.write("/sys/devices/system/node/online", "0-1");

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/detail/api/runtime.ipp"
+#include "lockstep/detail/launch/run_calls.hpp"
 #include "lockstep/detail/launch/supervisor.hpp"
 #include "lockstep/detail/os/gpu_count.hpp"
 
@@ -23,30 +24,45 @@ struct rank_end {
   std::optional<fault> cause;
 };
 
-LOCKSTEP_DETAIL_COLD inline rank_end run_rank(job& member, const rank_body& body) {
-  job_runtime& runtime = *access::state(member);
+/// What follows `run` in `main` is the rank's business, so a child that it has forked ends where its body does.
+[[noreturn]] LOCKSTEP_DETAIL_COLD inline void exit_forked_child(const rank_end& end, const std::string& thrown) {
+  if (end.thrown) print_notice(concat("process ", ::getpid(), ", which a rank has forked, ends: ", thrown));
+  std::fflush(stdout);
+  ::_exit(end.thrown ? 1 : end.status);
+}
+
+LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state, const rank_body& body) {
+  job_runtime& runtime = *state;
+  // NOLINTNEXTLINE(modernize-make-shared): a job cannot be moved
+  const std::shared_ptr<job> member(new job(access::make<job>(std::in_place, std::move(state))));
+  runtime.set_handle(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
   rank_end end;
+  std::string thrown = "threw something that is not a std::exception";
   try {
-    end.status = body(member);
+    end.status = body(*member);
   } catch (const std::exception& failure) {
     end.thrown = std::current_exception();
-    member.fail(failure);
+    thrown = failure.what();
+    member->fail(failure);
   } catch (...) {
     end.thrown = std::current_exception();
-    member.fail(error(error_kind::rank_lost, "threw something that is not a std::exception"));
+    member->fail(error(error_kind::rank_lost, thrown));
   }
+  if (runtime.monitor().is_forked()) exit_forked_child(end, thrown);
   // Rank 0 may wait long for the others, and its output should not.
   std::fflush(stdout);
+  const bool stops = end.status == stopped_status;
   // The other hosts' launchers cannot see this status, and must agree on whether to restart.
-  if (end.status != 0 && !runtime.membership().single_host()) {
-    member.fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
+  if (end.status != 0 && !stops && !runtime.membership().single_host()) {
+    member->fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
   }
-  runtime.leave();
+  runtime.leave(stops);
   if (runtime.monitor().failed()) {
     end.cause = runtime.monitor().cause();
-    if (end.status == 0) end.status = 1;
+    if (end.status == 0 || stops) end.status = 1;
   }
+  runtime.monitor().end();
   return end;
 }
 
@@ -54,15 +70,12 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(job& member, const rank_body& body
 LOCKSTEP_DETAIL_COLD inline std::vector<rank_end> run_thread_ranks(int ranks, const job_options& options, notifier out,
                                                                    const rank_body& body) {
   std::vector<rank_origin> origins = origins_of_threads(ranks, settings_of(options), out);
-  std::vector<std::unique_ptr<job_runtime>> runtimes(origins.size());
+  std::vector<std::shared_ptr<job_runtime>> runtimes(origins.size());
   for (std::size_t rank = 0; rank < origins.size(); ++rank) {
-    runtimes[rank] = std::make_unique<job_runtime>(std::move(origins[rank]));
+    runtimes[rank] = std::make_shared<job_runtime>(std::move(origins[rank]));
   }
   std::vector<rank_end> ends(origins.size());
-  const auto run = [&](std::size_t rank) {
-    job member = access::make<job>(std::in_place, std::move(runtimes[rank]));
-    ends[rank] = run_rank(member, body);
-  };
+  const auto run = [&](std::size_t rank) { ends[rank] = run_rank(std::move(runtimes[rank]), body); };
   std::vector<std::thread> threads(origins.size());
   try {
     for (std::size_t rank = 1; rank < threads.size(); ++rank) threads[rank] = std::thread([&run, rank] { run(rank); });
@@ -103,6 +116,7 @@ inline std::string own_executable() {
 /// MPICH's launcher lets a job run on when a rank fails outside MPI, so one that is busy or stopped would stay for
 /// ever. This asks it to end them, once those that can have had a moment to unwind.
 inline void abort_through_hydra() noexcept {
+  if (taken_ranks().own_variables().text("PMI_RANK").empty()) return;  // A forked child inherits exit handlers.
   const auto fd = static_cast<int>(parse_integer(environment_reader().text("PMI_FD")).value_or(-1));
   std::fflush(nullptr);
   pause_for(1);
@@ -110,57 +124,109 @@ inline void abort_through_hydra() noexcept {
   ::send(fd, request.data(), request.size(), MSG_NOSIGNAL);
 }
 
+/// Output that a full disk has swallowed must not pass for success. A pipe that its reader has closed may.
+LOCKSTEP_DETAIL_COLD inline int checked_for_lost_output(int status) {
+  struct stat facts{};
+  if (std::ferror(stdout) == 0 || ::fstat(STDOUT_FILENO, &facts) != 0) return status;
+  if (!S_ISREG(facts.st_mode) && (!S_ISCHR(facts.st_mode) || ::isatty(STDOUT_FILENO) != 0)) return status;
+  print_notice("some output could not be written to stdout: its disk is full, or the file is over a limit");
+  std::clearerr(stdout);
+  return status == 0 ? 1 : status;
+}
+
+inline run_calls::request request_of(const job_options& options) noexcept {
+  return options.threads && options.ranks > 1 ? -options.ranks : options.ranks;
+}
+
 LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& options, const rank_body& body) {
   if (options.threads) {
     int status = 0;
     for (const rank_end& end : run_thread_ranks(options.ranks, options, {}, body)) {
-      if (status == 0) status = end.status;
+      if (status == 0 || (status == stopped_status && end.status != 0)) status = end.status;
     }
-    return status;
+    return checked_for_lost_output(status);
   }
+  run_calls& calls = run_calls::of_process();
   launch_plan plan;
   plan.timeout_seconds = options.timeout_seconds;
   plan.program = own_executable();
   for (int i = 0; i < argc; ++i) plan.arguments.emplace_back(argv[i]);
   plan.local_size = options.ranks;
-  return supervise(std::move(plan));
+  plan.run_calls = calls.begin_launch();
+  launch_result result = supervise(std::move(plan));
+  if (result.calls.empty() && result.status == 0 && calls.has_calls_to_skip()) {
+    throw error(error_kind::launch,
+                "the ranks ended before they reached this call of run; they run main again, which must make the same "
+                "calls there, where available_cores() is only a rank's share");
+  }
+  if (result.calls.empty()) result.calls.push_back(0);
+  result.calls.back() = result.status;
+  return calls.end_launch(request_of(options), std::move(result.calls));
+}
+
+LOCKSTEP_DETAIL_COLD inline rank_end run_process_rank(rank_origin origin, const rank_body& body) {
+  const bool shares_hydra = origin.launch.launcher == launcher_kind::hydra && origin.launch.size > 1;
+  rank_end end = run_rank(std::make_shared<job_runtime>(std::move(origin)), body);
+  if (end.cause && shares_hydra) std::atexit(abort_through_hydra);
+  end.status = checked_for_lost_output(end.status);
+  return end;
+}
+
+LOCKSTEP_DETAIL_COLD inline int run_self_started_rank(rank_origin origin, const std::string& history,
+                                                      run_calls::request asked, const rank_body& body) {
+  run_calls& calls = run_calls::of_process();
+  if (const auto status = calls.skip_or_enter(history, asked)) return *status;
+  if (const auto last = calls.last_status()) origin.out.notify(origin.launch.rank, rank_notice::kind::calls_run, *last);
+  calls.note_end(1, true);  // Stands if the job cannot start.
+  const rank_end end = run_process_rank(std::move(origin), body);
+  calls.note_end(end.status, end.cause.has_value());
+  return end.status;
 }
 
 LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& options, const rank_body& body,
                                     rank_starter* starter) noexcept {
+  const run_calls::request asked = request_of(options);
+  int status = 1;
   try {
     std::vector<char*> words(argv, argv + argc);
     rank_origin origin = origin_of_process(settings_of(options), strip_local_rank(argc, words.data()));
+    const std::string history = environment_reader().text(run_calls_variable);
+    const bool is_self_started = !history.empty() && origin.out.is_child_of_launcher();
     if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
-    const launcher_kind launcher = origin.launch.launcher;
-    if (launcher == launcher_kind::none && options.ranks > 1) return starter(argc, words.data(), options, body);
-    job member = access::make<job>(std::in_place, std::make_unique<job_runtime>(std::move(origin)));
-    const rank_end end = run_rank(member, body);
-    if (end.cause && member.size() > 1 && launcher == launcher_kind::hydra) std::atexit(abort_through_hydra);
-    return end.status;
+    if (is_self_started) return run_self_started_rank(std::move(origin), history, asked, body);
+    if (const auto finished = run_calls::of_process().take_finished(asked)) {
+      status = *finished;
+    } else if (origin.launch.launcher == launcher_kind::none && options.ranks > 1) {
+      status = starter(argc, words.data(), options, body);
+    } else {
+      status = run_process_rank(std::move(origin), body).status;
+    }
   } catch (const std::exception& failure) {
     notifier_of_process().tell(failure.what(), true);
-    return 1;
   }
+  // A rank refuses such a call before it counts it.
+  if (options.ranks >= 0) run_calls::of_process().record(asked, status);
+  return status;
 }
 
 }  // namespace detail
 
-LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::unique_ptr<detail::job_runtime> runtime)
+LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::shared_ptr<detail::job_runtime> runtime)
     : state_(std::move(runtime)) {}
 
 LOCKSTEP_DETAIL_API job::job(const job_options& options)
-    : state_(std::make_unique<detail::job_runtime>(detail::origin_of_process(detail::settings_of(options), -1))) {}
+    : state_(std::make_shared<detail::job_runtime>(detail::origin_of_process(detail::settings_of(options), -1))) {}
 
 LOCKSTEP_DETAIL_API job::job(int& argc, char** argv, const job_options& options)
-    : state_(std::make_unique<detail::job_runtime>(
+    : state_(std::make_shared<detail::job_runtime>(
           detail::origin_of_process(detail::settings_of(options), detail::strip_local_rank(argc, argv)))) {}
 
 LOCKSTEP_DETAIL_API job::~job() {
   if (size() > 1 && std::uncaught_exceptions() > exceptions_at_start_) {
     fail(error(error_kind::rank_lost, "left the job with an exception; pass it to job.fail() to show it here"));
   }
-  state_->leave();
+  state_->leave(state_->catches_sigterm());
+  if (!state_->monitor().is_forked()) state_->monitor().end();
 }
 
 LOCKSTEP_DETAIL_API global_rank job::find_rank() const noexcept { return global_rank(state_->membership().rank()); }

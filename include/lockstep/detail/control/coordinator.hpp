@@ -63,6 +63,7 @@ class coordinator {
     std::uint64_t running_hash = 0;
     unique_fd descriptor;
     int first_member = -1;
+    std::size_t bytes = 0;
   };
 
   void send_to_all(message_kind kind, std::string_view body = {}) {
@@ -140,7 +141,13 @@ class coordinator {
       accuse(fault{error_kind::mismatch, -1,
                    concat("rank ", exchange.ranks[0], " and rank ", rank, " made different calls before this one")});
     }
-    exchange.parts[static_cast<std::size_t>(group.index)] = in.get_text();
+    const std::string_view part = in.get_text();
+    // Before it is kept, or every rank could leave that much here.
+    exchange.bytes += sizeof(std::uint64_t) + part.size();
+    if (exchange.bytes > largest_control_message - sizeof group.id) {
+      return accuse(fault{error_kind::usage, -1, "the ranks' set-up messages come to more than 64 MiB"});
+    }
+    exchange.parts[static_cast<std::size_t>(group.index)] = part;
     exchange.ranks.push_back(rank);
     if (group.index == 0) exchange.first_member = rank;
     if (message.descriptor) exchange.descriptor = std::move(message.descriptor);
@@ -154,9 +161,6 @@ class coordinator {
     const std::string no_parts = outcome.put(group).bytes();
     const std::size_t parts = shape == exchange_shape::broadcast ? 1 : exchange.parts.size();
     for (std::size_t index = 0; index < parts; ++index) outcome.put_text(exchange.parts[index]);
-    if (outcome.bytes().size() > largest_control_message) {
-      accuse(fault{error_kind::usage, -1, "the ranks' set-up messages come to more than 64 MiB"});
-    }
     if (cause_) return;
     for (const int rank : exchange.ranks) {
       const bool hears = shape != exchange_shape::gather || rank == exchange.first_member;

@@ -39,6 +39,7 @@ class monitor {
 
   double timeout_seconds() const noexcept { return timeout_; }
 
+  /// Also once the job has ended, and in a forked child: whenever no call can succeed.
   bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
 
   void throw_if_failed() const {
@@ -47,6 +48,10 @@ class monitor {
 
   /// Why the job failed, once `failed()`. It waits a moment for the coordinator to say which cause came first.
   LOCKSTEP_DETAIL_COLD fault cause() const {
+    if (is_forked_) {
+      return {error_kind::usage, rank_,
+              "a process that it has forked called the library; only the rank itself can take part in its job"};
+    }
     std::unique_lock lock(mutex_);
     if (halted_by_ && !own_fault_ && !first_cause_) return *halted_by_;
     if (std::this_thread::get_id() != watcher_) {
@@ -54,6 +59,22 @@ class monitor {
                         [this] { return first_cause_.has_value(); });
     }
     return first_cause_ ? *first_cause_ : *own_fault_;
+  }
+
+  /// Whether it has connections or threads, which a forked child does not get. A job of one can do without. For hooks.
+  bool belongs_to_one_process() const noexcept { return started_ || size_ > 1; }
+  /// Whether this is a forked child's copy of such a monitor.
+  bool is_forked() const noexcept { return is_forked_; }
+
+  /// After `leave`. What outlives the job throws from now on: the cause if the job failed, and else a usage error.
+  LOCKSTEP_DETAIL_COLD void end() noexcept {
+    const std::lock_guard lock(mutex_);
+    if (first_cause_) return;
+    first_cause_ =
+        fault{error_kind::usage, rank_,
+              "its job has ended, and a communicator, replica or checkpoint of that job was used afterwards; "
+              "use them inside the body of lockstep::run, or while the lockstep::job lives"};
+    failed_.store(true, std::memory_order_release);
   }
 
   /// Fails the job on every rank. It does not wait.
@@ -76,7 +97,7 @@ class monitor {
 
   LOCKSTEP_DETAIL_COLD void report(const fault& found) noexcept {
     std::unique_lock lock(mutex_);
-    if (own_fault_ || first_cause_) return;
+    if (is_forked_ || own_fault_ || first_cause_) return;
     own_fault_ = found;
     failed_.store(true, std::memory_order_release);
     if (started_ && !released_) return post(message_kind::own_fault, encode_fault(found));
@@ -86,18 +107,20 @@ class monitor {
   }
 
   void warn(std::string_view text) const noexcept { notifier_.warn(text); }
+  void notify_launcher(rank_notice::kind what) const noexcept { notifier_.notify(rank_, what); }
 
   /// Runs once, on the monitor's thread, or at once if the job has already failed.
   [[nodiscard]] subscription on_failure(std::function<void()> callback) { return {on_failure_, std::move(callback)}; }
 
   /// Runs about every 100 ms on the monitor's thread until the job fails. What it throws fails the job.
   [[nodiscard]] subscription on_tick(std::function<void()> callback) {
-    if (size_ == 1) start(std::vector<control_link>(1));
+    if (size_ == 1 && !is_forked_) start(std::vector<control_link>(1));
     return {on_tick_, std::move(callback)};
   }
 
   /// The log of a new group, which heartbeats then report until it is closed.
   std::shared_ptr<call_log> open_log(const group_identity& identity, std::string label) {
+    if (is_forked_) throw_if_failed();
     auto log = std::make_shared<call_log>(identity, std::move(label), serials_);
     const std::lock_guard lock(mutex_);
     if (identity.size > 1) logs_.push_back(log);
@@ -196,7 +219,7 @@ class monitor {
   LOCKSTEP_DETAIL_COLD void watch() noexcept {
     awake_clock clock;
     std::unique_lock lock(mutex_);
-    for (double now = 0, next_beat = 0; !first_cause_ && !released_;) {
+    for (double now = 0, next_beat = 0, parent_seen = 0; !first_cause_ && !released_;) {
       // Only a hang-up is of interest on the launcher's socket.
       std::array<pollfd, 3> watched{link_.interest(), pollfd{wake_.get(), POLLIN, 0},
                                     pollfd{failed() ? -1 : notifier_.launcher_socket, 0, 0}};
@@ -204,8 +227,9 @@ class monitor {
       poll_for(watched.data(), watched.size(), next_beat - now);
       now = clock.now();
       if (eventfd_t count = 0; watched[1].revents != 0) ::eventfd_read(wake_.get(), &count);
-      const bool orphaned = notifier_.launcher_process != 0 && ::getppid() != notifier_.launcher_process;
-      if (orphaned || (watched[2].revents & POLLHUP) != 0)
+      // A signal to the whole process group may end the parent before the handler here has run.
+      if (!notifier_.has_lost_parent()) parent_seen = now;
+      if (now - parent_seen > 0.5 || (watched[2].revents & POLLHUP) != 0)
         report(error(error_kind::rank_lost, "its launcher has died"));
       const bool beat = now >= next_beat;
       if (beat) {
@@ -317,6 +341,14 @@ class monitor {
   std::unique_ptr<coordinator> coordinator_;
   std::thread hub_thread_;
   std::thread thread_;
+
+  bool is_forked_ = false;
+  fork_hook on_fork_{[this] {
+    renew(mutex_, changed_, hub_thread_, thread_);
+    notifier_.launcher_socket = -1;
+    is_forked_ = belongs_to_one_process();
+    if (is_forked_) failed_ = true;
+  }};
 };
 
 }  // namespace lockstep::detail

@@ -7,7 +7,8 @@
 #include <string>
 
 #include "lockstep/detail/control/fault.hpp"
-#include "lockstep/detail/os/posix.hpp"
+#include "lockstep/detail/os/sigterm.hpp"
+#include "lockstep/detail/os/socket.hpp"
 
 namespace lockstep::detail {
 
@@ -23,9 +24,20 @@ inline int find_launcher_socket(std::string_view name) {
   return fd >= 0 && name_launcher_socket(fd) == name ? fd : -1;
 }
 
-/// Besides causes, which are text, a rank sends its launcher this as it begins and ends its wait for the others.
-struct joining_notice {
-  int mark = 0;  ///< No text begins with a zero byte.
+/// What a rank returns that has stopped in good order after SIGTERM. It is not a failure.
+constexpr int stopped_status = 128 + SIGTERM;
+
+/// Besides causes, which are text, a rank sends its launcher these.
+struct rank_notice {
+  enum class kind : std::uint8_t {
+    joining,          ///< It begins or ends its wait for the others. `value` is 1 if the launcher is its parent.
+    catches_sigterm,  ///< So the signal alone does not explain a failure.
+    calls_run,        ///< `value` is the status of its last call.
+  };
+
+  std::uint8_t mark = 0;  ///< No text begins with a zero byte.
+  kind what = kind::joining;
+  std::int16_t value = 0;
   int rank = 0;
   int waiting = 0;
 };
@@ -33,7 +45,8 @@ struct joining_notice {
 struct notifier {
   bool silent = false;
   int launcher_socket = -1;
-  pid_t launcher_process = 0;  ///< This rank's parent, if a launcher started it.
+  pid_t launcher_process = 0;  ///< This rank's parent, if a launcher without such a socket started it.
+  const sigterm_catcher* sigterm = nullptr;
   /// The two lowest ranks that share this rank's stderr. The first prints, and the second only when the first is gone.
   int printing_rank = 0;
   int backup_printing_rank = 1;
@@ -42,12 +55,26 @@ struct notifier {
     return rank == (about.gone && about.rank == printing_rank ? backup_printing_rank : printing_rank);
   }
 
+  /// SIGTERM ends a wrapper script at once, and the rank behind it goes on to save its work.
+  bool has_lost_parent() const noexcept {
+    return launcher_process != 0 && ::getppid() != launcher_process && (sigterm == nullptr || !sigterm->received());
+  }
+
   void warn(std::string_view text) const noexcept {
     if (!silent) print_notice(text);
   }
 
+  bool is_child_of_launcher() const noexcept {
+    const auto launcher = launcher_socket < 0 ? std::nullopt : peer_of(launcher_socket);
+    return launcher && launcher->pid == ::getppid();
+  }
+
   void tell_joining(int rank, bool waiting) const noexcept {
-    const joining_notice notice{0, rank, waiting ? 1 : 0};
+    notify(rank, rank_notice::kind::joining, is_child_of_launcher() ? 1 : 0, waiting);
+  }
+
+  void notify(int rank, rank_notice::kind what, int value = 0, bool waiting = false) const noexcept {
+    const rank_notice notice{0, what, static_cast<std::int16_t>(value), rank, waiting ? 1 : 0};
     while (launcher_socket >= 0 && ::send(launcher_socket, &notice, sizeof notice, MSG_NOSIGNAL) < 0) {
       if (errno != EINTR) return;
     }

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <utility>
 
-#include "lockstep/detail/base/attributes.hpp"
+#include "lockstep/detail/os/fork.hpp"
 
 namespace lockstep::detail {
 
@@ -53,6 +53,8 @@ class callback_list {
   std::list<entry> callbacks_;
   std::uint64_t added_ = 0;
   bool closed_ = false;
+  /// The callbacks are the parent's business.
+  fork_hook on_fork_{[this] { renew(mutex_, callbacks_); }};
 };
 
 /// Once it is destroyed or reset, its callback is not running and will not run again. A callback must not end

@@ -14,7 +14,7 @@
 
 namespace lockstep::detail {
 
-/// For one thread at a time. The job must outlive it.
+/// For one thread at a time. Once the job has ended, its exchanges throw.
 ///
 /// An exchange is a collective like any other: it is numbered, compared across the members and under the deadline.
 /// It goes through rank 0, blocks, and throws if the job fails. Its parts may come to 64 MiB.
@@ -32,14 +32,16 @@ class group {
 
   LOCKSTEP_DETAIL_COLD group(job_runtime& job, const group_identity& identity, std::vector<int> members,
                              const std::string& label)
-      : job_(job),
+      : job_(job.share()),
         identity_(identity),
         members_(std::move(members)),
         log_(job.monitor().open_log(identity, label)),
         record_(std::make_shared<group_record>(identity, label, job.membership().rank())) {}
   group(const group&) = delete;
   group& operator=(const group&) = delete;
-  ~group() { log_->close(); }
+  ~group() {
+    if (!monitor().is_forked()) log_->close();
+  }
 
   /// An exchange. Gives the members of this colour, ordered by key and then as they are here.
   LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site) {
@@ -63,7 +65,7 @@ class group {
     const std::string label =
         concat("the group of ", name_ranks(members), " (split ", splits_ > 1 ? concat("#", splits_, " ") : "", "at ",
                site.file, ":", site.line, ")");
-    return std::make_unique<group>(job_, identity, std::move(members), label);
+    return std::make_unique<group>(*job_, identity, std::move(members), label);
   }
 
   /// This member's index.
@@ -75,9 +77,9 @@ class group {
   /// For the end of a message: " in the group of ...", or nothing for the job's first communicator.
   std::string suffix() const { return in_group(log_->label()); }
 
-  job_runtime& job() const noexcept { return job_; }
-  const detail::membership& membership() const noexcept { return job_.membership(); }
-  detail::monitor& monitor() const noexcept { return job_.monitor(); }
+  job_runtime& job() const noexcept { return *job_; }
+  const detail::membership& membership() const noexcept { return job_->membership(); }
+  detail::monitor& monitor() const noexcept { return job_->monitor(); }
   call_log& log() const noexcept { return *log_; }
   const std::shared_ptr<group_record>& record() const noexcept { return record_; }
 
@@ -110,8 +112,8 @@ class group {
 
   /// A transport says what it is, for the start-up line and the report.
   LOCKSTEP_DETAIL_COLD void announce(std::string_view setting, int gpus_present = 0, std::uint64_t own_bytes = 0) {
-    record_->note_transport(concat(setting, job_.note().empty() ? "" : "; ", job_.note()), gpus_present, own_bytes);
-    job_.announce(setting, gpus_present);
+    record_->note_transport(concat(setting, job_->note().empty() ? "" : "; ", job_->note()), gpus_present, own_bytes);
+    job_->announce(setting, gpus_present);
   }
 
   /// An exchange. Gives every member's part, in order.
@@ -157,9 +159,9 @@ class group {
 
   /// An exchange, once for each group, between ranks that are threads. Every member gets the first member's object.
   LOCKSTEP_DETAIL_COLD std::shared_ptr<void> share_object(std::shared_ptr<void> object_on_first) {
-    if (rank() == 0) job_.handover().offer(identity_.id, std::move(object_on_first), size());
+    if (rank() == 0) job_->handover().offer(identity_.id, std::move(object_on_first), size());
     broadcast(operation::connect, {}, {});
-    return job_.handover().take(identity_.id);
+    return job_->handover().take(identity_.id);
   }
 
  private:
@@ -190,7 +192,7 @@ class group {
     return parts;
   }
 
-  job_runtime& job_;
+  const std::shared_ptr<job_runtime> job_;
   const group_identity identity_;
   const std::vector<int> members_;
   const std::shared_ptr<call_log> log_;

@@ -17,8 +17,8 @@
 
 namespace lockstep::detail {
 
-/// The bodies that are not here are in api/runtime.ipp.
-class job_runtime {
+/// Its groups own it too, so they may outlive the job. The bodies that are not here are in api/runtime.ipp.
+class job_runtime : public std::enable_shared_from_this<job_runtime> {
  public:
   /// Blocks until every rank has joined, unless only MPI can tell the ranks where rank 0 is.
   LOCKSTEP_DETAIL_COLD explicit job_runtime(rank_origin origin)
@@ -26,11 +26,12 @@ class job_runtime {
         settings_(std::move(origin.settings)),
         handover_(std::move(origin.handover)),
         monitor_(membership_.rank(), membership_.size(),
-                 environment_reader().timeout_seconds(settings_.timeout_seconds), origin.out) {
+                 environment_reader().timeout_seconds(settings_.timeout_seconds), with_sigterm(origin.out)) {
     const launch_environment& launch = membership_.launch();
     if (origin.met) {
       join(std::move(*origin.met));
     } else if (launch.size == 1) {
+      origin.out.tell_joining(launch.rank, false);
       join({{}, assign_ranks({introduce(launch)}, 0).front()});
     } else if (rendezvous::needs_mpi(launch)) {
       rank_assignment guess;
@@ -60,7 +61,19 @@ class job_runtime {
   /// Local. Has this rank send its records as it leaves, and rank 0 write the report if any rank has one.
   LOCKSTEP_DETAIL_COLD void report_at_exit();
 
-  void catch_sigterm() noexcept { sigterm_.start(); }
+  /// An owner for a group. It also keeps the `job` that `run` made, to which a communicator refers.
+  std::shared_ptr<job_runtime> share() {
+    const std::shared_ptr<void> handle = handle_.lock();
+    return handle ? std::shared_ptr<job_runtime>(handle, this) : shared_from_this();
+  }
+  void set_handle(const std::shared_ptr<void>& job) noexcept { handle_ = job; }
+
+  LOCKSTEP_DETAIL_COLD void catch_sigterm() noexcept {
+    if (monitor_.failed() || sigterm_.is_catching()) return;
+    sigterm_.start();
+    monitor_.notify_launcher(rank_notice::kind::catches_sigterm);
+  }
+  bool catches_sigterm() const noexcept { return sigterm_.is_catching(); }
   /// Whether this process has had SIGTERM since it began to catch it. Any thread may ask, at every step.
   bool sigterm_received() const noexcept { return sigterm_.received(); }
 
@@ -91,13 +104,20 @@ class job_runtime {
     }
   }
 
-  /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded.
-  void leave() noexcept {
-    exit_hooks_.leave(monitor_, membership_.rank(), !membership_.single_host());
+  /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded. So does
+  /// one that `stops` for SIGTERM, since other launchers end a job at the first status that is not 0.
+  LOCKSTEP_DETAIL_COLD void leave(bool stops = false) noexcept {
+    if (monitor_.is_forked()) return;
+    exit_hooks_.leave(monitor_, membership_.rank(), stops || !membership_.single_host());
     sigterm_.stop();
   }
 
  private:
+  notifier with_sigterm(notifier out) const noexcept {
+    out.sigterm = &sigterm_;
+    return out;
+  }
+
   LOCKSTEP_DETAIL_COLD void join(meeting met) {
     membership_.assign(met.assignment);
     if (membership_.size() == 1) return;
@@ -106,6 +126,10 @@ class job_runtime {
 
   LOCKSTEP_DETAIL_COLD std::string idle_hint(int gpus_present) const {
     const launch_environment& launch = membership_.launch();
+    if (launch.is_below_rank && launch.launcher == launcher_kind::none) {
+      return concat("; a rank of another job started it, so it ignores that launcher unless ", taken_ranks_variable,
+                    " is unset");
+    }
     if (launch.idle_slurm_tasks > launch.size) {
       return concat("; Slurm allocated ", launch.idle_slurm_tasks, " tasks: start the program with srun to use them");
     }
@@ -126,6 +150,13 @@ class job_runtime {
   std::atomic<bool> announced_{false};
   std::mutex shared_mutex_;
   std::map<std::string, std::weak_ptr<void>> shared_;
+  std::weak_ptr<void> handle_;
+
+  /// A forked child never destroys this, since the monitor's threads may have been changing it.
+  std::shared_ptr<job_runtime> self_in_child_;
+  fork_hook on_fork_{[this] {
+    if (monitor_.belongs_to_one_process()) self_in_child_ = weak_from_this().lock();
+  }};
 };
 
 }  // namespace lockstep::detail

@@ -9,6 +9,7 @@
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/group/thread_handover.hpp"
 #include "lockstep/detail/rendezvous/handshake.hpp"
+#include "lockstep/detail/rendezvous/taken_ranks.hpp"
 
 namespace lockstep::detail {
 
@@ -29,19 +30,21 @@ struct rank_origin {
 
 inline notifier notifier_of_process() {
   notifier out;
-  out.launcher_socket = find_launcher_socket(environment_reader().text("LOCKSTEP_LAUNCHER_SOCKET"));
+  out.launcher_socket = find_launcher_socket(taken_ranks().own_variables().text("LOCKSTEP_LAUNCHER_SOCKET"));
   return out;
 }
 
 /// `local_rank_flag` is the value of --local-rank, or -1.
 LOCKSTEP_DETAIL_COLD inline rank_origin origin_of_process(const job_settings& settings, int local_rank_flag) {
   fill_standard_descriptors();
-  rank_origin origin{environment_reader().launch(), settings, notifier_of_process(), {}};
+  const taken_ranks taken;
+  rank_origin origin{taken.own_variables().launch(), settings, notifier_of_process(), {}};
   launch_environment& launch = origin.launch;
+  launch.is_below_rank = taken.any();
+  if (launch.launcher != launcher_kind::none) taken.take();
   // A rank that was started by hand may well outlive its shell.
-  if (launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand) {
-    origin.out.launcher_process = ::getppid();
-  }
+  const bool has_launcher = launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand;
+  if (has_launcher && origin.out.launcher_socket < 0) origin.out.launcher_process = ::getppid();
   if (launch.local_rank < 0 && local_rank_flag < launch.size) launch.local_rank = local_rank_flag;
   return origin;
 }

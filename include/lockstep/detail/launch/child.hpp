@@ -45,7 +45,7 @@ LOCKSTEP_DETAIL_COLD inline pid_t start_child(child_plan plan) {
   const cpu_mask mask(plan.cpus);
   fd_pair excuse = make_pipe();
   const pid_t parent = ::getpid();
-  const pid_t child = ::fork();
+  const pid_t child = fork_registry::fork_keeping_descriptors();
   int failure = errno;
   if (child == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -85,8 +85,9 @@ class signal_inbox {
     action.sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP;
     for (std::size_t i = 0; i < watched.size(); ++i) {
       ::sigaction(watched[i], nullptr, &before_[i]);
-      const bool under_nohup = watched[i] == SIGHUP && before_[i].sa_handler == SIG_IGN;
-      if (!under_nohup) ::sigaction(watched[i], &action, nullptr);
+      // As under nohup. The ranks inherit that.
+      const bool stays_ignored = (watched[i] == SIGHUP || watched[i] == SIGXFSZ) && before_[i].sa_handler == SIG_IGN;
+      if (!stays_ignored) ::sigaction(watched[i], &action, nullptr);
     }
   }
   signal_inbox(const signal_inbox&) = delete;
@@ -104,8 +105,8 @@ class signal_inbox {
   }
 
  private:
-  static constexpr std::array<int, 9> watched{SIGCHLD, SIGINT,  SIGTERM, SIGHUP, SIGQUIT,
-                                              SIGUSR1, SIGUSR2, SIGPIPE, SIGTSTP};
+  static constexpr std::array<int, 10> watched{SIGCHLD, SIGINT,  SIGTERM, SIGHUP,  SIGQUIT,
+                                               SIGUSR1, SIGUSR2, SIGPIPE, SIGXFSZ, SIGTSTP};
 
   /// A handler takes no context, so this one value has to be static.
   static volatile std::sig_atomic_t& target() noexcept {

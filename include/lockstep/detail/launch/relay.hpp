@@ -16,6 +16,8 @@ class output_queue {
   bool empty() const noexcept { return texts_.empty(); }
   pollfd interest() const noexcept { return {empty() ? -1 : texts_.front().stream, POLLOUT, 0}; }
   bool has_reader(int stream) const noexcept { return !unread_[stream == STDERR_FILENO ? 1 : 0]; }
+  /// Whether a write has failed although the stream has a reader, as on a full disk.
+  bool has_lost_output() const noexcept { return has_lost_output_; }
 
   void push(int stream, std::string lines) {
     if (!lines.empty()) texts_.push_back({stream, std::move(lines)});
@@ -35,7 +37,7 @@ class output_queue {
       if (const std::size_t end = piece.rfind('\n'); end != std::string_view::npos) piece = piece.substr(0, end + 1);
       const ssize_t taken = ::write(next.stream, piece.data(), piece.size());
       if (taken < 0 && (errno == EAGAIN || errno == EINTR)) return;
-      if (taken < 0) unread_[next.stream == STDERR_FILENO ? 1 : 0] = true;
+      if (taken < 0) note_failure(next.stream, errno);
       written_ = taken < 0 ? next.lines.size() : written_ + static_cast<std::size_t>(taken);
       if (written_ < next.lines.size()) continue;
       texts_.pop_front();
@@ -49,9 +51,22 @@ class output_queue {
     std::string lines;
   };
 
+  /// The job goes on, since its work is worth more than its log, and the disk may have room again later.
+  void note_failure(int stream, int code) {
+    if (code == EPIPE || code == ECONNRESET) {
+      unread_[stream == STDERR_FILENO ? 1 : 0] = true;
+    } else if (!std::exchange(has_lost_output_, true)) {
+      const std::string text =
+          concat("cannot write the ranks' output to ", stream == STDERR_FILENO ? "stderr" : "stdout", ": ",
+                 errno_text(code), "; the job goes on, but its exit status will not be 0");
+      texts_.push_back({STDERR_FILENO, notice_line(text)});
+    }
+  }
+
   std::list<queued_text> texts_;
   std::size_t written_ = 0;  ///< Of the first text.
   std::array<bool, 2> unread_{};
+  bool has_lost_output_ = false;
 };
 
 class line_relay {

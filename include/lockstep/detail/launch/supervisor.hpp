@@ -8,8 +8,12 @@
 #include "lockstep/detail/control/link.hpp"
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/launch/child.hpp"
+#include "lockstep/detail/launch/descendants.hpp"
+#include "lockstep/detail/launch/outcome.hpp"
 #include "lockstep/detail/launch/relay.hpp"
+#include "lockstep/detail/launch/run_calls.hpp"
 #include "lockstep/detail/rendezvous/rendezvous.hpp"
+#include "lockstep/detail/rendezvous/taken_ranks.hpp"
 
 namespace lockstep::detail {
 
@@ -33,7 +37,14 @@ struct launch_plan {
   bool bind = true;
   output_mode output = output_mode::inherit;
   double timeout_seconds = 0;    ///< As in `job_options`.
-  double shutdown_seconds = 10;  ///< Between a forwarded SIGTERM or SIGHUP and SIGKILL.
+  double shutdown_seconds = 30;  ///< Between a forwarded SIGTERM or SIGHUP and SIGKILL.
+  std::string run_calls;         ///< Only where `run` starts the ranks: the value of `run_calls_variable`.
+};
+
+struct launch_result {
+  int status = 0;  ///< To exit with.
+  bool may_restart = false;
+  std::vector<int> calls;  ///< Where `run` starts the ranks: the status of each call of it that all of them made.
 };
 
 /// One start of the ranks.
@@ -52,23 +63,32 @@ class launch_attempt {
     }
   }
 
-  /// Blocks until every rank has ended and its output has been passed on, and returns the status to exit with.
-  LOCKSTEP_DETAIL_COLD int wait() {
-    while (running_ > 0) attend();
+  /// Blocks until every rank has ended and its output has been passed on.
+  LOCKSTEP_DETAIL_COLD launch_result wait() {
+    while (running_ > 0 || is_busy_behind_scripts()) attend();
+    kill_at_.reset();
+    deal_with_descendants();
     for (line_relay& relay : relays_) relay.finish(out_);
     hear_ranks();
-    if (failed_ && !interrupted()) {
+    if (failed_ && (!interrupted() || expects_saving())) {
       if (!told_) tell();
-      if (buried_) out_.notice("the first cause was: " + explanation().substr(0, explanation().find('\n')));
+      const std::string explanation = outcome_.explanation();
+      if (buried_) out_.notice("the first cause was: " + explanation.substr(0, explanation.find('\n')));
     }
     while (!out_.empty() && !interrupted()) attend();
-    if (!interrupted()) return !failed_ ? 0 : std::max(status_, 1);
+    handle_signals();
+    launch_result result{outcome_.status(), false, call_statuses_};
+    for (const rank_process& rank : ranks_) result.calls.resize(std::min(result.calls.size(), rank.run_calls));
+    if (!interrupted()) {
+      if (failed_ || out_.has_lost_output()) result.status = std::max(result.status, 1);
+      result.may_restart = failed_ && out_.has_reader(STDOUT_FILENO);
+      return result;
+    }
     out_.notice(concat("stopped by ", signal_text(interruption_)));
     for (const double end = clock_.now() + unwind_seconds; !out_.empty() && clock_.now() < end;) attend();
-    return 128 + interruption_;
+    result.status = 128 + interruption_;
+    return result;
   }
-
-  bool interrupted() const noexcept { return interruption_ != 0; }
 
  private:
   /// Survivors get this long to throw, unwind and exit by themselves, then as long as after Ctrl-C.
@@ -80,13 +100,53 @@ class launch_attempt {
     double stopped_since = 0;
     int joins = 0;  ///< How many jobs it has begun to join.
     bool waits_to_join = false;
+    bool is_rank_itself = false;  ///< Known not to be a script with the rank behind it.
+    pid_t session = pid;          ///< If it has its own.
+    int status = 0;
+    std::size_t run_calls = 0;
   };
 
-  static std::string signal_text(int number) { return concat("signal ", number, " (", ::strsignal(number), ")"); }
-
+  bool interrupted() const noexcept { return interruption_ != 0; }
+  /// Then a failure after the signal is news: the work has not been saved.
+  bool expects_saving() const noexcept { return interruption_ == SIGTERM && ranks_catch_sigterm_; }
   bool own_sessions() const noexcept { return plan_.output != output_mode::inherit; }
   int rank_of(std::size_t local) const noexcept {
     return plan_.host_index * plan_.local_size + static_cast<int>(local);
+  }
+
+  /// No other attempt has the same, so it also marks all that these ranks start.
+  std::string socket_setting() const {
+    return concat("LOCKSTEP_LAUNCHER_SOCKET=", name_launcher_socket(causes_.second.get()));
+  }
+
+  /// Of all ranks, or only of those that may be scripts.
+  LOCKSTEP_DETAIL_COLD std::vector<pid_t> descendants(bool only_behind_scripts) const {
+    std::vector<pid_t> sessions;
+    if (!own_sessions() && !only_behind_scripts) sessions.push_back(::getsid(0));
+    for (const rank_process& rank : ranks_) {
+      if (own_sessions() && !(only_behind_scripts && rank.is_rank_itself)) sessions.push_back(rank.session);
+    }
+    return find_descendants(sessions, socket_setting());
+  }
+
+  /// A signal ends a script without `exec` at once, and the grace is for the rank behind it.
+  bool is_busy_behind_scripts() {
+    return interrupted() && kill_at_ && clock_.now() < *kill_at_ + short_grace_seconds && !descendants(true).empty();
+  }
+
+  /// After a job that was cut short, nothing stays. After one that finished, a process may be meant to.
+  LOCKSTEP_DETAIL_COLD void deal_with_descendants() {
+    std::vector<pid_t> left = descendants(false);
+    if (!failed_ && !interrupted() && outcome_.status() == 0) {
+      if (left.empty()) return;
+      return out_.notice(concat("warning: the ranks have left ", counted(left.size(), "program"),
+                                " running, such as process ", left.front(), "; a rank should wait for what it starts"));
+    }
+    for (const double end = clock_.now() + short_grace_seconds; !left.empty() && clock_.now() < end;) {
+      for (const pid_t pid : left) ::kill(pid, SIGKILL);
+      pause_for(0.002);
+      left = descendants(false);
+    }
   }
 
   LOCKSTEP_DETAIL_COLD std::vector<std::string> variables_for(std::size_t local, int threads, int restarts) const {
@@ -106,7 +166,9 @@ class launch_attempt {
                                        concat("TORCHELASTIC_MAX_RESTARTS=", plan_.max_restarts),
                                        concat("TORCHELASTIC_RUN_ID=", plan_.run_id),
                                        "TORCHELASTIC_USE_AGENT_STORE=False",
-                                       concat("LOCKSTEP_LAUNCHER_SOCKET=", name_launcher_socket(causes_.second.get()))};
+                                       concat(taken_ranks_variable, "="),
+                                       concat(run_calls_variable, "=", plan_.run_calls),
+                                       socket_setting()};
     // OpenBLAS and MKL follow this too, unless the user has set their own variables.
     if (environment_reader().text("OMP_NUM_THREADS").empty()) variables.push_back(concat("OMP_NUM_THREADS=", threads));
     return variables;
@@ -144,7 +206,7 @@ class launch_attempt {
     for (std::size_t i = 0; i < relays_.size(); ++i) {
       if (watched[i].revents != 0 && relays_[i].pump(out_)) buried_ = told_;
     }
-    while (const auto signal = signals_.next()) handle(*signal);
+    handle_signals();
     reap();
     hear_ranks();
     watch_stops();
@@ -152,14 +214,21 @@ class launch_attempt {
     escalate();
   }
 
-  void signal_all(int number) const noexcept {
+  void signal_all(int number) const {
+    std::vector<pid_t> orphaned;
     for (const rank_process& rank : ranks_) {
       if (rank.pid != 0) ::kill(own_sessions() ? -rank.pid : rank.pid, number);
+      if (rank.pid == 0 && own_sessions() && !rank.is_rank_itself) orphaned.push_back(rank.session);
     }
+    for (const pid_t pid : find_descendants(orphaned, socket_setting())) ::kill(pid, number);
+  }
+
+  void handle_signals() {
+    while (const auto signal = signals_.next()) handle(*signal);
   }
 
   LOCKSTEP_DETAIL_COLD void handle(const signal_inbox::arrival& signal) {
-    if (signal.number == SIGCHLD || signal.number == SIGPIPE) return;
+    if (signal.number == SIGCHLD || signal.number == SIGPIPE || signal.number == SIGXFSZ) return;
     if (signal.number == SIGTSTP) {
       signal_all(SIGSTOP);
       ::raise(SIGSTOP);
@@ -177,7 +246,8 @@ class launch_attempt {
     if (failed_ && !told_) tell();
     interruption_ = signal.number;
     terminate_at_.reset();
-    kill_at_ = clock_.now() + (patient ? plan_.shutdown_seconds : short_grace_seconds);
+    // After a failure there is nothing to save, and the ranks may have been given less.
+    if (!kill_at_) kill_at_ = clock_.now() + (patient ? plan_.shutdown_seconds : short_grace_seconds);
   }
 
   void begin_failure() {
@@ -187,40 +257,57 @@ class launch_attempt {
   LOCKSTEP_DETAIL_COLD void hear_ranks() {
     std::array<char, 2 * fault::longest_text> text;
     for (ssize_t got = 0; (got = ::recv(causes_.first.get(), text.data(), text.size(), MSG_DONTWAIT)) > 0;) {
-      if (joining_notice notice; got == sizeof notice && text[0] == 0) {
+      if (rank_notice notice; got == sizeof notice && text[0] == 0) {
         std::memcpy(&notice, text.data(), sizeof notice);
         const auto local = static_cast<std::size_t>(notice.rank - rank_of(0));
-        if (local >= ranks_.size()) continue;
-        ranks_[local].waits_to_join = notice.waiting != 0;
-        ranks_[local].joins += notice.waiting;
+        if (local < ranks_.size()) note(notice, ranks_[local]);
         continue;
       }
       // Once we have begun to end ranks, what they report is our own doing.
-      if (cause_.empty() && !told_) cause_.assign(text.data(), static_cast<std::size_t>(got));
+      if (!told_) outcome_.note_cause({text.data(), static_cast<std::size_t>(got)});
       begin_failure();
+    }
+  }
+
+  LOCKSTEP_DETAIL_COLD void note(const rank_notice& notice, rank_process& rank) {
+    switch (notice.what) {
+      case rank_notice::kind::joining:
+        rank.waits_to_join = notice.waiting != 0;
+        rank.joins += notice.waiting;
+        rank.is_rank_itself = notice.value != 0;
+        break;
+      case rank_notice::kind::catches_sigterm: ranks_catch_sigterm_ = true; break;
+      case rank_notice::kind::calls_run:
+        if (rank.run_calls > 0 && call_statuses_[rank.run_calls - 1] == 0) {
+          call_statuses_[rank.run_calls - 1] = notice.value;
+        }
+        call_statuses_.resize(std::max(call_statuses_.size(), ++rank.run_calls));
+        break;
     }
   }
 
   LOCKSTEP_DETAIL_COLD void reap() {
     for (std::size_t local = 0; local < ranks_.size(); ++local) {
-      siginfo_t end{};
-      const pid_t pid = ranks_[local].pid;
-      if (pid == 0) continue;
-      if (::waitid(P_PID, static_cast<id_t>(pid), &end, WEXITED | WNOHANG | WNOWAIT) == 0 && end.si_pid == 0) continue;
-      const bool exited = end.si_code == CLD_EXITED;
-      const bool clean = exited && end.si_status == 0;
+      rank_process& rank = ranks_[local];
+      siginfo_t facts{};
+      if (rank.pid == 0) continue;
+      const auto id = static_cast<id_t>(rank.pid);
+      if (::waitid(P_PID, id, &facts, WEXITED | WNOHANG | WNOWAIT) == 0 && facts.si_pid == 0) continue;
+      // What it said comes before its end. So does a signal that reached it too, as from a scheduler.
+      hear_ranks();
+      handle_signals();
+      const process_end end{rank_of(local), facts.si_code == CLD_EXITED, facts.si_status};
+      const bool may_be_script = interrupted() && !rank.is_rank_itself;
       // While the rank is a zombie its id cannot be reused, so this reaches only what it started.
-      if (own_sessions() && (!clean || failed_ || interrupted())) ::kill(-pid, SIGKILL);
-      ::waitpid(pid, nullptr, 0);
-      ranks_[local].pid = 0;
+      if (own_sessions() && !may_be_script && (!end.is_clean() || failed_ || interrupted())) ::kill(-rank.pid, SIGKILL);
+      ::waitpid(std::exchange(rank.pid, 0), nullptr, 0);
+      rank.status = end.status();
       --running_;
-      if (clean || told_) continue;
-      begin_failure();
-      // A survivor that throws the cause exits with 1, so any other end says more.
-      if (status_ > 1 || (status_ == 1 && exited && end.si_status == 1)) continue;
-      status_ = exited ? end.si_status : 128 + end.si_status;
-      first_end_ = exited ? concat("rank ", rank_of(local), " exited with status ", end.si_status)
-                          : concat("rank ", rank_of(local), " was killed by ", signal_text(end.si_status));
+      if (may_be_script && end.status() == 128 + interruption_) continue;
+      // Those that we have ended say nothing about the cause, but the rank at fault may have been slow to exit.
+      if (!told_ || (end.exited && outcome_.blames(end.rank) && !end.is_stop())) outcome_.note_end(end);
+      if (end.is_stop() && rank.joins == 0 && !give_up_at_) give_up_at_ = clock_.now() + plan_.shutdown_seconds;
+      if (!end.is_clean() && !end.is_stop()) begin_failure();
     }
   }
 
@@ -234,34 +321,29 @@ class launch_attempt {
       ::waitid(P_PID, static_cast<id_t>(rank.pid), &change, WSTOPPED | WNOHANG | WNOWAIT);
       if (change.si_pid == 0) rank.stopped_since = now;
       if (now - rank.stopped_since < plan_.timeout_seconds + short_grace_seconds) continue;
-      first_end_ = concat("rank ", rank_of(local), " has been stopped for ", seconds_text(now - rank.stopped_since),
-                          deadline_hint);
+      outcome_.note_finding(concat("rank ", rank_of(local), " has been stopped for ",
+                                   seconds_text(now - rank.stopped_since), deadline_hint));
       begin_failure();
     }
   }
 
   /// A rank that ends well without joining would keep the others waiting until the deadline.
   LOCKSTEP_DETAIL_COLD void find_absentee() {
+    if (interrupted()) return;
     int awaited = 0;
     for (const rank_process& rank : ranks_) {
       if (rank.pid != 0 && rank.waits_to_join) awaited = std::max(awaited, rank.joins);
     }
     for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
       if (ranks_[local].pid != 0 || ranks_[local].joins >= awaited) continue;
-      first_end_ =
-          concat("rank ", rank_of(local), " exited with status 0 before it joined the job, and others wait for it");
+      outcome_.note_finding(concat("rank ", rank_of(local), " exited with status ", ranks_[local].status,
+                                   " before it joined the job, and others wait for it"));
       begin_failure();
     }
   }
 
-  std::string explanation() const {
-    if (cause_.empty()) return first_end_;
-    if (status_ <= 1) return cause_;
-    return std::string(cause_).insert(std::min(cause_.find('\n'), cause_.size()), concat("; ", first_end_));
-  }
-
   void tell() {
-    out_.notice(explanation());
+    out_.notice(outcome_.explanation());
     told_ = true;
   }
 
@@ -274,7 +356,15 @@ class launch_attempt {
       terminate_at_.reset();
       kill_at_ = now + short_grace_seconds;
     }
-    if (kill_at_ && now >= *kill_at_) signal_all(SIGKILL);
+    if (running_ > 0 && give_up_at_ && now >= *give_up_at_) begin_failure();
+    if (!kill_at_ || now < *kill_at_) return;
+    if (expects_saving() && !told_) {
+      outcome_.note_finding(
+          concat("ranks were still running ", seconds_text(plan_.shutdown_seconds),
+                 " after SIGTERM, and were killed; lockstep-run --shutdown-timeout gives them longer"));
+      tell();
+    }
+    signal_all(SIGKILL);
   }
 
   const launch_plan& plan_;
@@ -287,9 +377,10 @@ class launch_attempt {
   awake_clock clock_;
   std::optional<double> terminate_at_;
   std::optional<double> kill_at_;
-  std::string cause_;
-  std::string first_end_;
-  int status_ = 0;
+  std::optional<double> give_up_at_;  ///< On the others, after a rank that is in no job has stopped.
+  launch_outcome outcome_;
+  std::vector<int> call_statuses_;
+  bool ranks_catch_sigterm_ = false;
   int interruption_ = 0;
   bool failed_ = false;
   bool told_ = false;
@@ -302,8 +393,8 @@ inline int spare_port() {
   return bound.socket ? local_address_of(bound.socket.get()).port() : default_master_port;
 }
 
-/// Runs the plan to its end, restarts included, and returns the status to exit with.
-LOCKSTEP_DETAIL_COLD inline int supervise(launch_plan&& plan) {
+/// Runs the plan to its end, restarts included.
+LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
   if (plan.local_size < 1 || plan.hosts < 1 || plan.local_size > most_ranks / plan.hosts) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
   }
@@ -314,9 +405,8 @@ LOCKSTEP_DETAIL_COLD inline int supervise(launch_plan&& plan) {
   plan.timeout_seconds = environment_reader().timeout_seconds(plan.timeout_seconds);
   const signal_inbox signals;
   for (int restarts = 0;; ++restarts) {
-    launch_attempt attempt(plan, signals, restarts);
-    const int status = attempt.wait();
-    if (status == 0 || attempt.interrupted() || restarts == plan.max_restarts) return status;
+    launch_result result = launch_attempt(plan, signals, restarts).wait();
+    if (!result.may_restart || restarts == plan.max_restarts) return result;
   }
 }
 

@@ -24,7 +24,7 @@ inline int count_gpus() {
   int count = count_driver_devices(driver);
   if (count >= 0) return count;
   fd_pair answer = make_pipe(O_NONBLOCK);
-  const pid_t child = ::fork();
+  const pid_t child = fork_registry::fork_keeping_descriptors();
   if (child < 0) throw error(error_kind::system, "cannot start a process to count GPUs: " + errno_text(errno));
   if (child == 0) {
     const auto initialise = reinterpret_cast<int (*)(unsigned)>(::dlsym(driver, "cuInit"));

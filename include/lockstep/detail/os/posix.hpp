@@ -20,30 +20,41 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/os/fork.hpp"
 #include "lockstep/error.hpp"
 
 namespace lockstep::detail {
 
+/// A child that the program forks does not get the descriptor, and finds this empty.
 class unique_fd {
  public:
   unique_fd() noexcept = default;
-  explicit unique_fd(int fd) noexcept : fd_(fd) {}
-  unique_fd(unique_fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  explicit unique_fd(int fd) noexcept { reset(fd); }
+  unique_fd(unique_fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), owner_(other.owner_) {}
   unique_fd& operator=(unique_fd&& other) noexcept {
-    reset(std::exchange(other.fd_, -1));
+    const int taken = std::exchange(other.fd_, -1);
+    reset();
+    fd_ = taken;
+    owner_ = other.owner_;
     return *this;
   }
   ~unique_fd() { reset(); }
 
-  int get() const noexcept { return fd_; }
-  explicit operator bool() const noexcept { return fd_ >= 0; }
+  int get() const noexcept { return owner_.is_inherited() ? -1 : fd_; }
+  explicit operator bool() const noexcept { return get() >= 0; }
   void reset(int fd = -1) noexcept {
-    if (fd_ >= 0) ::close(fd_);
+    if (get() >= 0) {
+      fork_registry::set_owned(fd_, false);
+      ::close(fd_);
+    }
+    if (fd >= 0) fork_registry::set_owned(fd, true);
     fd_ = fd;
+    owner_ = {};
   }
 
  private:
   int fd_ = -1;
+  process_mark owner_;
 };
 
 inline std::string errno_text(int code) {

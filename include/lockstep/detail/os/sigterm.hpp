@@ -1,6 +1,7 @@
 // Turns SIGTERM into a flag, for as long as a job of this process wants that.
 #pragma once
 
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -23,9 +24,9 @@ class LOCKSTEP_DETAIL_EXPORT sigterm_catcher {
   LOCKSTEP_DETAIL_COLD void start() noexcept {
     const std::lock_guard lock(process_.mutex);
     if (catching_) return;
+    process_.owner = ::getpid();
     if (process_.catchers++ == 0) {
       process_.received = false;
-      process_.owner = ::getpid();
       struct sigaction action{};
       action.sa_sigaction = &note;
       action.sa_flags = SA_SIGINFO | SA_RESTART;
@@ -45,6 +46,7 @@ class LOCKSTEP_DETAIL_EXPORT sigterm_catcher {
     if (current.sa_sigaction == &note) ::sigaction(SIGTERM, &process_.before, nullptr);
   }
 
+  bool is_catching() const noexcept { return catching_; }
   bool received() const noexcept {
     return catching_.load(std::memory_order_acquire) && process_.received.load(std::memory_order_relaxed);
   }
@@ -59,16 +61,20 @@ class LOCKSTEP_DETAIL_EXPORT sigterm_catcher {
     std::atomic<bool> received;
   };
 
-  /// A forked worker inherits this. It outlasts a signal that goes to its rank's whole process group, since the rank
-  /// needs it for one more step, but its rank can still end it.
+  /// A forked worker inherits this. Its rank needs it for one more step, so a signal that went to their whole process
+  /// group is put off until the rank has ended. One from the rank itself is not.
   static void note(int /*number*/, siginfo_t* facts, void* /*context*/) noexcept {
     const pid_t self = ::getpid();
     const pid_t owner = process_.owner;
     process_.received = true;
-    if (self == owner || (::getppid() == owner && facts->si_pid != owner && facts->si_pid != self)) return;
+    if (self == owner) return;
     const int saved = errno;
-    ::sigaction(SIGTERM, &process_.before, nullptr);
-    ::raise(SIGTERM);
+    const bool is_from_outside = facts->si_pid != owner && facts->si_pid != self;
+    if (is_from_outside) ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (!is_from_outside || ::getppid() != owner) {
+      ::sigaction(SIGTERM, &process_.before, nullptr);
+      ::raise(SIGTERM);
+    }
     errno = saved;
   }
 

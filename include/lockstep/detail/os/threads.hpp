@@ -4,7 +4,9 @@
 #include <pthread.h>
 #include <sys/syscall.h>
 
+#include <condition_variable>
 #include <functional>
+#include <mutex>
 #include <thread>
 
 #include "lockstep/detail/os/posix.hpp"
@@ -34,5 +36,35 @@ LOCKSTEP_DETAIL_COLD inline std::thread start_service_thread(const char* name, s
   ::pthread_setname_np(thread.native_handle(), concat(service_thread_prefix, name).c_str());
   return thread;
 }
+
+/// An `awake_clock` for a caller that may block for longer than that allows: a thread of its own keeps reading it.
+class attended_clock {
+ public:
+  attended_clock() = default;
+  attended_clock(const attended_clock&) = delete;
+  attended_clock& operator=(const attended_clock&) = delete;
+  ~attended_clock() {
+    {
+      const std::lock_guard lock(mutex_);
+      closing_ = true;
+    }
+    closed_.notify_one();
+    reader_.join();
+  }
+
+  double now() {
+    const std::lock_guard lock(mutex_);
+    return clock_.now();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable closed_;
+  bool closing_ = false;
+  awake_clock clock_;
+  std::thread reader_ = start_service_thread("clock", [this] {
+    for (std::unique_lock lock(mutex_); !closing_; clock_.now()) closed_.wait_for(lock, std::chrono::milliseconds(250));
+  });
+};
 
 }  // namespace lockstep::detail

@@ -7,12 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/detail/os/posix.hpp"
+#include "lockstep/detail/os/cgroup.hpp"
 
 namespace lockstep::detail {
-
-/// Linux supports no more.
-constexpr int most_cpus = 8192;
 
 /// An affinity mask large enough for any machine.
 class cpu_mask {
@@ -49,38 +46,6 @@ LOCKSTEP_DETAIL_COLD inline std::vector<int> parse_cpu_list(std::string_view tex
     for (long long cpu = *first; cpu <= *last; ++cpu) cpus.push_back(static_cast<int>(cpu));
   }
   return cpus;
-}
-
-/// The whole cores that the tightest cgroup above this process grants: at least 1, and `most_cpus` without a quota.
-/// `root` stands before /proc and /sys.
-LOCKSTEP_DETAIL_COLD inline int quota_cores(const std::string& root = "") {
-  long long cores = most_cpus;
-  const auto limit = [&](std::string_view quota, std::string_view period) {
-    const long long granted = parse_integer(quota).value_or(-1);
-    const long long each = parse_integer(period).value_or(0);
-    if (granted > 0 && each > 0) cores = std::min(cores, std::max(1LL, granted / each));
-  };
-  const std::string groups = read_system_file(root + "/proc/self/cgroup");
-  for (const std::string_view line : split_text(groups, '\n')) {
-    const auto fields = split_text(line, ':');
-    if (fields.size() < 3) continue;
-    const auto controllers = split_text(fields[1], ',');
-    const bool unified = fields[1].empty();
-    if (!unified && std::find(controllers.begin(), controllers.end(), "cpu") == controllers.end()) continue;
-    // A container may see its own group mounted as the root, so folders on the way can be missing.
-    for (std::string path(line.substr(fields[0].size() + fields[1].size() + 2));; path.resize(path.rfind('/'))) {
-      const std::string folder = concat(root, "/sys/fs/cgroup", unified ? "" : "/cpu", path);
-      if (unified) {
-        const std::string setting = read_system_file(folder + "/cpu.max");
-        const auto words = split_text(setting, ' ');
-        limit(words.front(), words.back());
-      } else {
-        limit(read_system_file(folder + "/cpu.cfs_quota_us"), read_system_file(folder + "/cpu.cfs_period_us"));
-      }
-      if (path.find('/') == std::string::npos) break;
-    }
-  }
-  return static_cast<int>(cores);
 }
 
 struct processor {

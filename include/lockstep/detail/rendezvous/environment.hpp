@@ -16,6 +16,7 @@ enum class launcher_kind : std::uint8_t { none, lockstep, torchrun, by_hand, ope
 
 constexpr int default_master_port = 29500;
 constexpr std::size_t longest_token = 1024;
+constexpr std::size_t longest_host_name = 255;
 
 struct launch_environment {
   launcher_kind launcher = launcher_kind::none;
@@ -29,7 +30,8 @@ struct launch_environment {
   bool port_was_chosen = false;   ///< By the user, who should hear if something else has it.
   std::string job_name;           ///< The same on every rank, and different in other jobs.
   std::string token;
-  int idle_slurm_tasks = 0;  ///< Allocated by sbatch, but not started by srun.
+  int idle_slurm_tasks = 0;    ///< Allocated by sbatch, but not started by srun.
+  bool is_below_rank = false;  ///< Another job's rank started this process.
 
   bool under_mpirun() const noexcept { return launcher == launcher_kind::open_mpi || launcher == launcher_kind::hydra; }
 };
@@ -42,10 +44,12 @@ class environment_reader {
   explicit environment_reader(variable_source source = [](const char* name) { return std::getenv(name); })
       : source_(std::move(source)) {}
 
+  const char* value(const char* name) const { return source_(name); }
+
   /// An empty variable counts as unset.
   std::string text(const char* name) const {
-    const char* value = source_(name);
-    return value == nullptr ? "" : value;
+    const char* found = value(name);
+    return found == nullptr ? "" : found;
   }
 
   /// Launchers nest, so the innermost that is likely comes first.
@@ -100,6 +104,11 @@ class environment_reader {
     if (has(name)) return;
     throw error(error_kind::launch, concat(because, " is set but ", name, " is not: set ", name, ", or unset ", because,
                                            " to run without a launcher"));
+  }
+
+  void require_host_name(const char* name, const std::string& host) const {
+    if (host.size() > longest_host_name)
+      refuse(name, concat("a host's name has at most ", longest_host_name, " bytes"));
   }
 
   int number(const char* name, int least, int most, const char* bound = nullptr) const {
@@ -188,6 +197,7 @@ class environment_reader {
     require("SLURM_STEP_NODELIST", "SLURM_STEP_NUM_TASKS");
     const auto first = first_slurm_node(text("SLURM_STEP_NODELIST"));
     if (!first) refuse("SLURM_STEP_NODELIST", "it must be a list of hosts, such as node[01-04],login");
+    require_host_name("SLURM_STEP_NODELIST", *first);
     found.master_address = *first;
   }
 
@@ -209,6 +219,9 @@ class environment_reader {
     if (address.size() > 2 && address.front() == '[' && address.back() == ']') {
       address = address.substr(1, address.size() - 2);
     }
+    require_host_name("MASTER_ADDR", address);
+    // It must fit the message with which a rank introduces itself.
+    if (found.job_name.size() > longest_token) found.job_name = concat(fold_text(0, found.job_name));
     if (has("MASTER_PORT")) found.master_port = number("MASTER_PORT", 1, 65535);
     if (found.master_port == 0) found.master_port = default_master_port;
     found.token = text("LOCKSTEP_TOKEN");

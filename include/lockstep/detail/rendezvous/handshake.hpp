@@ -11,6 +11,7 @@
 #include "lockstep/detail/control/fault.hpp"
 #include "lockstep/detail/control/link.hpp"
 #include "lockstep/detail/os/socket.hpp"
+#include "lockstep/detail/os/threads.hpp"
 #include "lockstep/detail/rendezvous/roster.hpp"
 
 namespace lockstep::detail {
@@ -192,11 +193,11 @@ LOCKSTEP_DETAIL_COLD inline std::optional<meeting> call_on_rank0(const socket_ad
 /// Calls `attempt` at growing intervals until it succeeds. It explains each failure in its argument.
 LOCKSTEP_DETAIL_COLD inline void keep_trying(double timeout, const std::string& goal,
                                              const std::function<bool(std::string&)>& attempt) {
-  const double start = monotonic_seconds();
+  attended_clock clock;
   std::string obstacle;
   bool warned = false;
   for (double pause = 0.001; !attempt(obstacle); pause = std::min(pause * 1.5, 0.1)) {
-    const double waited = monotonic_seconds() - start;
+    const double waited = clock.now();
     const std::string trouble = concat("could not reach ", goal, " within ", seconds_text(waited), ": ", obstacle);
     if (waited >= timeout) throw error(error_kind::timeout, trouble + deadline_hint);
     if (waited >= patience_for(timeout) && !std::exchange(warned, true)) print_notice("warning: " + trouble);

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "lockstep/detail/base/task.hpp"
+#include "lockstep/detail/os/fork.hpp"
 
 namespace lockstep::detail {
 
@@ -95,7 +96,7 @@ class host_stream {
     changed_.notify_all();
   }
 
-  const bool wants_thread_;
+  bool wants_thread_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<task> tasks_;
@@ -105,6 +106,11 @@ class host_stream {
   std::atomic<bool> unjoined_{false};
   std::exception_ptr failure_;
   std::thread thread_;
+  /// A child has no progress thread, and does not finish what another thread had begun.
+  fork_hook on_fork_{[this] {
+    renew(mutex_, changed_, thread_);
+    if (std::exchange(wants_thread_, false) || running_) renew(tasks_, next_, running_, failure_);
+  }};
 };
 
 }  // namespace lockstep::detail

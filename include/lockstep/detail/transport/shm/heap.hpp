@@ -3,19 +3,29 @@
 
 #include <array>
 #include <atomic>
-#include <iterator>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <new>
 #include <vector>
 
+#include "lockstep/detail/os/cgroup.hpp"
+#include "lockstep/detail/transport/shm/free_ranges.hpp"
 #include "lockstep/detail/transport/shm/segment.hpp"
 
 namespace lockstep::detail::shm {
 
 /// Names a place in a rank's heap in any process: the chunk + 1, then 48 bits of offset. 0 is nowhere.
 using location = std::uint64_t;
+
+/// Says who asked for how much, which a plain `std::bad_alloc` cannot.
+class LOCKSTEP_DETAIL_EXPORT out_of_memory : public std::bad_alloc {
+ public:
+  explicit out_of_memory(const std::string& message) : message_(error_kind::system, message) {}
+  const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  error message_;
+};
 
 /// Grows by chunks of the shared file, which peers map when they first meet them. Thread-safe, but for `resolve`.
 class heap {
@@ -27,43 +37,33 @@ class heap {
         job_rank_(members.job_rank()),
         peers_(static_cast<std::size_t>(members.size())) {}
 
+  /// Throws `std::bad_alloc` for more than there is memory for, before taking any.
   void* allocate(std::size_t bytes) {
+    // Which ranges are free is only the parent's to know.
+    if (owner_.is_inherited()) return ::operator new(bytes, alignment);
     if (bytes > offset_mask / 2) throw std::bad_alloc();
     bytes = padded(bytes);
     const std::lock_guard lock(mutex_);
-    auto gap = free_.begin();
-    while (gap != free_.end() && gap->second < bytes) ++gap;
-    if (gap == free_.end()) gap = grow(bytes);
-    const auto [place, available] = *gap;
-    const std::uint64_t file_offset =
-        segment_->block(rank_).chunks[chunk_of(place)].file_offset + (place & offset_mask);
-    if (!segment::commit(segment_->file(), file_offset, bytes)) refuse();
-    if (available > bytes) free_.emplace(place + bytes, available - bytes);
-    free_.erase(gap);
+    // Asking costs as much as backing a few hundred KiB.
+    if ((unchecked_bytes_ += bytes) >= commit_step) require_memory(bytes);
+    if (!free_.has_room_for(bytes)) grow(bytes);
+    const location place = free_.take(bytes);
+    try {
+      commit(place, bytes);
+    } catch (...) {
+      release(place, bytes);
+      throw;
+    }
     return own_[chunk_of(place)].data() + (place & offset_mask);
   }
 
+  /// A forked child shares its parent's blocks, and leaves them as they are.
   void deallocate(void* data, std::size_t bytes) noexcept {
-    bytes = padded(bytes);
-    location place = locate(data);
+    const location place = locate(data);
+    if (place == 0) return ::operator delete(data, alignment);
+    if (owner_.is_inherited()) return;
     const std::lock_guard lock(mutex_);
-    const std::size_t first_page = round_up<std::size_t>(place & offset_mask, page_bytes);
-    const std::size_t end_page = ((place & offset_mask) + bytes) / page_bytes * page_bytes;
-    if (first_page < end_page) ::madvise(own_[chunk_of(place)].data() + first_page, end_page - first_page, MADV_REMOVE);
-
-    auto next = free_.lower_bound(place);
-    if (next != free_.end() && next->first == place + bytes) {
-      bytes += next->second;
-      next = free_.erase(next);
-    }
-    if (next != free_.begin() && std::prev(next)->first + std::prev(next)->second == place) {
-      std::prev(next)->second += bytes;
-    } else {
-      try {
-        free_.emplace_hint(next, place, bytes);
-      } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the range is merely not reused
-      }
-    }
+    release(place, padded(bytes));
   }
 
   /// Where `data` lies in this rank's heap, or 0.
@@ -81,12 +81,14 @@ class heap {
     std::vector<mapping>& known = peers_[static_cast<std::size_t>(peer)];
     const std::size_t chunk = chunk_of(place);
     if (chunk >= known.size()) known.resize(chunk + 1);
-    if (known[chunk].data() == nullptr) known[chunk] = map(segment_->block(peer).chunks.at(chunk));
+    if (known[chunk].data() == nullptr) known[chunk] = map(segment_->block(peer).chunks.at(chunk), false);
     return known[chunk].data() + (place & offset_mask);
   }
 
  private:
   static constexpr std::uint64_t offset_mask = (std::uint64_t{1} << 48U) - 1;
+  static constexpr std::size_t commit_step = std::size_t{32} << 20U;
+  static constexpr std::align_val_t alignment{128};
 
   static std::size_t padded(std::size_t bytes) noexcept {
     return round_up<std::size_t>(std::max<std::size_t>(bytes, 1), 128);
@@ -94,16 +96,41 @@ class heap {
   static location start_of(std::size_t chunk) noexcept { return std::uint64_t{chunk + 1} << 48U; }
   static std::size_t chunk_of(location place) noexcept { return (place >> 48U) - 1; }
 
-  [[noreturn]] void refuse() const { segment::fail(job_rank_, "allocate"); }
+  /// The kernel does not refuse shared memory that it lacks: it takes all that there is, and then kills something.
+  LOCKSTEP_DETAIL_COLD void require_memory(std::size_t bytes) {
+    if (const std::size_t left = memory_left(); bytes > left) {
+      throw out_of_memory(concat("host::allocator needs ", bytes, " bytes, but only ", left,
+                                 " are left on this host and within its cgroup's limit"));
+    }
+    unchecked_bytes_ = 0;
+  }
 
-  mapping map(const heap_chunk& chunk) const {
-    mapping result(segment_->file(), chunk.file_offset, chunk.bytes);
+  /// In steps, since other ranks may be taking the same memory.
+  void commit(location place, std::size_t bytes) {
+    const std::uint64_t start = segment_->block(rank_).chunks[chunk_of(place)].file_offset + (place & offset_mask);
+    for (std::size_t done = 0; done < bytes; done += commit_step) {
+      if (done != 0) require_memory(bytes - done);
+      if (!segment::commit(segment_->file(), start + done, std::min(commit_step, bytes - done))) {
+        segment::fail(job_rank_, "allocate");
+      }
+    }
+  }
+
+  void release(location place, std::size_t bytes) noexcept {
+    const std::size_t first_page = round_up<std::size_t>(place & offset_mask, page_bytes);
+    const std::size_t end_page = ((place & offset_mask) + bytes) / page_bytes * page_bytes;
+    if (first_page < end_page) ::madvise(own_[chunk_of(place)].data() + first_page, end_page - first_page, MADV_REMOVE);
+    free_.add(place, bytes);
+  }
+
+  mapping map(const heap_chunk& chunk, bool inherited) const {
+    mapping result(segment_->file(), chunk.file_offset, chunk.bytes, inherited);
     if (result.data() == nullptr) segment::fail(job_rank_, "map");
     ::madvise(result.data(), result.size(), MADV_HUGEPAGE);
     return result;
   }
 
-  std::map<location, std::size_t>::iterator grow(std::size_t least) {
+  void grow(std::size_t least) {
     constexpr std::size_t huge_page = std::size_t{2} << 20U;
     const std::size_t index = chunk_count_.load(std::memory_order_relaxed);
     if (index == max_heap_chunks) throw std::bad_alloc();
@@ -111,18 +138,20 @@ class heap {
     const std::size_t bytes = round_up(std::max({least, 16 * huge_page, mapped_bytes_ / 2}), huge_page);
     const heap_chunk chunk{
         round_up(segment_->control_bytes(), huge_page) + segment_->header().heap_bytes.fetch_add(bytes), bytes};
-    own_[index] = map(chunk);
+    own_[index] = map(chunk, true);
     segment_->block(rank_).chunks[index] = chunk;
     mapped_bytes_ += bytes;
     chunk_count_.store(index + 1, std::memory_order_release);
-    return free_.emplace(start_of(index), bytes).first;
+    free_.add(start_of(index), bytes);
   }
 
   std::shared_ptr<segment> segment_;
   int rank_;
   global_rank job_rank_;
   std::mutex mutex_;
-  std::map<location, std::size_t> free_;
+  process_mark owner_;
+  free_ranges free_;
+  std::size_t unchecked_bytes_ = 0;
   std::array<mapping, max_heap_chunks> own_;
   std::atomic<std::size_t> chunk_count_{0};
   std::size_t mapped_bytes_ = 0;

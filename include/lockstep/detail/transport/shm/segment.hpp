@@ -66,10 +66,12 @@ struct segment_header {
 class mapping {
  public:
   mapping() = default;
-  /// Empty on failure, with errno set.
-  mapping(int file, std::uint64_t offset, std::size_t bytes) noexcept {
+  /// Empty on failure, with errno set. A forked child gets it only if it is `inherited`.
+  mapping(int file, std::uint64_t offset, std::size_t bytes, bool inherited = false) noexcept {
     void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
-    if (address != MAP_FAILED) data_ = {static_cast<std::byte*>(address), unmap{bytes}};
+    if (address == MAP_FAILED) return;
+    data_ = {static_cast<std::byte*>(address), unmap{bytes, fork_registry::generation()}};
+    if (!inherited) ::madvise(address, bytes, MADV_DONTFORK);
   }
 
   std::byte* data() const noexcept { return data_.get(); }
@@ -78,7 +80,11 @@ class mapping {
  private:
   struct unmap {
     std::size_t bytes;
-    void operator()(std::byte* data) const noexcept { ::munmap(data, bytes); }
+    unsigned generation;
+    /// In a child, something else may be at that address.
+    void operator()(std::byte* data) const noexcept {
+      if (generation == fork_registry::generation()) ::munmap(data, bytes);
+    }
   };
 
   std::unique_ptr<std::byte, unmap> data_;
@@ -109,6 +115,7 @@ class segment {
 
   int file() const noexcept { return file_.get(); }
   std::size_t control_bytes() const noexcept { return map_.size(); }
+  static std::size_t control_bytes(std::size_t ranks) noexcept { return page_bytes + ranks * rank_bytes(ranks); }
   segment_header& header() const noexcept { return *reinterpret_cast<segment_header*>(map_.data()); }
   rank_block& block(int rank) const noexcept { return *reinterpret_cast<rank_block*>(start_of(rank)); }
 
@@ -154,13 +161,14 @@ class segment {
 
   static constexpr std::size_t fixed_bytes = page_bytes + 2 * outbox_bytes + 2 * message_piece_bytes;
 
+  /// A rank's slots come to 128 KiB up to 8 ranks, and to 256 KiB from 16 ranks to 2,048.
   static std::size_t slot_bytes(std::size_t ranks) noexcept {
+    if (ranks > 16) return std::max<std::size_t>(256 * 1024 / ranks / 128, 1) * 128;
     return round_up<std::size_t>(std::max<std::size_t>(128 * 1024 / ranks, 16 * 1024), 4096);
   }
   static std::size_t rank_bytes(std::size_t ranks) noexcept {
     return round_up(fixed_bytes + ranks * (sizeof(mailbox) + slot_bytes(ranks)), page_bytes);
   }
-  static std::size_t control_bytes(std::size_t ranks) noexcept { return page_bytes + ranks * rank_bytes(ranks); }
 
   std::byte* start_of(int rank) const noexcept {
     return map_.data() + page_bytes + static_cast<std::size_t>(rank) * rank_bytes_;
