@@ -21,6 +21,8 @@ enum class memory_kind : std::uint8_t { host, cuda };
 
 namespace detail {
 
+struct booleans;
+
 /// An extent or a stride of any integer type, so that a braced list of them never narrows.
 class any_extent {
  public:
@@ -110,10 +112,13 @@ class tensor_view {
         data_ == nullptr ? nullptr : static_cast<void*>(static_cast<char*>(data_) + offset * size_of(type_)), size,
         type_, memory_);
     result.read_only_ = read_only_;
+    result.holds_booleans_ = holds_booleans_;
     return result;
   }
 
  private:
+  friend struct detail::booleans;
+
   struct axes {
     std::array<std::int64_t, max_dimensions> values{};
     std::size_t count = 0;
@@ -183,6 +188,7 @@ class tensor_view {
   memory_kind memory_ = memory_kind::host;
   bool defined_ = false;
   bool read_only_ = false;
+  bool holds_booleans_ = false;
   bool shaped_ = false;
   std::uint8_t dimensions_ = 0;
   std::array<std::uint8_t, max_dimensions> order_{};  // dimensions, from the largest stride to the smallest
@@ -251,6 +257,17 @@ struct tensor_traits<T[Size], std::enable_if_t<detail::has_dtype<T>>> {
 // NOLINTEND(*-avoid-c-arrays)
 
 namespace detail {
+
+/// An adapter's booleans are bytes to everything but a sum, which would leave bytes that are neither 0 nor 1.
+struct booleans {
+  static tensor_view mark(tensor_view bytes) noexcept {
+    bytes.holds_booleans_ = true;
+    return bytes;
+  }
+  static reduce_op reduction_of(const tensor_view& view, reduce_op op) noexcept {
+    return view.holds_booleans_ && op == reduce_op::sum ? reduce_op::max : op;
+  }
+};
 
 template <class T>
 using plain_t = std::remove_cv_t<std::remove_reference_t<T>>;

@@ -72,6 +72,17 @@ TEST_CASE("a receive of another size fails both sides") {
   CHECK_MESSAGE(test::contains(message, "send(4 x int32, peer 1)"), message);
 }
 
+TEST_CASE("a receive in another layout fails both sides") {
+  const std::string message = failure_of(2, [](auto& world) {
+    std::vector<int> data(6);
+    const lockstep::tensor_view flat = lockstep::host_view(data.data(), 6);
+    world.rank() == 0 ? world.send(flat.with_shape({2, 3}), global_rank(1))
+                      : world.receive(flat.with_shape({2, 3}, {1, 2}), global_rank(0));
+    world.barrier();
+  });
+  CHECK_MESSAGE(test::contains(message, "send(6 x int32, peer 1, row-major)"), message);
+}
+
 TEST_CASE("GPU memory on a host communicator is refused") {
   test::shared_memory::run(1, [](auto& world) {
     float value = 0;

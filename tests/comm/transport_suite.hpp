@@ -305,6 +305,37 @@ TEST_CASE_TEMPLATE_DEFINE("scalars and host vectors take one line", Backend, sca
   });
 }
 
+TEST_CASE_TEMPLATE_DEFINE("a mean of the largest numbers is finite", Backend, large_mean) {
+  at_every_size<Backend>([](auto& world, std::size_t, std::size_t) {
+    CHECK(world.mean(3e38F) == doctest::Approx(3e38).epsilon(1e-6));
+    for (const auto& [type, large] : {std::pair{dtype::f32, -3e38}, {dtype::bf16, 3e38}, {dtype::f64, 1.7e308}}) {
+      tensor values(world, numbers(70, large), type);
+      world.all_reduce(values, reduce_op::mean);
+      CHECK(distance(values.get(), numbers(70, large)) < std::abs(large) / 100);
+    }
+  });
+}
+
+TEST_CASE_TEMPLATE_DEFINE("columns are gathered as they lie, and a flat view goes with any layout", Backend, layouts) {
+  at_every_size<Backend>([](auto& world, std::size_t rank, std::size_t ranks) {
+    const auto columns = [](const lockstep::tensor_view& flat) {
+      return flat.with_shape({2, flat.size() / 2}, {1, 2});
+    };
+    counts parts;
+    for (std::size_t peer = 0; peer < ranks; ++peer) parts.push_back(2 * peer);
+    const std::size_t before = rank * (rank - 1);
+    tensor mine(world, generate(parts[rank], [&](std::size_t i) { return before + i; }));
+    tensor all(world, numbers(ranks * (ranks - 1)));
+    world.all_gather(columns(mine.view()), columns(all.view()), parts);
+    CHECK(all.get() == generate(ranks * (ranks - 1), [](std::size_t i) { return i; }));
+
+    tensor matrix(world, rank == 0 ? numbers{0, 3, 1, 4, 2, 5} : numbers(6));
+    world.broadcast(rank % 2 == 0 ? columns(matrix.view()) : matrix.view(), global_rank(0));
+    world.require_same("the matrix", matrix);
+    CHECK(matrix.get() == numbers{0, 3, 1, 4, 2, 5});
+  });
+}
+
 TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes on", Backend, refusals) {
   at_every_size<Backend>([](auto& world, std::size_t, std::size_t ranks) {
     tensor two(world, {1, 2});
@@ -347,5 +378,7 @@ TEST_CASE_TEMPLATE_DEFINE("a bad argument is refused by name, and the job goes o
   TEST_CASE_TEMPLATE_INVOKE(posted_together, backend); \
   TEST_CASE_TEMPLATE_INVOKE(groups, backend);          \
   TEST_CASE_TEMPLATE_INVOKE(scalars, backend);         \
+  TEST_CASE_TEMPLATE_INVOKE(large_mean, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(layouts, backend);         \
   TEST_CASE_TEMPLATE_INVOKE(refusals, backend);        \
   }

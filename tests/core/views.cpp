@@ -44,3 +44,12 @@ TEST_CASE("a view takes any dense layout and refuses gaps") {
   CHECK_THROWS_AS(flat.subview(20, 5), lockstep::error);
   CHECK(flat.subview(20, 4).data() == &cells[20]);
 }
+
+TEST_CASE("extents and strides may be of any integer types, mixed") {
+  std::vector<float> cells(6);
+  const auto view = [&](std::size_t rows, int columns) {
+    return lockstep::host_view(cells.data(), 6).with_shape({rows, columns}, {1, rows});
+  };
+  CHECK(lockstep::detail::describe(view(2, 3)) == "fp32 [2, 3] with strides [1, 2]");
+  CHECK(view(2, 3).subview(0, 1).with_shape({}).dimensions() == 0);
+}

@@ -1,5 +1,6 @@
 // Whole steps on the caller's stream, launched one call at a time and as graphs.
 #include <cmath>
+#include <csignal>
 #include <limits>
 #include <stdexcept>
 
@@ -21,6 +22,18 @@ TEST_CASE("an overlapped step follows a slow backward, with its weight on the GP
     model.feed(world.rank() == 0 ? 8 : 4, world.rank() == 0 ? 1 : 3);
     CHECK(model.step().total_weight() == 4);
     CHECK(model.has_moved_by(5));
+  });
+}
+
+TEST_CASE("a replay carries a SIGTERM that came after the capture") {
+  cuda_backend::run(2, [](gpu_world& world) {
+    constant_model model(world);
+    if (world.rank() == 1) world.job().catch_sigterm();
+    const captured_step step(model.replica, model.stream(), [&] { model.step(); });
+    model.feed(1, 1);
+    CHECK_FALSE(step.replay().stop_requested());
+    if (world.rank() == 1) std::raise(SIGTERM);
+    CHECK(step.replay().stop_requested());
   });
 }
 

@@ -10,6 +10,7 @@ if json_dep.found()
     'integrating.cpp',
     'launching.cpp',
     'weights.cpp',
+    'recipes.cpp',
     dependencies: [checkpoint_suite_dep, standin_backend_dep],
     override_options: unity,
   )

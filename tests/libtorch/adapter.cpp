@@ -1,4 +1,5 @@
 // Run by tests/libtorch/run, which first has ddp_oracle.py write the file that $DDP_RECORD names.
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 #include <torch/data/dataloader.h>
 #include <torch/data/datasets/base.h>
@@ -13,8 +14,10 @@
 
 #include "lockstep/adapters/libtorch.hpp"
 #include "lockstep/adapters/libtorch_sampler.hpp"
+#include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/lockstep.hpp"
-#include "support/ranks.hpp"
+#include "support/host_backend.hpp"
+#include "support/scratch_folder.hpp"
 
 #undef CHECK  // libtorch has one too
 #include <doctest/doctest.h>
@@ -115,6 +118,67 @@ TEST_CASE("a rank without samples gets the other's gradients, and the hooks go w
     CHECK(dense.allclose(model.head.grad()));
     CHECK(sparse.to_dense().allclose(model.places->weight.grad().to_dense()));
     lockstep::libtorch::distributed_module again(world, model);
+  });
+}
+
+TEST_CASE("gradients that autograd makes as views of one tensor are plain backward's") {
+  struct positions : torch::nn::Module {
+    torch::nn::Linear stem = register_module("stem", torch::nn::Linear(8, 8));
+    torch::Tensor first = register_parameter("first", torch::randn({16, 8}));
+    torch::Tensor second = register_parameter("second", torch::randn({16, 8}));
+
+    torch::Tensor loss(const torch::Tensor& x) {
+      return (stem(x) + first.unsqueeze(0) + second.unsqueeze(0)).tanh().sum();
+    }
+  };
+  const torch::Tensor x = torch::randn({2, 16, 8});
+  test::on_threads(2, [&](lockstep::job& job) {
+    const auto world = test::connect_with_progress_thread(job);
+    positions model;
+    lockstep::data_parallel_options options;
+    options.bucket_bytes = 256;
+    lockstep::libtorch::distributed_module distributed(world, model, options);
+    const std::vector<torch::Tensor> expected = torch::autograd::grad({model.loss(x) / 2}, model.parameters());
+    const auto check_step = [&] {
+      distributed.backward(model.loss(x.narrow(0, job.rank().value(), 1)), lockstep::sum_over(1));
+      for (std::size_t i = 0; i < expected.size(); ++i)
+        CHECK(model.parameters()[i].grad().allclose(expected[i], 1e-4, 1e-5));
+    };
+    check_step();
+
+    // A gradient that the program made as part of a flat buffer stays there.
+    model.zero_grad();
+    const torch::Tensor flat = torch::zeros({2, 16, 8});
+    model.first.mutable_grad() = flat[1];
+    check_step();
+    CHECK(model.first.grad().data_ptr() == flat[1].data_ptr());
+  });
+}
+
+TEST_CASE("a checkpoint follows a variable that is assigned to, and outlives the handles of a loop") {
+  const test::scratch_folder folder;
+  test::on_threads(1, [&](lockstep::job& job) {
+    torch::nn::Linear layer(2, 2);
+    torch::Tensor momentum = torch::zeros({3});
+    lockstep::checkpoint state(lockstep::host::connect(job), folder / "run");
+    for (const auto& item : layer->named_parameters()) state.add({item.key(), item.value()});
+    state.add({"momentum", momentum});
+    momentum = momentum + 7;
+    const torch::Tensor saved = layer->weight.detach().clone();
+    state.save();
+    momentum = torch::zeros({3});
+    layer->weight.detach().zero_();
+    state.load();
+    CHECK(momentum.equal(torch::full({3}, 7.0F)));
+    CHECK(layer->weight.equal(saved));
+  });
+}
+
+TEST_CASE("the sum of booleans is a boolean") {
+  test::on_threads(2, [](lockstep::job& job) {
+    torch::Tensor mask = torch::arange(3) <= job.rank().value();
+    lockstep::host::connect(job).all_reduce(mask, lockstep::reduce_op::sum);
+    CHECK(mask.view(torch::kByte).equal(torch::tensor({1, 1, 0}, torch::kByte)));
   });
 }
 

@@ -1,9 +1,9 @@
 # Too slow to compile for tests/run: tests/libtorch/run builds and runs it.
-if libtorch_dep.found()
+if libtorch_dep.found() and json_dep.found()
   executable(
     'libtorch_tests',
     'adapter.cpp',
-    dependencies: [suite_dep, libtorch_dep],
+    dependencies: [checkpoint_suite_dep, libtorch_dep],
     override_options: unoptimized,
     build_by_default: false,
   )

@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include <cmath>
+#include <csignal>
 #include <cstdint>
 #include <cstring>
 #include <limits>
@@ -267,12 +268,55 @@ TEST_CASE_TEMPLATE_DEFINE("an index out of range is named on every rank, and the
   CHECK(test::contains(mismatch, test::rank_name(1, 2) + ": the table \"words\" has 11 rows"));
 }
 
+TEST_CASE_TEMPLATE_DEFINE("a negative weight behind a pointer is refused", Backend, pointed_weights) {
+  Backend::run(2, [](auto& world) {
+    shelf store(world);
+    lockstep::sparse_reducer reducer(world, "words", 10, 1);
+    const auto indices = store.put(std::vector<int>{3});
+    const auto values = store.put(std::vector<float>{6});
+    const auto reduce_with = [&](float count) {
+      const auto* const on_device = static_cast<const float*>(store.put(std::vector{count}).data());
+      return store.rows(reducer.reduce(indices, values, lockstep::mean_over(on_device).keep_sum()));
+    };
+    // The host refuses before anything is sent. Only a GPU's weight gets as far as the other ranks.
+    if (world.rank() == 1 || values.memory() == lockstep::memory_kind::cuda) {
+      const std::string message = test::message_of([&] { reduce_with(world.rank() == 1 ? -1 : 3); });
+      CHECK_MESSAGE((test::contains(message, test::rank_name(1, 2) + ": ") && test::contains(message, "not a count")),
+                    message);
+    }
+    CHECK(reduce_with(2) == row_map{{3, {24}}});
+  });
+}
+
+TEST_CASE_TEMPLATE_DEFINE("one rank's SIGTERM reaches all in the next sparse step", Backend, stop_request) {
+  Backend::run(2, [](auto& world) {
+    shelf store(world);
+    lockstep::sparse_reducer reducer(world, "words", 2, 1);
+    lockstep::sharded_table table(world, "words", 2, 1);
+    const auto indices = store.put(std::vector<int>{1});
+    const auto values = store.put(std::vector<float>{6});
+    const auto shard = store.put(std::vector<float>{0});
+    CHECK(test::contains(test::message_of([&] { table.lookup(shard, indices, shard); }), "overlaps its shard"));
+    if (world.rank() == 0) world.job().catch_sigterm();
+    for (const bool is_stopped : {false, true}) {
+      if (is_stopped && world.rank() == 0) std::raise(SIGTERM);
+      table.lookup(shard, indices, values);
+      table.reduce(values, lockstep::mean_over(1));
+      reducer.reduce(indices, values, lockstep::mean_over(1));
+      CHECK(table.stop_requested() == is_stopped);
+      CHECK(reducer.stop_requested() == is_stopped);
+    }
+  });
+}
+
 }  // namespace rows_test
 
 /// Use it inside the namespace rows_test.
-#define ROWS_SUITE(Backend)                          \
-  TEST_CASE_TEMPLATE_INVOKE(random_rows, Backend);   \
-  TEST_CASE_TEMPLATE_INVOKE(repeated_rows, Backend); \
-  TEST_CASE_TEMPLATE_INVOKE(row_weights, Backend);   \
-  TEST_CASE_TEMPLATE_INVOKE(row_traffic, Backend);   \
+#define ROWS_SUITE(Backend)                            \
+  TEST_CASE_TEMPLATE_INVOKE(random_rows, Backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(repeated_rows, Backend);   \
+  TEST_CASE_TEMPLATE_INVOKE(row_weights, Backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(row_traffic, Backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(pointed_weights, Backend); \
+  TEST_CASE_TEMPLATE_INVOKE(stop_request, Backend);    \
   TEST_CASE_TEMPLATE_INVOKE(bad_rows, Backend)

@@ -7,6 +7,17 @@
 #include "support/sanitizers.hpp"
 #include "training/suite_support.hpp"
 
+namespace {
+struct handle {
+  std::vector<float>* elements;
+};
+}  // namespace
+
+template <>
+struct lockstep::tensor_traits<handle> {
+  static auto view(handle& tensor) { return host_view(tensor.elements->data(), tensor.elements->size()); }
+};
+
 namespace test::training_suite {
 
 TEST_CASE("the traits create a gradient that only another rank had") {
@@ -17,6 +28,82 @@ TEST_CASE("the traits create a gradient that only another rank had") {
     list.add("w", value, gradient);
     data_parallel(world, list).synchronize(mean_over(1));
     CHECK(gradient == std::vector<float>(3, 2));
+  });
+}
+
+TEST_CASE("a callable may return a reference or a handle, but not a copy") {
+  shared_memory::run(2, [](auto& world) {
+    std::vector<float> value(3);
+    std::vector<float> gradient(world.rank() == 0 ? 3 : 0, 4);
+    const auto step_with = [&](auto get_value, auto get_gradient) {
+      lockstep::parameters list;
+      list.add("w", get_value, get_gradient);
+      data_parallel(world, list).synchronize(mean_over(1));
+    };
+    const auto reference = [&]() -> auto& { return gradient; };
+    step_with([&] { return handle{&value}; }, reference);
+    CHECK(gradient == std::vector<float>(3, 2));
+    check_refusal("parameter 'w' cannot be viewed: its callable returns a copy",
+                  [&] { step_with([&] { return value; }, reference); });
+    check_refusal("returns a copy", [&] { step_with([&] { return handle{&value}; }, [&] { return gradient; }); });
+  });
+}
+
+TEST_CASE("a raw gradient that backward allocates is allocated for a rank whose first share is empty") {
+  shared_memory::run(2, [](auto& world) {
+    std::vector<float> value(3);
+    std::vector<float> memory(3, 4);
+    float* gradient = world.rank() == 0 ? nullptr : memory.data();
+    if (world.rank() == 0) memory.assign(3, -1);
+    const auto view = [&] { return lockstep::host_view(gradient, 3); };
+    const lockstep::weight own = mean_over(world.rank().value());
+
+    lockstep::parameters without;
+    without.add("w", value, view);
+    const std::string refusal = message_of([&] { data_parallel(world, without).synchronize(own); });
+    CHECK(contains(refusal, "a fourth argument that allocates it") == (world.rank() == 0));
+
+    lockstep::parameters list;
+    list.add("w", value, view, [&] { gradient = memory.data(); });
+    data_parallel(world, list).synchronize(own);
+    CHECK(memory == std::vector<float>(3, 4));
+  });
+}
+
+TEST_CASE("a gradient that moves between ready and finish ends the job") {
+  check_refusal("parameter 'w' got another gradient after `ready`", [] {
+    shared_memory::run(2, [](auto& world) {
+      std::vector<float> value(3);
+      std::vector<float> gradient(3);
+      std::vector<float> other(3);
+      lockstep::parameters list;
+      list.add("w", value, gradient);
+      data_parallel replica(world, list);
+      replica.begin(mean_over(1));
+      replica.ready(slot(0));
+      if (world.rank() == 1) gradient.swap(other);
+      replica.finish();
+      world.barrier();
+    });
+  });
+}
+
+TEST_CASE("a layout that changes between micro-batches, and weights that come to overlap, are refused") {
+  shared_memory::run(2, [](auto& world) {
+    model net(world, {6, 6});
+    lockstep::tensor_view value = net.values[1].view();
+    lockstep::tensor_view gradient = net.gradients[1].view().with_shape({2, 3});
+    lockstep::parameters list;
+    list.add("a", net.values[0], net.gradients[0]);
+    list.add("b", [&] { return value; }, [&] { return gradient; });
+    lockstep::data_parallel_options options;
+    options.shard_optimizer = true;
+    data_parallel replica(world, list, options);
+    value = net.values[0].view();
+    check_refusal("'a' overlaps 'b' in its value", [&] { replica.gather_weights(); });
+    replica.accumulate(mean_over(1));
+    gradient = gradient.with_shape({2, 3}, {1, 2});
+    check_refusal("'b' changed its layout in the middle of a step", [&] { replica.synchronize(mean_over(1)); });
   });
 }
 

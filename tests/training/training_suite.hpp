@@ -3,6 +3,7 @@
 #pragma once
 
 #include "training/suite_loops.hpp"
+#include "training/suite_memory.hpp"
 #include "training/suite_precision.hpp"
 #include "training/suite_properties.hpp"
 #include "training/suite_state.hpp"
@@ -27,6 +28,15 @@
   TEST_CASE_TEMPLATE_INVOKE(differing_models, backend);    \
   TEST_CASE_TEMPLATE_INVOKE(drift, backend);               \
   TEST_CASE_TEMPLATE_INVOKE(one_rank_comparison, backend); \
+  TEST_CASE_TEMPLATE_INVOKE(late_overlap, backend);        \
+  TEST_CASE_TEMPLATE_INVOKE(late_layout, backend);         \
+  TEST_CASE_TEMPLATE_INVOKE(unlike_layouts, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(shared_buffers, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(early_overflow, backend);      \
+  TEST_CASE_TEMPLATE_INVOKE(kept_sums, backend);           \
+  TEST_CASE_TEMPLATE_INVOKE(reused_batch_norm, backend);   \
+  TEST_CASE_TEMPLATE_INVOKE(fair_comparison, backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(stop_request, backend);        \
   TEST_CASE_TEMPLATE_INVOKE(random_models, backend);       \
   TEST_CASE_TEMPLATE_INVOKE(reproducible_bits, backend);   \
   }

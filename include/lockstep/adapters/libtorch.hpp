@@ -67,7 +67,8 @@ struct tensor_traits<at::Tensor> {
     const tensor_view flat(tensor.mutable_data_ptr(), static_cast<std::size_t>(tensor.numel()),
                            detail::dtype_from_torch(tensor.scalar_type()),
                            tensor.is_cuda() ? memory_kind::cuda : memory_kind::host);
-    return flat.with_shape(tensor.sizes(), tensor.strides());
+    const tensor_view shaped = flat.with_shape(tensor.sizes(), tensor.strides());
+    return tensor.scalar_type() == at::kBool ? detail::booleans::mark(shaped) : shaped;
   }
 
   static void create(at::Tensor& gradient, const tensor_view& value) {

@@ -102,6 +102,7 @@ void communicator<Transport>::all_reduce(tensor inout, reduce_op op, options cal
   const auto turn = state_->take_turn(call.site);
   auto& comm = detail::comm_of(*this);
   comm.arguments().require_usable("all_reduce", inout, true);
+  op = detail::booleans::reduction_of(inout, op);
   comm.run_in_place(stream_of(comm, call), inout,
                     [&](detail::slice data) { comm.all_reduce(context_of(call, order_of(inout)), data, op); });
 }
@@ -112,6 +113,7 @@ void communicator<Transport>::reduce(tensor inout, reduce_op op, global_rank roo
   auto& comm = detail::comm_of(*this);
   comm.arguments().require_member("reduce", root);
   comm.arguments().require_usable("reduce", inout, rank() == root);
+  op = detail::booleans::reduction_of(inout, op);
   comm.run_in_place(stream_of(comm, call), inout, [&](detail::slice data) {
     comm.reduce(context_of(call, order_of(inout)), data, op, root.value());
   });
@@ -162,6 +164,7 @@ void communicator<Transport>::reduce_scatter(tensor all, tensor mine, counts par
   const detail::partition layout = arguments.deal("reduce_scatter", parts, all, detail::side::sent);
   arguments.require_own_part("reduce_scatter", mine, all, layout);
   arguments.require_fit("reduce_scatter", mine, all);
+  op = detail::booleans::reduction_of(all, op);
   comm.run_from_to(stream_of(comm, call), all, mine, [&](detail::slice from, detail::slice to) {
     comm.reduce_scatter(context_of(call, order_of(all)), from, to.data, layout, op);
   });

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "lockstep/detail/control/deadlock.hpp"
@@ -155,7 +156,11 @@ class diagnosis {
     const std::uint64_t number = mine.made.signature.sequence;
     unsettled_call& entry = group.unsettled.try_emplace(number, unsettled_call{mine, rank}).first->second;
     entry.balance += mine.made.balance;
-    const bool differs = entry.first.running_hash != mine.running_hash;
+    const bool differs =
+        entry.first.running_hash != mine.running_hash || entry.first.made.signature != mine.made.signature;
+    // A flat tensor matches any layout, so the call to keep is one that states its own.
+    if (!differs && entry.first.made.signature.order() == any_order)
+      std::tie(entry.first, entry.first_rank) = std::tie(mine, rank);
     if (!differs && (++entry.reports < group.members.size() || entry.balance == 0)) return std::nullopt;
     const std::string made = describe(mine.made) + in_group(group.label);
     fault found{error_kind::mismatch, -1, {}};
