@@ -62,8 +62,16 @@ class parameters {
  private:
   friend struct detail::access;
 
+  static tensor_view value_of(const detail::parameter_entry& entry) {
+    try {
+      return entry.value.view();
+    } catch (const error& failure) {
+      throw error(failure.kind(), detail::concat("parameter '", entry.name, "' cannot be viewed: ", failure.what()));
+    }
+  }
+
   slot add_entry(detail::parameter_entry entry) {
-    const tensor_view value = entry.value.view();
+    const tensor_view value = value_of(entry);
     const auto address = reinterpret_cast<std::uintptr_t>(value.data());
     const auto known = value.size() == 0 ? by_address_.end() : by_address_.find(address);
     if (known != by_address_.end()) {

@@ -18,13 +18,13 @@ std::string printed_in(int ranks, const std::function<void(host_world&)>& body) 
 }
 
 void check_one_warning(const std::string& printed, const std::string& part) {
-  CHECK_MESSAGE(occurrences(printed, "warning") == 1, printed);
+  CHECK_MESSAGE(occurrences(printed, "warning: ") == 1, printed);
   CHECK_MESSAGE(contains(printed, part), printed);
   CHECK_MESSAGE(!contains(printed, "failed"), printed);
 }
 
 void check_silent(const std::string& printed) {
-  CHECK_MESSAGE((!contains(printed, "warning") && !contains(printed, "failed")), printed);
+  CHECK_MESSAGE((!contains(printed, "warning: ") && !contains(printed, "failed")), printed);
 }
 
 std::uint64_t rank_of(const host_world& world) { return static_cast<std::uint64_t>(world.rank().value()); }
