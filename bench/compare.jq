@@ -27,6 +27,7 @@ def target:
       "ratings epoch / one rank": 1.3,
       "sparse step / PyTorch at its best": 6,
       "sparse step / one rank": 1.5,
+      "checks in a step / the MLP step": 100,
       "step on one rank / no library": 0.99,
       "step with the replica check / without": 0.99
     }["\(.work) / \(.peer)"]

@@ -125,7 +125,8 @@ class step_result {
   /// Some rank had had SIGTERM when this step began; see `job::catch_sigterm`. It stays true in later steps.
   bool stop_requested() const { return reader_->stop_requested(step_); }
 
-  /// The step left no gradient infinite or NaN, whatever has been done to them since.
+  /// The step left no gradient infinite or NaN, whatever has been done to them since. A single rank stops looking if it
+  /// is not asked in its first 100 steps; a later first question gets a warning, and the gradients as they then are.
   bool finite() const { return !reader_->overflowed(step_); }
 
   /// The opposite, as 0 or 1 in the device's memory, for a kernel on the step's stream. Does not wait.

@@ -13,6 +13,7 @@ if json_dep.found()
       'entries.cpp',
       'folders.cpp',
       'processes.cpp',
+      'restless_tensors.cpp',
       'safetensors.cpp',
       'weights.cpp',
       dependencies: checkpoint_suite_dep,

@@ -9,6 +9,7 @@
 #include <memory>
 #include <string>
 
+#include "failure/process.hpp"
 #include "support/ranks.hpp"
 
 namespace test {
@@ -30,12 +31,6 @@ inline std::string printed_by(int ranks, const std::function<void(lockstep::job&
     text.append(chunk.data(), static_cast<std::size_t>(got));
   }
   return cause.empty() ? text : text + "failed: " + cause;
-}
-
-inline int occurrences(const std::string& text, const std::string& part) {
-  int found = 0;
-  for (std::size_t at = text.find(part); at != std::string::npos; at = text.find(part, at + 1)) ++found;
-  return found;
 }
 
 }  // namespace test

@@ -156,6 +156,23 @@ TEST_CASE("a layout that changes after set-up is named") {
   check_one_warning(printed, "parameter 'w' now has a gradient of fp32 [2, 3] with strides [1, 2]");
 }
 
+TEST_CASE("one rank that is first asked late whether a step overflowed says so, and is exact from then on") {
+  const auto printed_with = [](int first_asked) {
+    return printed_in(1, [&](host_world& world) {
+      model net(world);
+      data_parallel replica(world, net.list);
+      for (int step = 0; step < 120; ++step) {
+        net.gradients[0].set({infinity()});
+        const lockstep::step_result result = replica.synchronize(mean_over(1));
+        if (step != 110) net.gradients[0].set({0});
+        if (step == first_asked || step >= 110) CHECK(!result.finite());
+      }
+    });
+  };
+  check_silent(printed_with(99));
+  check_one_warning(printed_with(110), "`finite` was first asked in step 111");
+}
+
 TEST_CASE("a backward that adds to gradients which accumulate has taken is named") {
   const auto printed_with = [](bool adds, int micro_batches) {
     return printed_in(2, [&](host_world& world) {

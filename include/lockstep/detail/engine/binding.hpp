@@ -114,6 +114,14 @@ class binding {
     totals_.forget();
   }
 
+  /// For a step that did not read its gradients, and whose scale is therefore 1.
+  LOCKSTEP_DETAIL_COLD void look_for_overflow_late(stream_type stream) {
+    find_results(stream);
+    step_numbers* const numbers = totals_.numbers();
+    comm_.device().enqueue(stream, [&] { comm_.device().scale(slices_, &numbers->scale, &numbers->non_finite); });
+    totals_.forget();
+  }
+
  private:
   LOCKSTEP_DETAIL_COLD bucket_plan agreed_plan(const data_parallel_options& options, call_site site) const {
     group& members = comm_.group();

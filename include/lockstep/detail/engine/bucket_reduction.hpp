@@ -23,6 +23,8 @@ class bucket_reduction {
   /// What this rank adds to a bucket, just before `reduce`.
   virtual slice_list own_term(std::size_t /*bucket_index*/, slice_list gradients) { return gradients; }
 
+  /// Whether gradients of this weight are the result already.
+  virtual bool changes_nothing(const weight_data& /*weight*/) const noexcept { return false; }
   /// Whether a rank gets only its shard of the result.
   virtual bool scatters() const noexcept { return false; }
   /// What it holds on the device, beyond the exchange's buffer.
@@ -37,6 +39,10 @@ class local_reduction final : public bucket_reduction {
 
   void reduce(const call_context& /*context*/, std::size_t /*bucket_index*/, slice_list gradients) override {
     device_.scale(gradients, &numbers_->scale, &numbers_->non_finite);
+  }
+
+  bool changes_nothing(const weight_data& weight) const noexcept override {
+    return weight.is_mean && weight.amount > 0 && weight.loss_scale == 1 && !weight.keeps_sum;
   }
 
  private:

@@ -95,7 +95,8 @@ class input_audit {
     auto* const checksums = static_cast<std::uint64_t*>(checksums_.data());
     device.checksum(own, checksums);
     // Whether they are zeros matters only where they are the same on every rank.
-    if (equal_in_a_row_ > 0 && is_floating(own[0].type)) device.sum_of_squares(own, &state()->squares);
+    const bool is_suspect = equal_in_a_row_ > 0 && equal_in_a_row_ < equal_audits_to_warn;
+    if (is_suspect && is_floating(own[0].type)) device.sum_of_squares(own, &state()->squares);
     device.run(absorb_checksums_program{state(), checksums, own.size()});
   }
 

@@ -182,6 +182,8 @@ class reducer {
   }
 
  private:
+  static constexpr std::uint64_t steps_to_show_interest = 100;
+
   struct mark {
     std::size_t readies = 0;
     bool skipped = false;
@@ -295,6 +297,10 @@ class reducer {
     const bool has_sums = step_.additions != 0;
     step_.open(tree_ ? reduced_from::leaf_tree : has_sums ? reduced_from::sums : reduced_from::gradients, last, site);
     step_.is_audited = audit_.is_due(step_.finished + 1) && !comm_.device().capturing(stream);
+    // A single rank spares itself a pass that would only look for an overflow, once the program has shown no interest.
+    step_.reads_gradients = step_.source != reduced_from::gradients || !reduction_.changes_nothing(last) ||
+                            step_.wants_overflow || step_.finished < steps_to_show_interest ||
+                            comm_.device().capturing(stream);
     totals_.forget();
   }
 
@@ -403,6 +409,7 @@ class reducer {
   }
 
   void reduce_bucket(std::size_t index) {
+    if (!step_.reads_gradients) return;
     auto& device = comm_.device();
     const auto range = device.mark("lockstep bucket");
     if (step_.source == reduced_from::sums) add_to_sums(index, step_.weight, true);

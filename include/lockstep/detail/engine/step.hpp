@@ -21,6 +21,9 @@ struct step {
   /// A captured step counts each time that it is replayed.
   std::uint64_t finished = 0;
 
+  /// Whether the program has ever asked if a step overflowed.
+  bool wants_overflow = false;
+
   // The step under way.
   step_phase phase = step_phase::idle;
   std::size_t additions = 0;  ///< Micro-batches or leaves so far.
@@ -28,6 +31,7 @@ struct step {
   weight_data weight;  ///< Of the last micro-batch or leaf.
   call_site site;
   bool is_audited = false;
+  bool reads_gradients = true;  ///< If not, it has not looked for an overflow either.
 
   // The last step's result.
   bool has_result = false;

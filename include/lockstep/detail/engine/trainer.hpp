@@ -100,6 +100,7 @@ class trainer final : public step_reader {
   /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
   step_result end_replayed_step(stream_type stream, call_site site) {
     step_.finish(stream, false);
+    step_.reads_gradients = true;
     bound_->totals().forget();
     if (audit_.is_due(step_.finished)) comm_->device().enqueue(stream, [&] { audit_.compare(nullptr, site); });
     audit_.conclude();
@@ -118,7 +119,11 @@ class trainer final : public step_reader {
   double total_weight(std::uint64_t number) override { return numbers(number).total_weight; }
   bool any_rank_had_data(std::uint64_t number) override { return numbers(number).ranks_with_data != 0; }
   bool stop_requested(std::uint64_t number) override { return numbers(number).ranks_stopping != 0; }
-  bool overflowed(std::uint64_t number) override { return numbers(number).non_finite != 0; }
+
+  bool overflowed(std::uint64_t number) override {
+    overflow_flag(number);
+    return numbers(number).non_finite != 0;
+  }
 
   bool was_used(std::uint64_t number, std::size_t parameter) override {
     require_latest(number);
@@ -129,6 +134,13 @@ class trainer final : public step_reader {
 
   const std::uint32_t* overflow_flag(std::uint64_t number) override {
     require_latest(number);
+    step_.wants_overflow = true;
+    if (!std::exchange(step_.reads_gradients, true)) {
+      comm_->warn("`finite` was first asked in step ", number,
+                  ", so this once a single rank answers from the gradients as they are "
+                  "now, and not as the step left them; ask in the first step too");
+      bound_->look_for_overflow_late(step_.stream);
+    }
     return &bound_->totals().numbers()->non_finite;
   }
 
