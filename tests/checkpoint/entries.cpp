@@ -189,6 +189,18 @@ TEST_CASE("an entry that is added after the load is named, and its old values st
   CHECK(train(true) == "");
 }
 
+TEST_CASE("a save that leaves out what the loaded one held says so") {
+  const test::scratch_folder folder;
+  save_each(folder.path(), {1});
+  const std::string warnings = run(2, [&](auto& world, std::size_t) {
+    lockstep::checkpoint state(world, folder.path());
+    state.load();
+    state.save();
+    state.save();
+  });
+  check_warns_once(warnings, "held \"w\", which this program has not added");
+}
+
 TEST_CASE("state that differs between ranks is named once, and rank 0's is saved") {
   const test::scratch_folder folder;
   const std::string warnings = run(3, [&](auto& world, std::size_t rank) {

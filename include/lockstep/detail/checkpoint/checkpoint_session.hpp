@@ -144,7 +144,9 @@ class checkpoint_session {
     history_.loaded_save = found.saved.save;
     history_.loaded_from_own_folder = found.source == 0;
     history_.loaded_names = found.blob_keys;
-    for (const auto& tensor : found.saved.tensors) history_.loaded_names.insert(tensor.first);
+    for (const auto& tensor : found.saved.tensors) {
+      if (tensor.second.size() != 0) history_.loaded_names.insert(tensor.first);
+    }
     history_.highest_save = std::max(history_.highest_save, found.saved.save);
     if (found.source != 0) return;
     history_.marks.unusable = finder.passed_over();

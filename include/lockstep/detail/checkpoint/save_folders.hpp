@@ -106,7 +106,7 @@ class kept_saves {
 /// What a job has learnt of a folder's saves.
 struct save_marks {
   std::set<std::uint64_t> unusable;  ///< They do not count among those that are kept.
-  std::set<std::uint64_t> held;      ///< They are kept, whatever else is.
+  std::set<std::uint64_t> held;      ///< They are kept beside the last N, while there is room.
 };
 
 struct retention {

@@ -60,7 +60,6 @@ class save_writer {
     const std::vector<std::uint64_t>& saves = kept.numbers();
     if (std::count(saves.begin(), saves.end(), history_.sound_save) == 0) return;
     for (auto save = saves.rbegin(); *save < history_.sound_save && free_bytes_in(folder_) < bytes; ++save) {
-      if (history_.marks.held.count(*save) != 0) continue;
       remove_save(folder_, *save);
       history_.warn_once(out(), "room", {folder_}, "the disk of the checkpoint ",
                          " is nearly full, so older saves are removed before the next is written, not after");
@@ -116,7 +115,9 @@ class save_writer {
   std::string report(const std::set<std::string>& differences) const {
     wire_writer bytes;
     bytes.put(own_file_.bytes).put(own_file_.crc).put_text(encode_names(next_.non_finite));
-    return bytes.put_text(encode_names(differences)).bytes();
+    std::set<std::string> blob_keys;
+    for (const named_view& blob : plan_.blobs()) blob_keys.insert(blob.name);
+    return bytes.put_text(encode_names(blob_keys)).put_text(encode_names(differences)).bytes();
   }
 
   void read_reports(const std::vector<std::string>& reports) {
@@ -127,6 +128,7 @@ class save_writer {
       const file_digest file{in.get<std::uint64_t>(), in.get<std::uint32_t>()};
       if (!is_cut_off(rank)) next_.files[rank + 1] = file;
       next_.non_finite.merge(decode_names(in.get_text()));
+      blob_keys_.merge(decode_names(in.get_text()));
       std::set<std::string> own = decode_names(in.get_text());
       if (!own.empty()) ranks.push_back(team_.job_rank(rank).value());
       differing.merge(own);
@@ -155,6 +157,7 @@ class save_writer {
                          quote_names(next_.non_finite), ": training has diverged",
                          kept.numbers().empty() ? "" : ". The last checkpoint stays"));
     }
+    warn_of_dropped_entries();
     const retention chosen = choose_older(kept, next_, history_.keep, history_.marks);
     for (const manifest& old : chosen.older) {
       next_.older.push_back(old.save);
@@ -180,6 +183,15 @@ class save_writer {
         chosen.more_finite == 0 ? "" : concat("; save-", chosen.more_finite, ", from before that, stays beside it"));
   }
 
+  void warn_of_dropped_entries() {
+    std::set<std::string> dropped;
+    for (const std::string& name : history_.loaded_names) {
+      if (next_.tensors.count(name) == 0 && blob_keys_.count(name) == 0) dropped.insert(name);
+    }
+    history_.warn_once(out(), "dropped", dropped, concat("the checkpoint ", folder_, " held "),
+                       ", which this program has not added, so its saves go on without");
+  }
+
   static bool has_sound_copy(const kept_saves& kept, const manifest& old) {
     try {
       return sealed_json::read(kept.own_manifest(old.save)) == old.text();
@@ -195,6 +207,7 @@ class save_writer {
   manifest next_;
   file_digest own_file_;
   std::map<std::string, copy_digest> digests_;
+  std::set<std::string> blob_keys_;
   bool is_committing_ = false;
 };
 
