@@ -80,10 +80,11 @@ LOCKSTEP_DETAIL_API std::optional<checkpoint_contents> checkpoint::contents(deta
 }
 
 LOCKSTEP_DETAIL_API std::shared_ptr<detail::checkpoint_session> checkpoint::open(std::shared_ptr<detail::any_comm> comm,
+                                                                                 detail::byte_broadcast broadcast,
                                                                                  std::string folder,
                                                                                  const checkpoint_options& options) {
-  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(folder), options.keep,
-                                                      options.require_finite);
+  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(broadcast), std::move(folder),
+                                                      options.keep, options.require_finite);
 }
 
 LOCKSTEP_DETAIL_API void checkpoint::refuse(const std::string& name, const std::string& why) const {

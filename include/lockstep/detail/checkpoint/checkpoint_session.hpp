@@ -17,8 +17,9 @@ namespace lockstep::detail {
 /// Copies of a checkpoint share one.
 class checkpoint_session {
  public:
-  checkpoint_session(std::shared_ptr<any_comm> comm, std::string folder, std::size_t keep, bool require_finite)
-      : comm_(std::move(comm)) {
+  checkpoint_session(std::shared_ptr<any_comm> comm, byte_broadcast broadcast, std::string folder, std::size_t keep,
+                     bool require_finite)
+      : comm_(std::move(comm)), broadcast_(std::move(broadcast)) {
     while (folder.size() > 1 && folder.back() == '/') folder.pop_back();
     if (keep == 0) comm_->refuse("the checkpoint ", folder, " must keep at least 1 save");
     history_.folder = std::move(folder);
@@ -91,7 +92,7 @@ class checkpoint_session {
     std::optional<std::size_t> world_size;
     save_finder finder(team, history_, /*reads_all=*/true);
     finder.run([&](found_save& found) {
-      missing_ = state_loader(team, state, found, history_, comm_->memory()).run();
+      missing_ = state_loader(team, state, found, history_, comm_->memory(), broadcast_).run();
       world_size = found.saved.world_size();
       remember(found, finder);
       if (team.rank() == 0) announce(found, finder);
@@ -161,6 +162,7 @@ class checkpoint_session {
   }
 
   std::shared_ptr<any_comm> comm_;
+  byte_broadcast broadcast_;
   folder_history history_;
   std::set<std::string> missing_;
   /// The same ranks, for the background's exchanges.

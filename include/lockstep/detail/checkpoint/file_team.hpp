@@ -95,18 +95,6 @@ class file_team {
 
   std::string ask_first(const std::function<std::string()>& work) const { return ask(0, work); }
 
-  /// The same for an answer of any size.
-  std::string fetch(std::size_t member, const std::function<std::string()>& work) const {
-    std::string bytes;
-    const std::size_t size = std::stoull(ask(member, [&] { return std::to_string((bytes = work()).size()); }));
-    all_do([&] { bytes.resize(size); });
-    for (std::size_t done = 0; done < size; done += file_chunk_bytes) {
-      const std::string chunk = ask(member, [&] { return bytes.substr(done, file_chunk_bytes); });
-      chunk.copy(&bytes[done], chunk.size());
-    }
-    return bytes;
-  }
-
   /// Gives rank 0 every rank's part, and the others none.
   std::vector<std::string> gather(const std::string& mine) const {
     return group_.gather(operation::exchange, context_, mine);

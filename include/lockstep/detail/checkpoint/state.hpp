@@ -62,6 +62,9 @@ struct named_source {
   const void* address = nullptr;  ///< Of the object, if that is how it is found.
 };
 
+/// A communicator's broadcast of host memory from one of its members.
+using byte_broadcast = std::function<void(const tensor_view& bytes, int root)>;
+
 enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state };
 
 /// One call of an `add` function.

@@ -37,8 +37,14 @@ inline std::string reorder(std::string bytes, const tensor_form& form, const ten
 class state_loader {
  public:
   state_loader(const file_team& team, const rank_state& state, found_save& found, folder_history& history,
-               memory_kind memory)
-      : team_(team), state_(state), found_(found), saved_(found.saved), history_(history), memory_(memory) {}
+               memory_kind memory, const byte_broadcast& broadcast)
+      : team_(team),
+        state_(state),
+        found_(found),
+        saved_(found.saved),
+        history_(history),
+        memory_(memory),
+        broadcast_(broadcast) {}
 
   /// Collective. Gives the optional entries that the save lacks, in whole or in part.
   std::set<std::string> run() {
@@ -86,6 +92,22 @@ class state_loader {
     if (team_.rank() == 0) history_.warn_once(team_.members().monitor(), topic, names, description() + " loads ", text);
   }
 
+  /// Gives every rank the bytes that `read` gives on the source. A GPU's communicator stages them, so they go in
+  /// chunks.
+  std::string fetch(const std::function<std::string()>& read) const {
+    std::string bytes;
+    const std::size_t size = std::stoull(team_.ask(found_.source, [&] {
+      bytes = read();
+      return std::to_string(bytes.size());
+    }));
+    team_.all_do([&] { bytes.resize(size); });
+    for (std::size_t done = 0; done < size; done += file_chunk_bytes) {
+      broadcast_(host_view(&bytes[done], std::min(file_chunk_bytes, size - done), dtype::u8),
+                 static_cast<int>(found_.source));
+    }
+    return bytes;
+  }
+
   void read_blobs() {
     std::set<std::string> keys;
     for (const auto& blob : state_.blobs) keys.insert(blob_key(blob.first));
@@ -97,7 +119,7 @@ class state_loader {
     }
     const std::set<std::string> wanted = team_.unite(keys);
     for (std::size_t rank = 0; rank < ranks && !wanted.empty(); ++rank) {
-      const std::string bytes = team_.fetch(found_.source, [&] {
+      const std::string bytes = fetch([&] {
         wire_writer out;
         for (const auto& blob : found_.files->blobs_of(rank, wanted)) out.put_text(blob.first).put_text(blob.second);
         return out.bytes();
@@ -289,7 +311,7 @@ class state_loader {
       own.insert(each.item.name);
     }
     for (const std::string& name : team_.unite(own)) {
-      std::string whole = team_.fetch(found_.source, [&] { return found_.files->read_whole(name); });
+      std::string whole = fetch([&] { return found_.files->read_whole(name); });
       team_.all_do([&] {
         tensor_shape layout = strides_in(saved_.part_strides, name);
         for (target* each : by_name[name]) {
@@ -309,6 +331,7 @@ class state_loader {
   const manifest& saved_;
   folder_history& history_;
   memory_kind memory_;
+  const byte_broadcast& broadcast_;
   std::vector<target> targets_;
   std::vector<std::pair<std::size_t, tensor_view>> to_make_;
   std::map<std::string, std::string> blobs_;
