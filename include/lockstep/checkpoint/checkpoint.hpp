@@ -136,7 +136,7 @@ class checkpoint {
  private:
   template <class Transport>
   static detail::byte_broadcast broadcast_of(const communicator<Transport>& world) {
-    return [own = world](tensor_view bytes, int root) mutable { own.broadcast(bytes, global_rank(root)); };
+    return [world](const tensor_view& bytes, int root) { world.broadcast(bytes, global_rank(root)); };
   }
 
   static std::shared_ptr<detail::checkpoint_session> open(std::shared_ptr<detail::any_comm> comm,

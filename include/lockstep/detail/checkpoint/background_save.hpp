@@ -11,6 +11,7 @@
 #include <tuple>
 #include <utility>
 
+#include "lockstep/detail/control/monitor.hpp"
 #include "lockstep/detail/os/threads.hpp"
 
 namespace lockstep::detail {
@@ -40,12 +41,29 @@ class background_save {
   const std::string& place() const noexcept { return place_; }
   bool is_running() const noexcept { return !is_done_ && !is_in_forked_child(); }
 
-  /// Blocks until the work is done, and gives what it threw. A forked child has no such thread, and does not wait.
-  std::exception_ptr finish() {
-    if (is_in_forked_child()) return nullptr;
-    const std::lock_guard lock(joining_);
+  /// Blocks until the work is done. A forked child has no such thread, and does not wait.
+  void finish() {
+    if (is_in_forked_child()) return;
+    const std::lock_guard lock(mutex_);
     if (thread_->joinable()) thread_->join();
-    return failure_;
+  }
+
+  /// Finishes, and throws what the work threw, but only once.
+  void finish_or_throw() {
+    if (is_in_forked_child()) return;
+    finish();
+    const std::lock_guard lock(mutex_);
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+  /// For when nobody is left to catch a failure: the job must not pass for a success.
+  void finish_or_fail(monitor& job) noexcept {
+    try {
+      finish_or_throw();
+    } catch (const std::exception& failure) {
+      if (job.failed()) return;
+      job.report(error(error_kind::data, concat("the last save in the background failed: ", failure.what())));
+    }
   }
 
  private:
@@ -55,7 +73,7 @@ class background_save {
   const pid_t process_ = ::getpid();
   std::exception_ptr failure_;
   std::atomic<bool> is_done_{false};
-  std::mutex joining_;
+  std::mutex mutex_;
   std::unique_ptr<std::thread> thread_;
 };
 

@@ -29,22 +29,14 @@ class checkpoint_session {
   checkpoint_session(const checkpoint_session&) = delete;
   checkpoint_session& operator=(const checkpoint_session&) = delete;
 
-  /// Nobody is left to catch the failure of the last save, and the job must not pass for a success.
   ~checkpoint_session() {
-    try {
-      wait();
-    } catch (const std::exception& failure) {
-      if (comm_->monitor().failed()) return;
-      comm_->monitor().report(
-          error(error_kind::data, concat("the last save in the background failed: ", failure.what())));
-    }
+    if (running_) running_->finish_or_fail(comm_->monitor());
   }
 
   any_comm& comm() const noexcept { return *comm_; }
 
   void wait() {
-    if (!running_) return;
-    if (const std::exception_ptr failure = std::exchange(running_, nullptr)->finish()) std::rethrow_exception(failure);
+    if (running_) std::exchange(running_, nullptr)->finish_or_throw();
   }
 
   void prepare(const rank_state& state, call_site site) {

@@ -33,7 +33,7 @@ class job_folders {
         job_.monitor().report(error(error_kind::usage, concat("left the job during a save to ", save->place(),
                                                               "; call the checkpoint's wait() first")));
       }
-      save->finish();
+      save->finish_or_fail(job_.monitor());
     }
   }
 
