@@ -1,7 +1,9 @@
 #include "common/epochs.hpp"
 
+#include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <stdexcept>
@@ -13,6 +15,15 @@
 
 namespace trainer {
 namespace {
+
+const lockstep::named_view* first_not_finite(const std::vector<lockstep::named_view>& weights) {
+  for (const lockstep::named_view& tensor : weights) {
+    const auto* const values = static_cast<const float*>(tensor.view.data());
+    if (!std::all_of(values, values + tensor.view.size(), [](float value) { return std::isfinite(value); }))
+      return &tensor;
+  }
+  return nullptr;
+}
 
 class epoch_loop {
  public:
@@ -26,12 +37,13 @@ class epoch_loop {
         progress_(job, shared),
         order_{samples, shared.no_shuffle ? 0U : 1U, shared.no_shuffle ? 0 : shared.seed} {}
 
-  void run() {
+  bool run() {
     if (sampler_.samples() == 0) throw std::runtime_error("the data set has no training samples");
     if (!options_.checkpoint.empty()) resume();
     if (finished()) report(position_.epoch + (position_.samples_consumed == 0 ? 0 : 1), 0);
-    while (!finished()) train_epoch();
+    while (!finished() && !stopped_) train_epoch();
     if (!options_.checkpoint.empty()) save();
+    return !stopped_;
   }
 
  private:
@@ -48,6 +60,8 @@ class epoch_loop {
     state_.add_value("trainer.epoch", position_.epoch);
     state_.add_value("trainer.samples_consumed", position_.samples_consumed);
     state_.add({"trainer.order", order_});
+    // A run that is told to take no step may read a folder that it cannot write, or that another job does.
+    if (!finished()) state_.prepare();
     const std::optional<lockstep::loaded_checkpoint> loaded = state_.load();
     if (!loaded) return;
     if (order_ != order_now) {
@@ -61,10 +75,25 @@ class epoch_loop {
             std::to_string(loaded->world_size));
   }
 
-  void save() {
-    if (saved_at_ == steps_) return;
-    state_.save();
+  void start_save() {
+    hooks_.saves_in_background ? state_.save_async() : state_.save();
     saved_at_ = steps_;
+  }
+
+  /// Returns once the state as it is now is on disk.
+  void save() {
+    saved_at_ == steps_ ? state_.wait() : state_.save();
+    saved_at_ = steps_;
+  }
+
+  /// The save comes before the validation, which the scheduler's grace may not outlast.
+  void stop() {
+    stopped_ = true;
+    save();
+    progress_.erase_bar();
+    say(job_, options_,
+        "stopped by SIGTERM: saved step " + std::to_string(steps_) + " in " + options_.checkpoint +
+            "; the same command resumes");
   }
 
   void train_epoch() {
@@ -75,8 +104,12 @@ class epoch_loop {
       hooks_.step(batch, steps_);
       ++steps_;
       position_ = batch.next_position();
-      if (options_.checkpoint_every != 0 && steps_ % options_.checkpoint_every == 0) save();
-      if (finished()) break;
+      if (!options_.checkpoint.empty() && !finished() && hooks_.stop_requested()) {
+        stop();
+      } else if (options_.checkpoint_every != 0 && steps_ % options_.checkpoint_every == 0) {
+        start_save();
+      }
+      if (finished() || stopped_) break;
     }
     if (hooks_.wait) hooks_.wait();
     report(epoch + 1, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
@@ -101,21 +134,32 @@ class epoch_loop {
   lockstep::sampler_position position_;
   std::uint64_t steps_ = 0;
   std::optional<std::uint64_t> saved_at_;
+  bool stopped_ = false;
 };
 
 }  // namespace
 
-void run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
+bool run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
                 const training_hooks& hooks) {
-  epoch_loop(job, shared, samples, state, hooks).run();
+  return epoch_loop(job, shared, samples, state, hooks).run();
+}
+
+void require_finite(const std::vector<lockstep::named_view>& weights) {
+  if (const auto* tensor = first_not_finite(weights)) throw diverged(tensor->name + " is not finite");
 }
 
 void load_weights(const options& shared, const std::vector<lockstep::named_view>& weights) {
-  if (!shared.init.empty()) lockstep::load_safetensors(shared.init, weights);
+  if (shared.init.empty()) return;
+  lockstep::load_safetensors(shared.init, weights);
+  if (const auto* tensor = first_not_finite(weights)) {
+    throw std::runtime_error("--init " + shared.init + ": its \"" + tensor->name + "\" holds NaN or infinity");
+  }
 }
 
 void save_weights(const lockstep::job& job, const options& shared, const std::vector<lockstep::named_view>& weights) {
-  if (job.rank() == 0 && !shared.save.empty()) lockstep::save_safetensors(shared.save, weights, {{"format", "pt"}});
+  if (job.rank() != 0 || shared.save.empty()) return;
+  require_finite(weights);
+  lockstep::save_safetensors(shared.save, weights, {{"format", "pt"}});
 }
 
 }  // namespace trainer

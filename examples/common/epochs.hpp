@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -14,26 +15,48 @@
 
 namespace trainer {
 
+/// The exit status of a run that SIGTERM stopped, as a shell reports a process that it ended.
+inline constexpr int stopped_status = 143;
+
+struct diverged : std::runtime_error {
+  explicit diverged(const std::string& symptom)
+      : std::runtime_error("training diverged; lower --lr (" + symptom + ")") {}
+};
+
 struct training_hooks {
   /// Takes one step. `steps_done` counts from the start of training.
   std::function<void(const lockstep::batch_sampler::batch&, std::uint64_t steps_done)> step;
+  /// Whether the last step carried a SIGTERM. It is asked only with --checkpoint, since it may wait for a GPU.
+  std::function<bool()> stop_requested;
   /// Waits for the steps queued so far, so that their time is counted.
   std::function<void()> wait;
-  /// Gives the rest of an epoch's line: train_loss, valid_loss, valid_samples and the trainer's own.
+  /// Gives the rest of an epoch's line: train_loss, valid_loss, valid_samples and the trainer's own. It throws
+  /// `diverged` if training has.
   std::function<figures()> evaluate;
   /// Optional: runs after a checkpoint has been loaded.
   std::function<void()> resumed;
+  /// Training goes on while --checkpoint-every writes, at the price of a copy of the state in host memory.
+  bool saves_in_background = false;
 };
 
-/// Trains until --epochs or --max-steps. `state` names the model and the optimizer, in the folder of --checkpoint; the
-/// position in the data is added here. Every rank must call it.
-void run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
-                const training_hooks& hooks);
+/// The checkpoint of --checkpoint and --keep-checkpoints. It never takes NaN or infinity.
+template <class Transport>
+lockstep::checkpoint open_checkpoint(const lockstep::communicator<Transport>& world, const options& shared) {
+  return {world, shared.checkpoint, {shared.keep_checkpoints, /*require_finite=*/true}};
+}
 
-/// Fills host tensors from --init, if it was given.
+/// Trains until --epochs or --max-steps and returns true, or until SIGTERM and returns false. `state` names the model
+/// and the optimizer; the position in the data is added here. Every rank must call it.
+[[nodiscard]] bool run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples,
+                              lockstep::checkpoint& state, const training_hooks& hooks);
+
+/// Throws `diverged` if one of these fp32 host tensors holds NaN or infinity.
+void require_finite(const std::vector<lockstep::named_view>& weights);
+
+/// Fills host tensors from --init, if it was given. Throws if they are not finite.
 void load_weights(const options& shared, const std::vector<lockstep::named_view>& weights);
 
-/// Rank 0 writes host tensors to --save, if it was given.
+/// Rank 0 writes host tensors to --save, if it was given. Throws instead if they are not finite.
 void save_weights(const lockstep::job& job, const options& shared, const std::vector<lockstep::named_view>& weights);
 
 }  // namespace trainer

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <csignal>
 #include <cstdint>
 #include <exception>
 #include <filesystem>
@@ -65,18 +64,18 @@ void require_writable(const std::filesystem::path& path) {
   }
 }
 
-void run_rank(lockstep::job& job, const options& shared, const backends& built) {
+int run_rank(lockstep::job& job, const options& shared, const backends& built) {
+  if (!shared.checkpoint.empty()) job.catch_sigterm();
   if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save);
   if (shared.device == "cuda") return built.cuda(job);
   if (job.local_size() < job.size() && built.mpi) return built.mpi(job);
-  built.host(job);  // across hosts, it explains what is missing
+  return built.host(job);  // across hosts, it explains what is missing
 }
 
 }  // namespace
 
 int launch(int argc, char** argv, command_line& flags, options& shared, const backends& built,
            const std::function<void()>& check) {
-  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file sizes becomes an error that names the file
   lockstep::job_options plan;
   std::string refusal;
   try {
@@ -89,7 +88,7 @@ int launch(int argc, char** argv, command_line& flags, options& shared, const ba
   // Under a launcher every rank finds the same bad flag. Thrown inside the job, it is reported once.
   return lockstep::run(argc, argv, plan, [&](lockstep::job& job) {
     if (!refusal.empty()) throw lockstep::error(lockstep::error_kind::usage, refusal);
-    run_rank(job, shared, built);
+    return run_rank(job, shared, built);
   });
 }
 

@@ -8,16 +8,22 @@
 
 namespace trainer {
 
-/// A trainer's body on each transport. Leave empty those that were not built.
+/// A trainer's body on each transport. Each returns the exit status. Leave empty those that were not built.
 struct backends {
-  std::function<void(lockstep::job&)> host;
-  std::function<void(lockstep::job&)> mpi;  ///< For CPU ranks on several hosts.
-  std::function<void(lockstep::job&)> cuda;
+  std::function<int(lockstep::job&)> host;
+  std::function<int(lockstep::job&)> mpi;  ///< For CPU ranks on several hosts.
+  std::function<int(lockstep::job&)> cuda;
 };
 
 /// Parses the flags, calls `check` (which may throw, or adjust the options), and runs the right backend on every rank.
 /// Returns the exit status.
 int launch(int argc, char** argv, command_line& flags, options& shared, const backends& built,
            const std::function<void()>& check = {});
+
+/// Fails the job, naming the flag and the rank, if hosts were started with different flags. Every rank must call it.
+template <class Transport>
+void require_same_flags(const lockstep::communicator<Transport>& world, const options& shared) {
+  for (const auto& [name, value] : shared.agreed_flags) world.require_same(name, value);
+}
 
 }  // namespace trainer

@@ -2,11 +2,13 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdint>
 #include <cstdio>
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -31,7 +33,11 @@ bool parse_number(const std::string& text, Number& value) {
 }  // namespace
 
 struct command_line::parser {
+  explicit parser(options& chosen) : shared(chosen) {}
+
   CLI::App app;
+  options& shared;
+  std::map<std::string, std::function<std::string()>> agreed;  ///< Each gives its flag's value.
 
   CLI::Option* add(const std::string& name, const std::string& help,
                    const std::function<void(const std::string&)>& set) {
@@ -40,7 +46,7 @@ struct command_line::parser {
 };
 
 command_line::command_line(const std::string& name, const std::string& description, options& shared)
-    : parser_(std::make_unique<parser>()) {
+    : parser_(std::make_unique<parser>(shared)) {
   parser_->app.name(name);
   parser_->app.description(description);
   whole("--nproc-per-node,--nproc_per_node", shared.ranks, 1, 1024,
@@ -60,15 +66,21 @@ command_line::command_line(const std::string& name, const std::string& descripti
   text("--checkpoint", shared.checkpoint, "Save the training state in this folder, and resume from it");
   whole("--checkpoint-every", shared.checkpoint_every, 1, no_limit, "Steps between checkpoints (default: at the end)");
   parser_->app.get_option("--checkpoint-every")->needs("--checkpoint");
+  whole("--keep-checkpoints", shared.keep_checkpoints, 1, no_limit, "How many checkpoints stay in the folder");
   flag("--json", shared.json, "Print only JSON lines on stdout");
   // torch.distributed.launch adds this; the job reads the same number from its environment.
   parser_->add("--local-rank,--local_rank", "", [](const std::string&) {})->group("");
+  for (const char* own :
+       {"--nproc-per-node,--nproc_per_node", "--threads", "--device", "--data", "--init", "--save", "--json"})
+    may_differ(own);
+  parser_->agreed["--checkpoint"] = [&shared] { return shared.checkpoint.empty() ? "left out" : "given"; };
 }
 
 command_line::~command_line() = default;
 
 void command_line::flag(const std::string& name, bool& value, const std::string& help) {
   parser_->app.add_flag_callback(name, [&value] { value = true; }, help);
+  parser_->agreed[name] = [&value] { return value ? "given" : "left out"; };
 }
 
 void command_line::whole(const std::string& name, std::uint64_t& value, std::uint64_t least, std::uint64_t most,
@@ -78,6 +90,7 @@ void command_line::whole(const std::string& name, std::uint64_t& value, std::uin
     refuse(name.substr(0, name.find(',')), text,
            "a whole number from " + std::to_string(least) + (most == no_limit ? " on" : " to " + std::to_string(most)));
   });
+  parser_->agreed[name] = [&value] { return value == no_limit ? "left out" : std::to_string(value); };
   option->type_name("N");
   if (value >= least && value != no_limit) option->default_str(std::to_string(value));
 }
@@ -88,6 +101,10 @@ void command_line::real(const std::string& name, double& value, bool zero_allowe
     if (fits && (value > 0 || (zero_allowed && value == 0))) return;
     refuse(name, text, zero_allowed ? "a finite number from 0 on" : "a finite number above 0");
   });
+  parser_->agreed[name] = [&value] {
+    std::array<char, 32> digits{};
+    return std::string(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
+  };
   option->type_name("X");
   if (value > 0) option->default_str(CLI::detail::to_string(value));
 }
@@ -102,12 +119,15 @@ void command_line::text(const std::string& name, std::string& value, const std::
     }
     value = text;
   });
+  parser_->agreed[name] = [&value] { return value.empty() ? "left out" : value; };
   option->type_name(choices.empty() ? "TEXT" : listed)->default_str(value);
 }
 
 void command_line::exclude(const std::string& name, const std::string& other) {
   parser_->app.get_option(name)->excludes(other);
 }
+
+void command_line::may_differ(const std::string& name) { parser_->agreed.erase(name); }
 
 bool command_line::parse(int argc, char** argv) {
   try {
@@ -118,6 +138,7 @@ bool command_line::parse(int argc, char** argv) {
   } catch (const CLI::ParseError& failure) {
     throw std::invalid_argument(std::string(failure.what()) + " (--help lists the flags)");
   }
+  for (const auto& [name, value] : parser_->agreed) parser_->shared.agreed_flags.emplace_back(name, value());
   return true;
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace trainer {
@@ -27,10 +28,13 @@ struct options {
   std::string save;
   std::string checkpoint;
   std::uint64_t checkpoint_every = 0;  ///< 0: only at the end.
+  std::uint64_t keep_checkpoints = 2;
   bool json = false;
   bool threads = false;
 
   std::uint64_t ranks_divide = 0;  ///< No flag: where set, the default number of ranks divides it.
+  /// No flag: the name and value of each flag on which the ranks must agree. `command_line::parse` fills it in.
+  std::vector<std::pair<std::string, std::string>> agreed_flags;
 };
 
 /// The shared flags, and a trainer's own. It borrows the variables, and keeps CLI11 to one translation unit.
@@ -50,6 +54,8 @@ class command_line {
   void text(const std::string& name, std::string& value, const std::string& help,
             const std::vector<std::string>& choices = {});
   void exclude(const std::string& name, const std::string& other);
+  /// Lets ranks give this flag different values, as hosts may for a path.
+  void may_differ(const std::string& name);
 
   /// Returns false after printing the help. Throws std::invalid_argument for a bad flag.
   bool parse(int argc, char** argv);

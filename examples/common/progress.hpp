@@ -27,10 +27,10 @@ class progress {
   /// Redraws the bar, at most ten times a second. `epoch` counts from 1.
   void advance(std::uint64_t epoch, std::uint64_t samples_done, std::uint64_t samples);
   void print(const figures& line);
-
- private:
+  /// Call it before printing anything else in mid-epoch.
   void erase_bar();
 
+ private:
   bool prints_;
   bool json_;
   bool on_terminal_;

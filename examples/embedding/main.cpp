@@ -16,15 +16,16 @@ int main(int argc, char** argv) {
   flags.text("--tables", chosen.tables, "Whether each rank holds some rows or all", {"sharded", "replicated"});
   flags.flag("--sparse", chosen.sparse, "Update only the rows that a step touched");
   flags.flag("--skip-bad-rows", chosen.skip_bad_rows, "Skip and count the rows of --data that cannot be read");
+  flags.may_differ("--skip-bad-rows");
   flags.exclude("--generate", "--data");
 
   trainer::backends built;
-  built.host = [&](lockstep::job& job) { embedding::train_on_host(job, chosen); };
+  built.host = [&](lockstep::job& job) { return embedding::train_on_host(job, chosen); };
 #ifdef TRAINER_HAS_MPI
-  built.mpi = [&](lockstep::job& job) { embedding::train_over_mpi(job, chosen); };
+  built.mpi = [&](lockstep::job& job) { return embedding::train_over_mpi(job, chosen); };
 #endif
 #ifdef TRAINER_HAS_CUDA
-  built.cuda = [&](lockstep::job& job) { embedding::train_on_gpu(job, chosen); };
+  built.cuda = [&](lockstep::job& job) { return embedding::train_on_gpu(job, chosen); };
 #endif
   return trainer::launch(argc, argv, flags, chosen.shared, built, [&] {
     if (!chosen.generate.empty()) embedding::generated_size::parse(chosen.generate);

@@ -48,6 +48,7 @@ class model {
         math_(most_samples_) {}
 
   std::size_t width() const noexcept { return width_; }
+  bool stop_requested() const noexcept { return sharded_ ? table_.stop_requested() : reducer_.stop_requested(); }
   void wait() { math_.wait(); }
 
   /// `make(row, out)` writes a row of the whole table; it is asked only for this rank's.

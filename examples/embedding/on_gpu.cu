@@ -4,8 +4,8 @@
 
 namespace embedding {
 
-void train_on_gpu(lockstep::job& job, const settings& chosen) {
-  train<cuda_math>(lockstep::cuda::connect(job), chosen);
+int train_on_gpu(lockstep::job& job, const settings& chosen) {
+  return train<cuda_math>(lockstep::cuda::connect(job), chosen);
 }
 
 }  // namespace embedding

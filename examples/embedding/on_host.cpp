@@ -7,13 +7,13 @@
 
 namespace embedding {
 
-void train_on_host(lockstep::job& job, const settings& chosen) {
-  train<host_math>(lockstep::host::connect(job), chosen);
+int train_on_host(lockstep::job& job, const settings& chosen) {
+  return train<host_math>(lockstep::host::connect(job), chosen);
 }
 
 #ifdef TRAINER_HAS_MPI
-void train_over_mpi(lockstep::job& job, const settings& chosen) {
-  train<host_math>(lockstep::mpi::connect(job), chosen);
+int train_over_mpi(lockstep::job& job, const settings& chosen) {
+  return train<host_math>(lockstep::mpi::connect(job), chosen);
 }
 #endif
 

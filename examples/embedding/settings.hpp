@@ -18,8 +18,9 @@ struct settings {
   bool skip_bad_rows = false;
 };
 
-void train_on_host(lockstep::job& job, const settings& chosen);
-void train_over_mpi(lockstep::job& job, const settings& chosen);
-void train_on_gpu(lockstep::job& job, const settings& chosen);
+// They return the exit status.
+int train_on_host(lockstep::job& job, const settings& chosen);
+int train_over_mpi(lockstep::job& job, const settings& chosen);
+int train_on_gpu(lockstep::job& job, const settings& chosen);
 
 }  // namespace embedding

@@ -4,10 +4,11 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <stdexcept>
 #include <utility>
+#include <vector>
 
 #include "common/epochs.hpp"
+#include "common/launch.hpp"
 #include "embedding/generate.hpp"
 #include "embedding/model.hpp"
 #include "embedding/recommender.hpp"
@@ -17,13 +18,32 @@
 
 namespace embedding {
 
-template <class Model>
-void start(Model& net, const settings& chosen, const data_set& data) {
+/// Ranks that read the same ratings in different orders would number their users and items differently.
+template <class Transport>
+data_set agreed_data_set(const lockstep::communicator<Transport>& world, const settings& chosen) {
+  const trainer::options& shared = chosen.shared;
+  trainer::require_same_flags(world, shared);
+  world.require_same("--data", shared.data.empty() ? "left out" : "given");
+  world.require_same("--init", shared.init.empty() ? "left out" : "given");
+  world.require_same("--save", shared.save.empty() ? "left out" : "given");
+  data_set data = load_data_set(world.job(), chosen);
+  const auto bytes_of = [](const std::vector<rating>& rows) {
+    return lockstep::host_view(rows.data(), rows.size() * sizeof(rating), lockstep::dtype::u8);
+  };
+  world.require_same("the number of ratings", data.train.size() + data.valid.size());
+  world.require_same("the list of training ratings, in its order", bytes_of(data.train));
+  world.require_same("the list of held-out ratings, in its order", bytes_of(data.valid));
+  return data;
+}
+
+template <class Transport, class Model>
+void start(const lockstep::communicator<Transport>& world, Model& net, const settings& chosen, const data_set& data) {
   if (chosen.shared.init.empty()) {
     return net.set_rows([&](std::size_t row, float* out) { starting_row(chosen.shared.seed, row, out, net.width()); });
   }
   weight_file file(data.all.users, data.all.items, chosen.factors);
   trainer::load_weights(chosen.shared, file.tensors());
+  for (const lockstep::named_view& tensor : file.tensors()) world.require_same(tensor.name + " of --init", tensor.view);
   net.set_rows([&](std::size_t row, float* out) { file.get(row, out); });
 }
 
@@ -48,13 +68,14 @@ void recommend(const lockstep::job& job, Model& net, const settings& chosen, con
   for (std::uint32_t user = 0; user < picks.users(); ++user) trainer::say(job, chosen.shared, picks.line_for(user));
 }
 
+/// Returns the exit status.
 template <class Math, class Transport>
-void train(const lockstep::communicator<Transport>& world, const settings& chosen) {
+int train(const lockstep::communicator<Transport>& world, const settings& chosen) {
   const trainer::options& shared = chosen.shared;
-  const data_set data = load_data_set(world.job(), chosen);
+  const data_set data = agreed_data_set(world, chosen);
   model<Transport, Math> net(world, chosen, data);
-  start(net, chosen, data);
-  lockstep::checkpoint state(world, shared.checkpoint);
+  start(world, net, chosen, data);
+  lockstep::checkpoint state = trainer::open_checkpoint(world, shared);
   net.add_to(state);
   run_identity identity(chosen, data);
   identity.add_to(state);
@@ -72,6 +93,7 @@ void train(const lockstep::communicator<Transport>& world, const settings& chose
               adam ? update_rule::one_cycle(shared.learning_rate, steps_done, total_steps, !chosen.sparse)
                    : update_rule::sgd(shared.learning_rate));
   };
+  hooks.stop_requested = [&] { return net.stop_requested(); };
   hooks.wait = [&] { net.wait(); };
   hooks.evaluate = [&] {
     const double train_loss = net.take_loss();
@@ -79,7 +101,7 @@ void train(const lockstep::communicator<Transport>& world, const settings& chose
     // A loss over no ratings is NaN too.
     if ((std::exchange(stepped, false) && !std::isfinite(train_loss)) ||
         (!data.valid.empty() && !std::isfinite(valid_loss))) {
-      throw std::runtime_error("training diverged; lower --lr");
+      throw trainer::diverged("the loss is not finite");
     }
     return trainer::figures{{"train_loss", train_loss},
                             {"valid_loss", valid_loss},
@@ -90,11 +112,12 @@ void train(const lockstep::communicator<Transport>& world, const settings& chose
                             {"mean_rating", data.mean_rating}};
   };
   world.barrier();  // so that a rank's slower start is not counted as training
-  trainer::run_epochs(world.job(), shared, data.train.size(), state, hooks);
+  if (!trainer::run_epochs(world.job(), shared, data.train.size(), state, hooks)) return trainer::stopped_status;
   trainer::say(world.job(), shared, lockstep::report(world).summary());
 
   if (!shared.save.empty()) save(world.job(), net, chosen, data);
   recommend(world.job(), net, chosen, data);
+  return 0;
 }
 
 }  // namespace embedding

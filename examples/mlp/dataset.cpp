@@ -120,6 +120,6 @@ dataset read_dataset(const std::string& folder) {
   return {read_split(found, "train"), read_split(found, "t10k")};
 }
 
-dataset generate_dataset() { return {generate_split(60000, 1), generate_split(10000, 2)}; }
+dataset generate_dataset() { return {generate_split(60000, 1), generate_split(10000, 2), true}; }
 
 }  // namespace mlp

@@ -22,6 +22,7 @@ struct labelled_images {
 struct dataset {
   labelled_images train;
   labelled_images test;
+  bool generated = false;
 };
 
 /// Finds the four IDX files by their names. Throws a lockstep::error that names the file at fault.

@@ -17,14 +17,15 @@ int main(int argc, char** argv) {
   flags.real("--clip-norm", chosen.clip_norm, false, "Scale the gradient down to this global norm");
   flags.flag("--shard-optimizer", chosen.shard_optimizer, "Keep each element's optimizer state on one rank only");
   flags.flag("--reproducible", chosen.reproducible, "Give the same bits on any number of ranks up to 8");
+  flags.may_differ("--accumulate");
 
   trainer::backends built;
-  built.host = [&](lockstep::job& job) { mlp::train_on_host(job, chosen); };
+  built.host = [&](lockstep::job& job) { return mlp::train_on_host(job, chosen); };
 #ifdef TRAINER_HAS_MPI
-  built.mpi = [&](lockstep::job& job) { mlp::train_over_mpi(job, chosen); };
+  built.mpi = [&](lockstep::job& job) { return mlp::train_over_mpi(job, chosen); };
 #endif
 #ifdef TRAINER_HAS_CUDA
-  built.cuda = [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); };
+  built.cuda = [&](lockstep::job& job) { return mlp::train_on_cuda(job, chosen); };
 #endif
 
   return trainer::launch(argc, argv, flags, chosen.shared, built, [&] {

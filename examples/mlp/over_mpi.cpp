@@ -1,8 +1,8 @@
 #include "lockstep/mpi/communicator.hpp"
 #include "mlp/train.hpp"
 
-void mlp::train_over_mpi(lockstep::job& job, const settings& chosen) {
+int mlp::train_over_mpi(lockstep::job& job, const settings& chosen) {
   const auto cpu = open_cpu(job, chosen);
   auto world = lockstep::mpi::connect(job);
-  training(world, chosen, *cpu).run();
+  return training(world, chosen, *cpu).run();
 }

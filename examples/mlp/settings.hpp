@@ -23,9 +23,9 @@ struct settings {
   bool reproducible = false;
 };
 
-// One translation unit each, since each instantiates the library for its transport.
-void train_on_host(lockstep::job& job, const settings& chosen);
-void train_over_mpi(lockstep::job& job, const settings& chosen);
-void train_on_cuda(lockstep::job& job, const settings& chosen);
+// One translation unit each, since each instantiates the library for its transport. They return the exit status.
+int train_on_host(lockstep::job& job, const settings& chosen);
+int train_over_mpi(lockstep::job& job, const settings& chosen);
+int train_on_cuda(lockstep::job& job, const settings& chosen);
 
 }  // namespace mlp

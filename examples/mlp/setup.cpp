@@ -14,14 +14,6 @@
 namespace mlp {
 namespace {
 
-dataset find_dataset(const lockstep::job& job, const trainer::options& shared) {
-  if (!shared.data.empty()) return read_dataset(shared.data);
-  if (::access(installed_dataset, F_OK) == 0) return read_dataset(installed_dataset);
-  trainer::say(job, shared,
-               "Fashion-MNIST (Debian's dataset-fashion-mnist) is not installed: training on generated data");
-  return generate_dataset();
-}
-
 /// The weights in host memory, under their names.
 struct host_weights {
   explicit host_weights(network& model) {
@@ -49,8 +41,16 @@ std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const setti
   return autograd::make_host_device();
 }
 
-network make_network(const lockstep::job& job, const settings& chosen, autograd::device& where) {
-  network model(where, find_dataset(job, chosen.shared), chosen.precision, chosen.shared.seed);
+dataset find_dataset(const lockstep::job& job, const trainer::options& shared) {
+  if (!shared.data.empty()) return read_dataset(shared.data);
+  if (::access(installed_dataset, F_OK) == 0) return read_dataset(installed_dataset);
+  trainer::say(job, shared,
+               "Fashion-MNIST (Debian's dataset-fashion-mnist) is not installed: training on generated data");
+  return generate_dataset();
+}
+
+network make_network(const lockstep::job& job, const settings& chosen, const dataset& data, autograd::device& where) {
+  network model(where, data, chosen.precision, chosen.shared.seed);
   if (job.rank() == 0 && !chosen.shared.init.empty()) {
     const host_weights weights(model);
     trainer::load_weights(chosen.shared, weights.views);
@@ -60,6 +60,8 @@ network make_network(const lockstep::job& job, const settings& chosen, autograd:
   }
   return model;
 }
+
+void require_finite(network& model) { trainer::require_finite(host_weights(model).views); }
 
 void save_network(const lockstep::job& job, const settings& chosen, network& model) {
   trainer::save_weights(job, chosen.shared, host_weights(model).views);

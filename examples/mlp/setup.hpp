@@ -12,8 +12,14 @@ namespace mlp {
 /// The CPU, with BLAS held to this rank's threads. Call it before connecting, which no rank leaves before all have.
 std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const settings& chosen);
 
-/// Reads the data and, on rank 0, the weights of --init.
-network make_network(const lockstep::job& job, const settings& chosen, autograd::device& where);
+/// --data, or else Fashion-MNIST, or else generated images.
+dataset find_dataset(const lockstep::job& job, const trainer::options& shared);
+
+/// With the weights of --init on rank 0.
+network make_network(const lockstep::job& job, const settings& chosen, const dataset& data, autograd::device& where);
+
+/// Throws `trainer::diverged` if a weight is NaN or infinite. Waits for the device.
+void require_finite(network& model);
 
 /// Rank 0 writes the weights to --save.
 void save_network(const lockstep::job& job, const settings& chosen, network& model);

@@ -2,15 +2,18 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "autograd/optimizer.hpp"
 #include "common/autograd_traits.hpp"
 #include "common/epochs.hpp"
+#include "common/launch.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/lockstep.hpp"
 #include "mlp/setup.hpp"
@@ -23,27 +26,48 @@ class training {
   training(lockstep::communicator<Transport>& world, const settings& chosen, autograd::device& where)
       : world_(world),
         settings_(chosen),
-        model_(make_network(world.job(), chosen, where)),
+        model_(make_network(world.job(), chosen, agreed_dataset(), where)),
         replica_(world, register_parameters(where), replica_options()),
         optimizer_(where, chosen.shared.optimizer == "sgd" ? autograd::method::sgd : autograd::method::adam,
-                   chosen.shared.learning_rate, replica_.shard_size()) {}
+                   chosen.shared.learning_rate, replica_.shard_size()),
+        on_gpu_(where.is_gpu()) {}
 
-  void run() {
-    lockstep::checkpoint state(world_, settings_.shared.checkpoint);
+  /// Returns the exit status.
+  int run() {
+    lockstep::checkpoint state = trainer::open_checkpoint(world_, settings_.shared);
     name_state(state);
     trainer::training_hooks hooks;
-    hooks.step = [this](const batch& samples, std::uint64_t) { step(samples); };
+    hooks.step = [this](const batch& samples, std::uint64_t steps_done) { step(samples, steps_done); };
+    hooks.stop_requested = [this] { return last_step_ && last_step_->stop_requested(); };
     hooks.wait = [this] { trained_ = model_.take_training_tally(); };
     hooks.evaluate = [this] { return evaluate(); };
     hooks.resumed = [this] { scaler_.restore(scaler_state_); };
-    trainer::run_epochs(world_.job(), settings_.shared, model_.training_samples(), state, hooks);
+    hooks.saves_in_background = true;
+    if (!trainer::run_epochs(world_.job(), settings_.shared, model_.training_samples(), state, hooks))
+      return trainer::stopped_status;
     world_.check();
     save_network(world_.job(), settings_, model_);
     trainer::say(world_.job(), settings_.shared, replica_.report().summary());
+    return 0;
   }
 
  private:
   using batch = lockstep::batch_sampler::batch;
+
+  /// By then the loss scale has fallen as far as helps, so it is the activations that overflow.
+  static constexpr std::uint64_t most_skipped_steps = 40;
+
+  dataset agreed_dataset() const {
+    trainer::require_same_flags(world_, settings_.shared);
+    dataset data = find_dataset(world_.job(), settings_.shared);
+    world_.require_same("the source of the images",
+                        data.generated ? "generated, as Fashion-MNIST is missing" : "files");
+    world_.require_same("the training images", data.train.images);
+    world_.require_same("the training labels", data.train.labels);
+    world_.require_same("the test images", data.test.images);
+    world_.require_same("the test labels", data.test.labels);
+    return data;
+  }
 
   bool scales_loss() const { return settings_.precision == autograd::precision::fp16; }
 
@@ -83,17 +107,8 @@ class training {
     if (scales_loss()) state.add_value("scaler", scaler_state_);
     if (optimizer_.rule() != autograd::method::adam) return;
     state.add_value("adam.steps", optimizer_.steps());
-    for (const lockstep::shard& part : replica_.shards()) {
-      const autograd::parameter& owner = model_.parameters()[part.parameter.index()];
-      const auto add = [&](const std::string& prefix, autograd::tensor& moments) {
-        const lockstep::named_view range(
-            prefix + owner.name,
-            lockstep::tensor_traits<autograd::tensor>::view(moments).subview(part.state_offset, part.size));
-        settings_.shard_optimizer ? state.add_part(range, owner.value.size(), part.offset) : state.add(range);
-      };
-      add("adam.mean.", optimizer_.mean());
-      add("adam.mean_square.", optimizer_.mean_square());
-    }
+    state.add_optimizer_state(replica_, {"adam.mean", optimizer_.mean()});
+    state.add_optimizer_state(replica_, {"adam.mean_square", optimizer_.mean_square()});
   }
 
   /// Leaves the gradients of samples `begin` to `end` of the global batch, summed and times `factor_`.
@@ -129,14 +144,21 @@ class training {
     return replica_.finish();
   }
 
-  void step(const batch& samples) {
+  void step(const batch& samples, std::uint64_t steps_done) {
     // Over the global batch, so that each sample's fp16 gradients are the same at every world size.
     if (scales_loss()) factor_ = static_cast<float>(scaler_.scale() / static_cast<double>(samples.global_size()));
     const auto result = settings_.reproducible ? reduce_leaves(samples) : reduce_micro_batches(samples);
+    last_step_ = result;
     if (scales_loss()) {
       const bool usable = scaler_.update(result.finite());
       scaler_state_ = scaler_.state();
+      skipped_steps_ = usable ? 0 : skipped_steps_ + 1;
+      if (skipped_steps_ == most_skipped_steps)
+        throw trainer::diverged("fp16 overflowed in " + std::to_string(skipped_steps_) + " steps in a row");
       if (!usable) return;
+    } else if (!on_gpu_ &&
+               !result.finite()) {  // Asking would stall a GPU, so there the next save or epoch's end tells.
+      throw trainer::diverged("the gradients of step " + std::to_string(steps_done + 1) + " are not finite");
     }
     if (settings_.clip_norm > 0) replica_.clip_norm(settings_.clip_norm);
     update_weights();
@@ -162,8 +184,12 @@ class training {
       metric.add(sum, samples);
       return metric.result(world_);
     };
+    require_finite(model_);
+    const double valid_loss = mean(tested.loss, tested.samples);
+    // In fp16 a loss overflows long before the weights are lost.
+    if (!scales_loss() && !std::isfinite(valid_loss)) throw trainer::diverged("the validation loss is not finite");
     return {{"train_loss", mean(trained_.loss, trained_.samples)},
-            {"valid_loss", mean(tested.loss, tested.samples)},
+            {"valid_loss", valid_loss},
             {"valid_samples", world_.sum(tested.samples)},
             {"accuracy", mean(tested.correct, tested.samples)}};
   }
@@ -173,6 +199,9 @@ class training {
   network model_;
   lockstep::data_parallel<Transport> replica_;
   autograd::optimizer optimizer_;
+  bool on_gpu_;
+  std::optional<lockstep::step_result> last_step_;
+  std::uint64_t skipped_steps_ = 0;  ///< In a row.
   lockstep::loss_scaler scaler_;
   lockstep::loss_scaler_state scaler_state_ = scaler_.state();
   float factor_ = 1;

@@ -2,10 +2,13 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <fstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "lockstep/lockstep.hpp"
 
 namespace transformer {
 
@@ -41,6 +44,18 @@ inline corpus read_corpus(const std::string& path, std::size_t context) {
     throw std::runtime_error(path + " has fewer than ten documents; separate them with blank lines");
   }
   return result;
+}
+
+/// Of the documents, in their order.
+inline std::uint64_t digest_of(const corpus& text) {
+  std::uint64_t digest = 0;
+  for (const std::vector<std::string>* part : {&text.train, &text.valid}) {
+    for (const std::string& document : *part) {
+      for (const char byte : document)
+        digest = lockstep::derive_seed(digest, static_cast<unsigned char>(byte), document.size());
+    }
+  }
+  return digest;
 }
 
 inline std::vector<std::size_t> lengths_of(const std::vector<std::string>& documents) {

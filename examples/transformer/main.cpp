@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "common/epochs.hpp"
 #include "common/launch.hpp"
 #include "common/progress.hpp"
 #include "lockstep/adapters/libtorch.hpp"
@@ -62,7 +63,9 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const settings& chosen, 
 
 void train(lockstep::job& job, const settings& chosen) {
   const auto world = lockstep::host::connect(job);
+  trainer::require_same_flags(world, chosen);
   const corpus text = read_corpus(chosen.data, chosen.context);
+  world.require_same("the text of --data", digest_of(text));
   at::set_num_threads(job.threads());
   torch::manual_seed(chosen.seed);
   language_model model(static_cast<std::int64_t>(chosen.context), static_cast<std::int64_t>(chosen.heads) * head_width,
@@ -94,6 +97,7 @@ void train(lockstep::job& job, const settings& chosen) {
     lockstep::mean_metric valid_loss;
     for (const auto& batch : validation.epoch(0)) score(model, text.valid, batch, valid_loss);
     valid_loss = valid_loss.merged(world);
+    if (!std::isfinite(valid_loss.mean())) throw trainer::diverged("the validation loss is not finite");
     progress.print({{"epoch", epoch + 1},
                     {"steps", steps},
                     {"world_size", static_cast<std::uint64_t>(world.size())},
@@ -121,7 +125,10 @@ int main(int argc, char** argv) {
   flags.whole("--layers", chosen.layers, 1, 256, "Transformer blocks");
 
   trainer::backends built;
-  built.host = [&](lockstep::job& job) { transformer::train(job, chosen); };
+  built.host = [&](lockstep::job& job) {
+    transformer::train(job, chosen);
+    return 0;
+  };
   return trainer::launch(argc, argv, flags, chosen, built, [&] {
     for (const std::string flag : {"--init", "--save", "--checkpoint"}) {
       if (flags.given(flag)) throw std::invalid_argument(flag + ": this trainer neither reads nor writes weights");

@@ -11,4 +11,6 @@ embedding_tests = executable(
   override_options: unity,
 )
 test('embedding', embedding_tests, suite: 'embedding')
-test('embedding command', find_program('command.sh'), args: embedding, suite: ['embedding', 'plain'])
+if have_launcher
+  test('embedding command', find_program('command.sh'), args: [embedding, lockstep_run], suite: ['embedding', 'plain'])
+endif

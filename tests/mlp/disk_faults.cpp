@@ -1,6 +1,6 @@
 // Preloaded into a trainer, this strikes one rank at its Nth flush, rename or removal of a file.
 //   DISK_FAULT=kill|full  DISK_FAULT_RANK=R  DISK_FAULT_AT=N
-// A job that its launcher has restarted is left in peace.
+// A job that its launcher has restarted is left in peace. DISK_FAULT=no-data-sets hides those that Debian installs.
 #include <dlfcn.h>
 
 #include <cerrno>
@@ -39,7 +39,14 @@ int intercept(const char* name, Arguments... arguments) {
 int faulty_fsync(int descriptor) __asm__("fsync");
 int faulty_rename(const char* from, const char* to) __asm__("rename");
 int faulty_unlink(const char* path) __asm__("unlink");
+int faulty_access(const char* path, int mode) __asm__("access");
 
 int faulty_fsync(int descriptor) { return intercept("fsync", descriptor); }
 int faulty_rename(const char* from, const char* to) { return intercept("rename", from, to); }
 int faulty_unlink(const char* path) { return intercept("unlink", path); }
+
+int faulty_access(const char* path, int mode) {
+  const bool hidden =
+      variable("DISK_FAULT", "") == "no-data-sets" && std::string_view(path).rfind("/usr/share/datasets", 0) == 0;
+  return reinterpret_cast<int (*)(const char*, int)>(::dlsym(RTLD_NEXT, "access"))(hidden ? "" : path, mode);
+}

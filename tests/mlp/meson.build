@@ -14,6 +14,7 @@ test(
   executable(
     'mlp_tests',
     'bad_input.cpp',
+    'long_runs.cpp',
     'recovery.cpp',
     'standin_gpus.cpp',
     'training.cpp',

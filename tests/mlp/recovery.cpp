@@ -20,13 +20,13 @@ TEST_CASE_FIXTURE(workplace, "a job whose rank is killed is restarted, and ends 
 }
 
 TEST_CASE_FIXTURE(workplace, "a kill or a full disk at any point of a save leaves a checkpoint that resumes") {
-  const std::string recipe = "--optimizer sgd --checkpoint state ";
+  const std::string recipe = "--optimizer sgd --checkpoint state --keep-checkpoints 1 ";
   const weights before = train(recipe + "--max-steps 1");
   std::filesystem::rename(*this / "state", *this / "first");
   const weights after = train(recipe + "--max-steps 2");
   for (const std::string kind : {"kill", "full"}) {
     std::string survivors;
-    for (int call = 1; call < 20; ++call) {
+    for (int call = 1; call < 40; ++call) {
       CAPTURE(call);
       const outcome struck =
           mlp(recipe + "--max-steps 2", "rm -r state; cp -r first state; " + disk_fault(kind, 0, call));
@@ -35,8 +35,11 @@ TEST_CASE_FIXTURE(workplace, "a kill or a full disk at any point of a save leave
       const weights found = train(recipe + "--max-steps 1");
       survivors += same_bits(found, before) ? "old " : (same_bits(found, after) ? "new " : "other ");
     }
-    // Seven calls write the files and two commit them; the rest flush the commit and remove the old save.
-    CHECK(survivors == "old old old old old old old old old new " + std::string(kind == "kill" ? "new new " : ""));
+    // At least nine calls write the files and commit them; the rest flush the commit and remove the old save.
+    CAPTURE(survivors);
+    CHECK(survivors.find("other") == std::string::npos);
+    CHECK(survivors.find("new") == survivors.rfind("old") + 4);
+    CHECK(survivors.find("new") >= 9 * 4);
   }
 }
 
