@@ -290,7 +290,7 @@ class dialect_finder {
     if (split(line)[0].empty()) return false;
     const std::size_t count = whole_numbers_in(lines_[line].text).size();
     return count != 0 && count < result_.field_count && count <= 3 &&
-           !(count > 1 && fields_.size() == result_.field_count);
+           (count == 1 || fields_.size() != result_.field_count);
   }
 
   /// Such as "100 ratings", above rows of numbers.

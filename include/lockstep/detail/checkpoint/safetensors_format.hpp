@@ -98,7 +98,7 @@ class safetensors_reader {
     const std::string start = file_.text(0, 9);
     const auto length = load_unaligned<std::uint64_t>(start.data());
     const bool opens_object = start[8] == '{';
-    if (length > json_limits::bytes && !(opens_object && length <= file_.size())) {
+    if (length > json_limits::bytes && (!opens_object || length > file_.size())) {
       refuse_header("it does not begin with the length of a header");
     }
     require_json_size(length, file_.path());

@@ -52,7 +52,8 @@ class weight_conversion {
   /// Empty if there is no way from the one to the other.
   static std::optional<weight_conversion> between(const tensor_form& stored, dtype to) {
     const std::optional<dtype> from = stored.known_type();
-    if (stored.type != boolean_name && !(from && (*from == to || (is_floating(*from) && is_floating(to))))) return {};
+    const bool converts = from ? *from == to || (is_floating(*from) && is_floating(to)) : stored.type == boolean_name;
+    if (!converts) return {};
     return weight_conversion(from, to);
   }
 
