@@ -128,7 +128,8 @@ inline void abort_through_hydra() noexcept {
 LOCKSTEP_DETAIL_COLD inline int checked_for_lost_output(int status) {
   struct stat facts{};
   if (std::ferror(stdout) == 0 || ::fstat(STDOUT_FILENO, &facts) != 0) return status;
-  if (!S_ISREG(facts.st_mode) && (!S_ISCHR(facts.st_mode) || ::isatty(STDOUT_FILENO) != 0)) return status;
+  const bool is_full_device = S_ISCHR(facts.st_mode) && ::write(STDOUT_FILENO, "", 0) < 0 && errno == ENOSPC;
+  if (!S_ISREG(facts.st_mode) && !is_full_device) return status;
   print_notice("some output could not be written to stdout: its disk is full, or the file is over a limit");
   std::clearerr(stdout);
   return status == 0 ? 1 : status;

@@ -75,6 +75,7 @@ class monitor {
               "its job has ended, and a communicator, replica or checkpoint of that job was used afterwards; "
               "use them inside the body of lockstep::run, or while the lockstep::job lives"};
     failed_.store(true, std::memory_order_release);
+    changed_.notify_all();
   }
 
   /// Fails the job on every rank. It does not wait.

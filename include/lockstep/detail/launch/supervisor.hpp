@@ -138,6 +138,8 @@ class launch_attempt {
   LOCKSTEP_DETAIL_COLD void deal_with_descendants() {
     std::vector<pid_t> left = descendants(false);
     if (!failed_ && !interrupted() && outcome_.status() == 0) {
+      // Many end by themselves once their rank has.
+      for (int turn = 0; turn < 25 && !left.empty(); ++turn, left = descendants(false)) pause_for(0.01);
       if (left.empty()) return;
       return out_.notice(concat("warning: the ranks have left ", counted(left.size(), "program"),
                                 " running, such as process ", left.front(), "; a rank should wait for what it starts"));

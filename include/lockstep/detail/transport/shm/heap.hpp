@@ -45,7 +45,8 @@ class heap {
     bytes = padded(bytes);
     const std::lock_guard lock(mutex_);
     // Asking costs as much as backing a few hundred KiB.
-    if ((unchecked_bytes_ += bytes) >= commit_step) require_memory(bytes);
+    unchecked_bytes_ += bytes;
+    if (unchecked_bytes_ >= commit_step) require_memory(bytes);
     if (!free_.has_room_for(bytes)) grow(bytes);
     const location place = free_.take(bytes);
     try {
