@@ -73,6 +73,7 @@ TEST_CASE("a forked child does not keep a lock, and does not close what has take
   unique_fd lock(open_again());
   const int number = lock.get();
   REQUIRE(::flock(number, LOCK_EX) == 0);
+  std::fflush(stdout);
   const pid_t child = ::fork();
   if (child == 0) {
     ::raise(SIGSTOP);

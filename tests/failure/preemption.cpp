@@ -9,6 +9,13 @@
 namespace test {
 namespace {
 
+/// ThreadSanitizer holds signals back in the child of a process that has threads.
+#ifdef __SANITIZE_THREAD__
+constexpr bool forked_children_run_no_handlers = true;
+#else
+constexpr bool forked_children_run_no_handlers = false;
+#endif
+
 void check_saved(process& job, int ranks, const std::string& last_words) {
   CHECK(job.finish() == 143);
   INFO(job.output(), job.errors());
@@ -51,7 +58,8 @@ TEST_CASE("SIGTERM to one rank stops the job without blame or restart, on one ho
   for (process* job : {&alone, &first, &second}) check_saved(*job, 2, "");
 }
 
-TEST_CASE("a forked worker outlasts SIGTERM for as long as its rank does, and its rank can still end it") {
+TEST_CASE("a forked worker outlasts SIGTERM for as long as its rank does, and its rank can still end it" *
+          doctest::skip(forked_children_run_no_handlers)) {
   process job(lockstep_run(2, shell("\"$0\" preempted; true") + words{program("SCENARIO")}),
               {"SCENARIO_ARGUMENT=worker"});
   REQUIRE(job.prints("training", 2));
