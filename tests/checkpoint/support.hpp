@@ -2,11 +2,11 @@
 #pragma once
 
 #include <doctest/doctest.h>
-#include <fcntl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
+#include <sstream>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -14,6 +14,7 @@
 #include "lockstep/host.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
+#include "support/warnings.hpp"
 
 namespace checkpoint_test {
 
@@ -21,30 +22,14 @@ using floats = std::vector<float>;
 using names = std::set<std::string>;
 using world_body = std::function<void(lockstep::host::communicator&, std::size_t rank)>;
 
-/// Runs ranks that are threads, and gives the lines of their warnings.
+/// Runs ranks that are threads, and gives the lines of their warnings. Throws if the job fails.
 inline std::string run(int ranks, const world_body& body) {
-  const test::scratch_folder scratch;
-  {
-    struct redirection {
-      explicit redirection(const std::string& path) {
-        const int log = ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
-        ::dup2(log, STDERR_FILENO);
-        ::close(log);
-      }
-      ~redirection() {
-        ::dup2(before, STDERR_FILENO);
-        ::close(before);
-      }
-      int before = ::dup(STDERR_FILENO);
-    } const redirected(scratch / "stderr");
-    lockstep::job_options options;
-    options.timeout_seconds = 120;
-    lockstep::detail::run_on_threads(ranks, options, [&](lockstep::job& job) {
-      auto world = lockstep::host::connect(job);
-      body(world, static_cast<std::size_t>(job.rank().value()));
-    });
-  }
-  std::istringstream printed(test::read_file(scratch / "stderr"));
+  const std::string text = test::printed_by(ranks, [&](lockstep::job& job) {
+    auto world = lockstep::host::connect(job);
+    body(world, static_cast<std::size_t>(job.rank().value()));
+  });
+  if (test::contains(text, "\nfailed: ")) throw std::runtime_error(text);
+  std::istringstream printed(text);
   std::string warnings;
   for (std::string line; std::getline(printed, line);) {
     if (test::contains(line, "warning: ") && !test::contains(line, "OMP_NUM_THREADS")) warnings += line + "\n";
