@@ -161,7 +161,7 @@ TEST_CASE("a checkpoint follows a variable that is assigned to, and outlives the
     torch::nn::Linear layer(2, 2);
     torch::Tensor momentum = torch::zeros({3});
     lockstep::checkpoint state(lockstep::host::connect(job), folder / "run");
-    for (const auto& item : layer->named_parameters()) state.add({item.key(), item.value()});
+    for (auto& item : layer->named_parameters()) state.add({item.key(), item.value()});
     state.add({"momentum", momentum});
     momentum = momentum + 7;
     const torch::Tensor saved = layer->weight.detach().clone();
