@@ -24,13 +24,7 @@ struct named_source {
   named_source(std::string tensor_name, Tensor&& tensor) : name(std::move(tensor_name)) {
     using plain = plain_t<Tensor>;
     if constexpr (!is_tensor<plain> && std::is_invocable_v<plain&>) {
-      using result = std::invoke_result_t<plain&>;
-      if constexpr (std::is_same_v<result, plain_t<result>&> && can_create<plain_t<result>>) {
-        source.create = [get = tensor](const tensor_view& like) mutable {
-          tensor_traits<plain_t<result>>::create(get(), like);
-        };
-      }
-      source.view = source_of(std::forward<Tensor>(tensor)).view;
+      source = source_of(std::forward<Tensor>(tensor));
     } else if constexpr (!is_tensor<plain> && std::is_convertible_v<Tensor, tensor_view>) {
       source = source_of(tensor_view(std::forward<Tensor>(tensor)));
     } else if constexpr (!std::is_lvalue_reference_v<Tensor>) {

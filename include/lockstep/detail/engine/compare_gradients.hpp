@@ -96,7 +96,7 @@ gradient_comparison compare_gradients(trainer<Device>& replica, const std::funct
     if (!replica.was_used(replica.current().finished, index)) distributed[index].clear();
   }
 
-  const gradient_comparison as_is = compare_copies(model, replica.bound().shards(), distributed, alone, 1);
+  gradient_comparison as_is = compare_copies(model, replica.bound().shards(), distributed, alone, 1);
   const double clipped_by = replica.bound().totals().read(stream).clipped_by;
   if (clipped_by == 1) return as_is;
   // `whole_batch` need not clip as the step did, but it may.
