@@ -72,11 +72,11 @@ class job {
 
  private:
   friend struct detail::access;
-  friend detail::data_wait_listener* data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }
+  friend auto data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }
   friend const auto& sampler_record_of(const job& owner) noexcept { return owner.samplers_; }
 
   job(std::in_place_t /*tag*/, std::shared_ptr<detail::job_runtime> runtime);
-  detail::data_wait_listener* recorder() const noexcept;
+  std::shared_ptr<detail::data_wait_listener> recorder() const noexcept;
   global_rank find_rank() const noexcept;
 
   std::shared_ptr<detail::job_runtime> state_;

@@ -62,6 +62,7 @@ TEST_CASE("forked children that return, throw, exit, free memory or call the lib
     CHECK(occurrences(job.output(), "WRONG") == 0);
     CHECK(occurrences(job.output(), "done") == 2);
     CHECK(occurrences(job.output(), "refused: rank 1: a process that it has forked called the library") == 30);
+    CHECK(occurrences(job.output(), "used its parent's loader") == 10);
     CHECK(occurrences(job.errors(), "which a rank has forked, ends: the worker is on fire") == 10);
   }
 }

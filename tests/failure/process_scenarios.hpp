@@ -43,6 +43,16 @@ std::string refusal_of(const Action& action) {
   return "WRONG: it was allowed";
 }
 
+inline int fetch_index(std::uint64_t index) { return static_cast<int>(index); }
+inline std::size_t count_samples(std::vector<int>&& samples) { return std::vector(std::move(samples)).size(); }
+
+inline auto make_loader(const lockstep::job& job) {
+  const auto batches = lockstep::batch_sampler(job, 1000, 10).epoch(0);
+  using loader_type =
+      lockstep::loader<std::decay_t<decltype(batches)>, decltype(&fetch_index), decltype(&count_samples)>;
+  return std::make_unique<loader_type>(job, batches, fetch_index, count_samples, lockstep::loader_options{2, 4});
+}
+
 /// Steps until any rank has had SIGTERM. Rank 0 then saves for longer than a failed job's ranks are left alone.
 inline int be_preempted(lockstep::job& job, const std::string& variant) {
   const test::side_channel everyone(job);
@@ -73,6 +83,7 @@ inline int fork_children(lockstep::job& job) {
   lockstep::parameters parameters;
   parameters.add("w", weight, gradient);
   replica_type replica(world, parameters);
+  const auto loader = make_loader(job);
   replica.begin(lockstep::mean_over(1));
   if (job.rank() == 1) {
     std::atomic<bool> busy{true};
@@ -93,6 +104,7 @@ inline int fork_children(lockstep::job& job) {
         say(refusal_of([&] { world.barrier(); }));
         say(refusal_of([&] { replica.finish(); }));
         say(refusal_of([&] { lockstep::host::connect(job); }));
+        say(refusal_of([&] { loader->next(); }));
         job.fail(std::runtime_error("WRONG: a worker has failed the job"));
         return 5;
       }
@@ -166,8 +178,10 @@ inline int outlive(int argc, char** argv, const lockstep::job_options& options) 
   std::optional<lockstep::host::communicator> world;
   std::optional<replica_type> idle;
   std::optional<replica_type> busy;
+  decltype(make_loader(world->job())) loader;
   const int status = lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     world = lockstep::host::connect(job);
+    loader = make_loader(job);
     gradient.emplace(4, 1.0F, lockstep::host::allocator<float>(*world));
     lockstep::parameters parameters;
     parameters.add("w", weight, *gradient);
@@ -181,6 +195,10 @@ inline int outlive(int argc, char** argv, const lockstep::job_options& options) 
   say(refusal_of([&] { idle->synchronize(lockstep::mean_over(1)); }));
   gradient->resize(100'000, 2);
   say(concat("rank ", world->job().rank().value(), " keeps ", gradient->front() + gradient->back()));
+  busy.reset();
+  idle.reset();
+  world.reset();
+  if (loader->next() == nullptr) return 2;
   return status;
 }
 

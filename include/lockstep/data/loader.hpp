@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,6 +18,7 @@
 
 #include "lockstep/detail/base/data_waits.hpp"
 #include "lockstep/detail/data/loading.hpp"
+#include "lockstep/detail/os/fork.hpp"
 
 namespace lockstep {
 
@@ -55,7 +57,7 @@ class loader {
   using value_type = loaded_batch<batch_type, data_type>;
 
   /// `job` is anything with `rank()`, `size()` and `threads()`. Loading starts at once. A `lockstep::job`
-  /// must outlive the loader, which tells its step report how long the caller waits.
+  /// learns how long the caller waits, for its step report. The loader may outlive it.
   template <class Job>
   loader(const Job& job, Batches batches, Fetch fetch, Collate collate, const loader_options& options = {})
       : place_(job),
@@ -90,7 +92,8 @@ class loader {
   /// Blocks until the next batch is loaded, and gives null at the end. The batch is the caller's, to read or move
   /// from, until the next call. After an exception, the next call goes on with the batch after the one that failed.
   value_type* next() {
-    const detail::data_wait timed(listener_);
+    if (has_lost_workers_) place_.refuse("a forked process used its parent's loader; make one after the fork");
+    const detail::data_wait timed(listener_.get());
     current_.reset();
     std::unique_lock lock(mutex_);
     if (workers_.empty() && !exhausted_) load_one(lock);
@@ -178,7 +181,7 @@ class loader {
   }
 
   detail::sampler_rank place_;
-  detail::data_wait_listener* listener_ = nullptr;
+  std::shared_ptr<detail::data_wait_listener> listener_;
   Batches batches_;
   batch_iterator unclaimed_;
   Fetch fetch_;
@@ -195,6 +198,14 @@ class loader {
 
   std::optional<value_type> current_;
   std::vector<std::thread> workers_;
+
+  /// A forked child has none of the workers, and must not wait for them or destroy what they were changing.
+  bool has_lost_workers_ = false;
+  detail::fork_hook on_fork_{[this] {
+    if (workers_.empty()) return;
+    has_lost_workers_ = true;
+    detail::renew(mutex_, room_, loaded_, ring_, workers_);
+  }};
 };
 
 }  // namespace lockstep

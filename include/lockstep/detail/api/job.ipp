@@ -237,7 +237,9 @@ LOCKSTEP_DETAIL_API local_rank job::local_rank() const noexcept {
 }
 LOCKSTEP_DETAIL_API int job::local_size() const noexcept { return state_->membership().local_size(); }
 LOCKSTEP_DETAIL_API int job::threads() const noexcept { return state_->membership().threads(); }
-LOCKSTEP_DETAIL_API detail::data_wait_listener* job::recorder() const noexcept { return &state_->recorder(); }
+LOCKSTEP_DETAIL_API std::shared_ptr<detail::data_wait_listener> job::recorder() const noexcept {
+  return {state_, &state_->recorder()};
+}
 
 LOCKSTEP_DETAIL_API void job::fail(const std::exception& cause) noexcept {
   detail::fault found = detail::fault_of(cause, size() > 1 ? rank().value() : -1);

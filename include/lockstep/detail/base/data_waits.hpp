@@ -1,6 +1,8 @@
 // How a loader, which knows nothing of jobs or devices, tells the step report that it kept the rank waiting.
 #pragma once
 
+#include <memory>
+
 namespace lockstep::detail {
 
 class data_wait;
@@ -32,7 +34,7 @@ class data_wait {
 
 /// `lockstep::job` has an overload, which argument-dependent lookup finds. Other types have no listener.
 template <class Job>
-data_wait_listener* data_wait_listener_of(const Job& /*job*/) noexcept {
+std::shared_ptr<data_wait_listener> data_wait_listener_of(const Job& /*job*/) noexcept {
   return nullptr;
 }
 

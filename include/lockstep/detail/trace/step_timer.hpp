@@ -11,6 +11,7 @@
 
 #include "lockstep/detail/base/data_waits.hpp"
 #include "lockstep/detail/base/open_span.hpp"
+#include "lockstep/detail/os/fork.hpp"
 #include "lockstep/detail/trace/step_record.hpp"
 
 namespace lockstep::detail {
@@ -201,6 +202,8 @@ class step_timer {
   open_span data_span_;
   const data_wait* data_wait_ = nullptr;
   step_record record_;
+  /// The progress thread may hold the lock at a fork, and the child's destructors take it.
+  fork_hook on_fork_{[this] { renew(mutex_); }};
 };
 
 }  // namespace lockstep::detail
