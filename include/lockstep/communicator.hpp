@@ -31,7 +31,7 @@ struct message {
 
 /// A group of ranks, connected. `host::connect`, `cuda::connect` and `mpi::connect` give one of all the job's ranks,
 /// and `split` gives smaller ones. Copies share one connection, which one thread uses at a time; different
-/// communicators may be used from different threads at once. The job must outlive it.
+/// communicators may be used from different threads at once. After its job has ended, it may only be destroyed.
 ///
 /// A rank, a root or a peer is an index in this communicator. Errors name ranks by their number in the job.
 ///

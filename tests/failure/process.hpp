@@ -13,6 +13,7 @@
 #include "lockstep/detail/launch/child.hpp"
 #include "lockstep/detail/os/socket.hpp"
 #include "lockstep/job.hpp"
+#include "support/ranks.hpp"
 
 namespace test {
 
@@ -33,12 +34,6 @@ inline std::string program(const char* variable) {
 inline words operator+(words first, const words& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
-}
-
-inline int occurrences(const std::string& text, const std::string& part) {
-  int count = 0;
-  for (std::size_t at = 0; (at = text.find(part, at)) != std::string::npos; at += part.size()) ++count;
-  return count;
 }
 
 /// The parts that `text` lacks, so that a failed check shows them.

@@ -9,7 +9,6 @@
 #include <memory>
 #include <string>
 
-#include "failure/process.hpp"
 #include "support/ranks.hpp"
 
 namespace test {

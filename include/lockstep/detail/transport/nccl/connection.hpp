@@ -17,6 +17,7 @@
 #include "lockstep/detail/device/cuda/poll.hpp"
 #include "lockstep/detail/device/cuda/runtime.hpp"
 #include "lockstep/detail/group/group.hpp"
+#include "lockstep/detail/os/fork.hpp"
 
 namespace lockstep::detail {
 
@@ -201,6 +202,11 @@ class nccl_connection {
   std::thread aborter_;
   subscription failure_;
   subscription tick_;
+  /// A forked child must neither abort its parent's communicator nor wait for a thread that it lacks.
+  fork_hook on_fork_{[this] {
+    handle_ = nullptr;
+    renew(mutex_, aborter_);
+  }};
 };
 
 }  // namespace lockstep::detail

@@ -17,6 +17,7 @@
 #include "lockstep/detail/control/monitor.hpp"
 #include "lockstep/detail/device/cuda/poll.hpp"
 #include "lockstep/detail/device/cuda/runtime.hpp"
+#include "lockstep/detail/os/fork.hpp"
 
 namespace lockstep::detail {
 
@@ -35,7 +36,7 @@ class launch_order {
       stopping_ = true;
     }
     stop_.notify_one();
-    publisher_.join();
+    if (publisher_.joinable()) publisher_.join();
   }
 
   /// While it lives, a group's log is told where the GPU is, so that the deadline covers calls that the host has left.
@@ -180,6 +181,7 @@ class launch_order {
   std::condition_variable stop_;
   bool stopping_ = false;
   std::thread publisher_;
+  fork_hook on_fork_{[this] { renew(mutex_, stop_mutex_, stop_, publisher_); }};
 };
 
 }  // namespace lockstep::detail
