@@ -143,6 +143,24 @@ TEST_CASE("a variable that stands for one tensor after another keeps the views t
   });
 }
 
+TEST_CASE("a handle that views other memory than at add is followed, and named once unless it is behind a callable") {
+  for (const bool by_callable : {false, true}) {
+    const test::scratch_folder folder;
+    const std::string warnings = run(1, [&](auto& world, std::size_t) {
+      floats first(3, 1), second(3, 2);
+      handle w{&first};
+      lockstep::checkpoint state(world, folder.path());
+      by_callable ? state.add({"w", [&] { return w; }}) : state.add({"w", w});
+      state.save();
+      w = {&second};
+      state.save();
+      state.save();
+    });
+    CHECK(test::occurrences(warnings, "other memory behind the handle of \"w\"") == (by_callable ? 0 : 1));
+    check_loads(folder.path(), 2);
+  }
+}
+
 TEST_CASE("entries that overlap load if the save agrees with itself, and are named if not") {
   const test::scratch_folder folder;
   const auto use = [&](std::size_t second_at, const std::function<void(lockstep::checkpoint&, floats&)>& action) {

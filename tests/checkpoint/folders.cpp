@@ -115,6 +115,35 @@ TEST_CASE("a mask that is always infinite takes no more room, and does not hide 
   });
 }
 
+TEST_CASE("each tensor's last finite save stays, whenever another became infinite") {
+  const test::scratch_folder folder;
+  run(1, [&](auto& world, std::size_t) {
+    floats limit{1}, w{1};
+    lockstep::checkpoint state(world, folder.path());
+    state.add({"limit", limit});
+    state.add({"w", w});
+    for (int save = 1; save <= 7; ++save) {
+      if (save == 2) limit[0] = infinity;
+      if (save == 6) w[0] = std::nanf("");
+      state.save();
+    }
+  });
+  CHECK(saves_in(folder.path()) == names{"save-1", "save-5", "save-7"});
+}
+
+TEST_CASE("a folder that a rank could not see at one save is tried again at the next") {
+  const test::scratch_folder folder;
+  run(2, [&](auto& world, std::size_t rank) {
+    std::string own = "state";
+    lockstep::checkpoint state(world, folder / (rank == 0 ? "disk" : "mount"));
+    state.add_rank_state("own", own);
+    check_throws([&] { state.save(); }, "of which each rank has its own");
+    if (rank == 1) std::filesystem::create_symlink(folder / "disk", folder / "mount");
+    state.save();
+  });
+  CHECK(saves_in(folder / "disk").size() == 1);
+}
+
 TEST_CASE("require_finite fails a save of NaN in any float type, at any place and on any rank") {
   const test::scratch_folder folder;
   run(2, [&](auto& world, std::size_t rank) {

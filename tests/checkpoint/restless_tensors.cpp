@@ -324,7 +324,7 @@ TEST_CASE("restless tensors give right results or named errors") {
     INFO("seed ", seed, ": ", printed);
     CHECK(!test::contains(printed, "WRONG RESULT"));
     CHECK((is_right || (is_named && is_mistaken)));
-    CHECK((is_mistaken || !test::contains(printed, "warning: ")));
+    CHECK((is_mistaken || test::occurrences(printed, "warning: ") == test::occurrences(printed, "behind the handle")));
   }
   MESSAGE((rounds - refused), " rounds were right, and ", refused, " ended in a named error");
 }

@@ -120,6 +120,7 @@ TEST_CASE("each call of a self-starting run is made once, on its own number of r
   const std::vector<std::pair<std::string, std::string>> cases{
       {"2,2,2", "trial 0 on 2\ntrial 1 on 2\ntrial 2 on 2\nstatuses 0 0 0"},
       {"1,2,3,3,2t", "trial 0 on 1\ntrial 1 on 2\ntrial 2 on 3\ntrial 3 on 3\ntrial 4 on 2\nstatuses 0 0 0 0 0"},
+      {"parent-prepares,2,2", "prepared\ntrial 0 on 2\ntrial 1 on 2\nstatuses 0 0"},
       {"2s,2f,2", "trial 0 on 2\ntrial 1 on 2\ntrial 2 on 2\nstatuses 3 1 0"}};
   for (const auto& [trials, output] : cases) {
     process job(scenario("sweep"), argument(trials));

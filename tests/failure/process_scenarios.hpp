@@ -152,8 +152,11 @@ inline int sweep(int argc, char** argv, const std::string& trials) {
   for (const std::string_view word : lockstep::detail::split_text(trials, ',')) {
     if (word == "parent-ends" && variable("RANK").empty()) return 0;
     if (word == "ranks-end" && !variable("RANK").empty()) return 0;
-    if (word.size() > 2) continue;
     lockstep::job_options options;
+    options.ranks = 1;
+    if (word == "parent-prepares" && variable("RANK").empty())
+      lockstep::run(argc, argv, options, [](lockstep::job&) { say("prepared"); });
+    if (word.size() > 2) continue;
     options.ranks = word[0] - '0';
     options.threads = word.back() == 't';
     options.quiet = true;

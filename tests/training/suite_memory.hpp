@@ -154,6 +154,10 @@ TEST_CASE_TEMPLATE_DEFINE("a batch-norm layer that is used twice divides by each
       CHECK(mean_of_ones(in_reverse ? 10 : 100, !in_reverse) == 1);
       CHECK(mean_of_ones(in_reverse ? 100 : 10, !in_reverse) == 1);
     }
+    // Once a step has ended, the evaluation's count is gone, and a second backward goes through the same forward.
+    mark_step(world, 1);
+    layer.forward(100, mean, variance);
+    for (int loss = 0; loss < 2; ++loss) CHECK(mean_of_ones(100, false) == 1);
     check_refusal("not a count", [&] { layer.backward(sum_over(-1), mean, variance); });
   });
 }

@@ -83,6 +83,12 @@ TEST_CASE("samplers that differ between ranks are named after the first step") {
                       lockstep::token_budget_sampler(world, std::vector{1 + odd, 2 - odd}, 9).epoch(0);
                     }),
                     "weights or lengths");
+  check_one_warning(printed_with([](auto& world, auto odd) {
+                      const batch_sampler sampler(world, 1000, 6, {odd});
+                      if (world.rank() == 0) sampler.epoch(0);  // to look at a batch
+                      sampler.epoch(0);
+                    }),
+                    "in its seed");
   check_silent(printed_with([](auto& world, auto odd) {
     batch_sampler(world, 1000, 6).epoch(0);
     if (odd == 1) batch_sampler(world, 50, 6).epoch(0);  // one rank looks at other data alone

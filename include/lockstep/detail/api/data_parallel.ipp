@@ -26,11 +26,13 @@ data_parallel<Transport>::~data_parallel() = default;
 
 template <class Transport>
 step_result data_parallel<Transport>::synchronize(const weight& own, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   return state_->synchronize(detail::access::state(own), stream_of(state_->comm(), call), call.site);
 }
 
 template <class Transport>
 void data_parallel<Transport>::begin(const weight& own, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   state_->begin(detail::access::state(own), stream_of(state_->comm(), call), call.site);
 }
 
@@ -46,6 +48,7 @@ void data_parallel<Transport>::skip(slot parameter, options call) {
 
 template <class Transport>
 step_result data_parallel<Transport>::finish(options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   return state_->finish(stream_of(state_->comm(), call), call.site);
 }
 
@@ -66,6 +69,7 @@ void data_parallel<Transport>::add_leaf(const leaf& added, const weight& own, op
 
 template <class Transport>
 void data_parallel<Transport>::clip_norm(double limit, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   state_->clip_norm(limit, stream_of(state_->comm(), call), call.site);
 }
 
@@ -86,12 +90,14 @@ std::size_t data_parallel<Transport>::shard_size() const noexcept {
 
 template <class Transport>
 void data_parallel<Transport>::gather_weights(options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   state_->reducer().require_idle("gather_weights");
   state_->bound().gather_weights(stream_of(state_->comm(), call), call.site);
 }
 
 template <class Transport>
 void data_parallel<Transport>::synchronize_buffers(buffer_mode mode, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   state_->reducer().require_idle("synchronize_buffers");
   state_->bound().synchronize_buffers(mode, stream_of(state_->comm(), call), call.site);
 }

@@ -153,7 +153,7 @@ LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& op
   plan.program = own_executable();
   for (int i = 0; i < argc; ++i) plan.arguments.emplace_back(argv[i]);
   plan.local_size = options.ranks;
-  plan.run_calls = calls.begin_launch();
+  plan.run_calls = calls.begin_launch(run_calls::name_of(body.target_type()));
   launch_result result = supervise(std::move(plan));
   if (result.calls.empty() && result.status == 0 && calls.has_calls_to_skip()) {
     throw error(error_kind::launch,
@@ -176,7 +176,7 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_process_rank(rank_origin origin, const 
 LOCKSTEP_DETAIL_COLD inline int run_self_started_rank(rank_origin origin, const std::string& history,
                                                       run_calls::request asked, const rank_body& body) {
   run_calls& calls = run_calls::of_process();
-  if (const auto status = calls.skip_or_enter(history, asked)) return *status;
+  if (const auto status = calls.skip_or_enter(history, run_calls::name_of(body.target_type()), asked)) return *status;
   if (const auto last = calls.last_status()) origin.out.notify(origin.launch.rank, rank_notice::kind::calls_run, *last);
   calls.note_end(1, true);  // Stands if the job cannot start.
   const rank_end end = run_process_rank(std::move(origin), body);
@@ -206,7 +206,7 @@ LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& op
     notifier_of_process().tell(failure.what(), true);
   }
   // A rank refuses such a call before it counts it.
-  if (options.ranks >= 0) run_calls::of_process().record(asked, status);
+  if (options.ranks >= 0) run_calls::of_process().record(run_calls::name_of(body.target_type()), asked, status);
   return status;
 }
 

@@ -24,6 +24,7 @@ sparse_reducer<Transport>::~sparse_reducer() = default;
 
 template <class Transport>
 sparse_rows sparse_reducer<Transport>::reduce(tensor indices, tensor values, const weight& own, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   return state_->reduce(indices, values, detail::access::state(own), stream_of(state_->comm(), call), call.site);
 }
 
@@ -47,11 +48,13 @@ sharded_table<Transport>::~sharded_table() = default;
 
 template <class Transport>
 void sharded_table<Transport>::lookup(tensor shard, tensor indices, tensor out, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   state_->lookup(shard, local_rows(), indices, out, stream_of(state_->comm(), call), call.site);
 }
 
 template <class Transport>
 sparse_rows sharded_table<Transport>::reduce(tensor gradients, const weight& own, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
   return state_->reduce(gradients, detail::access::state(own), stream_of(state_->comm(), call), call.site);
 }
 

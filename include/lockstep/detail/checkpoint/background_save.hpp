@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "lockstep/detail/control/monitor.hpp"
+#include "lockstep/detail/os/fork.hpp"
 #include "lockstep/detail/os/threads.hpp"
 
 namespace lockstep::detail {
@@ -67,10 +68,10 @@ class background_save {
   }
 
  private:
-  bool is_in_forked_child() const noexcept { return ::getpid() != process_; }
+  bool is_in_forked_child() const noexcept { return process_.is_inherited(); }
 
   const std::string place_;
-  const pid_t process_ = ::getpid();
+  process_mark process_;
   std::exception_ptr failure_;
   std::atomic<bool> is_done_{false};
   std::mutex mutex_;

@@ -81,6 +81,7 @@ class checkpoint_session {
   /// Gives the world size of the save, or nothing if there is none.
   std::optional<std::size_t> load(rank_state& state, call_site site) {
     const file_team team = start(site);
+    warn_of_changed_handles(team, state);
     std::optional<std::size_t> world_size;
     save_finder finder(team, history_, /*reads_all=*/true);
     finder.run([&](found_save& found) {
@@ -114,11 +115,28 @@ class checkpoint_session {
     folder_access access(team, history_);
     access.lock();
     access.find_obstacles();
+    warn_of_changed_handles(team, state);
     save_plan plan(team, state);
-    team.all_do([&] {
-      if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);
-    });
+    try {
+      team.all_do([&] {
+        if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);
+      });
+    } catch (const error&) {
+      history_.obstacles.clear();  // A disk may be mounted by the next time.
+      throw;
+    }
     return plan;
+  }
+
+  void warn_of_changed_handles(const file_team& team, const rank_state& state) {
+    team.all_do([&] {
+      if (team.rank() != 0) return;
+      history_.warn_once(
+          comm_->monitor(), "handle", changed_handles(state),
+          concat("the checkpoint ", history_.folder, " finds other memory behind the handle of "),
+          " than at `add`. If you assigned to it, that is right, and adding a callable that returns it says so. "
+          "If it was an element of a temporary list, this is garbage: add its view instead");
+    });
   }
 
   /// A program may mean to start such an entry afresh, so it is not restored; but neither is it lost.

@@ -111,31 +111,26 @@ struct save_marks {
 
 struct retention {
   std::vector<manifest> older;    ///< Newest first.
-  std::uint64_t more_finite = 0;  ///< The best of them in which something is finite that no longer is, or 0.
+  std::uint64_t more_finite = 0;  ///< The newest of them in which something is finite that no longer is, or 0.
 };
 
 /// The saves that stay beside `next`.
 inline retention choose_older(const kept_saves& kept, const manifest& next, std::size_t keep, const save_marks& marks) {
   retention chosen;
-  std::vector<manifest> usable;
-  std::size_t fewest = SIZE_MAX;
+  std::set<std::string> lacking_finite = next.non_finite;  // in all that stay so far
   for (const std::uint64_t save : kept.numbers()) {
-    const bool is_needed = usable.size() + 1 < keep || marks.held.count(save) != 0 || !next.non_finite.empty();
-    std::optional<manifest> old = is_needed && marks.unusable.count(save) == 0 ? kept.if_complete(save) : std::nullopt;
+    const bool is_wanted = chosen.older.size() + 1 < keep || marks.held.count(save) != 0;
+    if ((!is_wanted && lacking_finite.empty()) || marks.unusable.count(save) != 0) continue;
+    std::optional<manifest> old = kept.if_complete(save);
     if (!old) continue;
-    const std::set<std::string>& before = old->non_finite;
-    if (before.size() < fewest &&
-        !std::includes(before.begin(), before.end(), next.non_finite.begin(), next.non_finite.end())) {
-      fewest = before.size();
-      chosen.more_finite = save;
+    bool adds_finite = false;
+    for (auto name = lacking_finite.begin(); name != lacking_finite.end();) {
+      const bool is_finite_there = old->non_finite.count(*name) == 0;
+      adds_finite = adds_finite || is_finite_there;
+      name = is_finite_there ? lacking_finite.erase(name) : std::next(name);
     }
-    usable.push_back(std::move(*old));
-  }
-  for (std::size_t place = 0; place < usable.size(); ++place) {
-    const std::uint64_t save = usable[place].save;
-    if (place + 1 < keep || save == chosen.more_finite || marks.held.count(save) != 0) {
-      chosen.older.push_back(std::move(usable[place]));
-    }
+    if (adds_finite && chosen.more_finite == 0) chosen.more_finite = save;
+    if (is_wanted || adds_finite) chosen.older.push_back(std::move(*old));
   }
   return chosen;
 }

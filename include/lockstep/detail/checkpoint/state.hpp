@@ -37,6 +37,7 @@ struct named_source {
       if constexpr (tensor_keeper<plain>::keeps_address) {
         source.create = source_of(tensor).create;
         address = &tensor;
+        is_handle = std::is_nothrow_copy_constructible_v<plain>;
       }
     }
   }
@@ -54,6 +55,7 @@ struct named_source {
   std::string name;
   tensor_source source;
   const void* address = nullptr;  ///< Of the object, if that is how it is found.
+  bool is_handle = false;  ///< A copy of it allocates nothing, so the program may have added one that does not last.
 };
 
 /// A communicator's broadcast of host memory from one of its members.

@@ -76,6 +76,16 @@ inline void append_entry(rank_state& state, state_entry entry) {
   state.entries.push_back(std::move(entry));
 }
 
+/// A handle that has been assigned to cannot be told from one that has died, and whose place holds something else.
+inline std::set<std::string> changed_handles(const rank_state& state) {
+  std::set<std::string> names;
+  for (const state_entry& entry : state.entries) {
+    if (!entry.tensor.is_handle || entry.when_added.size() == 0) continue;
+    if (current_view(entry.tensor).data() != entry.when_added.data()) names.insert(entry.tensor.name);
+  }
+  return names;
+}
+
 inline state_item whole_item(std::string name, const tensor_view& view) {
   return {std::move(name), view, tensor_form::of(view), part_layout::range(0, view.size()), {}};
 }

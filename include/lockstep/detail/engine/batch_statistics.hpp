@@ -96,7 +96,9 @@ class batch_statistics {
                       merge_moments_program{is_alone ? own : rows(), merged(), is_alone ? 1 : ranks(), channels_});
       device.unpack({merged() + 1, 2 * channels_, dtype::f64}, moments, {});
     });
-    // A forward for evaluation has no backward, so the oldest are let go.
+    // A forward for evaluation has no backward. None is open across a step, and the oldest of many are let go.
+    if (const std::uint64_t steps = comm_->record().timer().steps(); std::exchange(steps_at_forward_, steps) != steps)
+      open_counts_.clear();
     if (open_counts_.size() == most_open_uses)
       open_counts_.erase(open_counts_.begin(), open_counts_.begin() + most_open_uses / 2);
     open_counts_.push_back(count);
@@ -117,10 +119,10 @@ class batch_statistics {
     }
     const std::array<slice, 2> sums{checked(sum_dy), checked(sum_dy_centred)};
     if (!count && values != last_count_ && !std::exchange(has_warned_, true)) {
-      comm_->warn("the shared_batch_norm at ", site.file, ":", site.line, " is used on ", values, " and on ",
-                  last_count_,
-                  " values before backward, which is taken to go through them in reverse; if it does not, or to say "
-                  "that it does, give `backward` the count as its first argument");
+      comm_->warn(
+          "the shared_batch_norm at ", site.file, ":", site.line, " is used on ", values, " and on ", last_count_,
+          " values before backward, which is taken to go through them in reverse; if it goes in another order or "
+          "twice through one, or to say that it is right, give `backward` the count as its first argument");
     }
     Device& device = comm_->device();
     device.enqueue(stream, [&] {
@@ -176,6 +178,7 @@ class batch_statistics {
   bool has_warned_ = false;
   std::vector<std::size_t> open_counts_;  // this rank's, of each forward that has had no backward
   std::size_t last_count_ = 0;
+  std::uint64_t steps_at_forward_ = 0;
 };
 
 }  // namespace lockstep::detail

@@ -29,6 +29,8 @@ struct epoch_ranges {
   word_range count;
   word_range signed_digest;  ///< A hash of the facts, above the rank whose they are.
   std::array<word_range, epoch_facts> facts;
+
+  const word_range& operator[](epoch_fact which) const noexcept { return facts[static_cast<std::size_t>(which)]; }
 };
 
 struct audit_words {
@@ -148,10 +150,7 @@ class input_audit {
   }
 
   LOCKSTEP_DETAIL_COLD void judge(const audit_state& found) {
-    for (const epoch_ranges& epochs : found.shared.epochs) {
-      // Ranks that have begun different numbers of epochs may be speaking of different samplers.
-      if (epochs.count.is_one()) judge_samplers(epochs);
-    }
+    for (const epoch_ranges& epochs : found.shared.epochs) judge_samplers(epochs);
     if (found.shared.has_samples.least() == 0) return;
     if (!found.shared.gradient_digest.is_one()) {
       equal_in_a_row_ = 0;
@@ -168,12 +167,15 @@ class input_audit {
     constexpr std::array<const char*, epoch_facts> names{"number of samples", "global batch size",  "seed",
                                                          "options",           "weights or lengths", "epoch",
                                                          "place in the epoch"};
+    // Ranks that have begun different numbers of epochs may be speaking of different samplers, or of different epochs.
+    const bool are_in_step = epochs.count.is_one();
+    if (!are_in_step && !(epochs[epoch_fact::samples].is_one() && epochs[epoch_fact::batch].is_one())) return;
     std::string differences;
     for (std::size_t fact = 0; fact < epoch_facts; ++fact) {
       const word_range& range = epochs.facts[fact];
-      if (range.is_one()) continue;
-      differences += concat(differences.empty() ? "" : ", ", names[fact]);
       const auto which = static_cast<epoch_fact>(fact);
+      if (range.is_one() || (!are_in_step && which != epoch_fact::seed)) continue;
+      differences += concat(differences.empty() ? "" : ", ", names[fact]);
       if (which != epoch_fact::settings && which != epoch_fact::table)
         differences += concat(" (from ", range.least(), " to ", range.greatest, ")");
     }

@@ -100,7 +100,7 @@ class group {
   class logged_scope {
    public:
     logged_scope(const group& members, span<call> together) : log_(members.log()) {
-      if (!log_.enter(together)) members.raise_shared_use(together[0]);
+      if (!log_.enter(together)) members.raise_shared_use(describe(together[0]));
     }
     logged_scope(const logged_scope&) = delete;
     logged_scope& operator=(const logged_scope&) = delete;
@@ -164,13 +164,13 @@ class group {
     return job_->handover().take(identity_.id);
   }
 
- private:
-  [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_shared_use(const call& made) const {
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_shared_use(const std::string& second) const {
     monitor().raise(error(error_kind::usage, job_rank(),
-                          concat("two threads use one communicator at once, the second for ", describe(made), suffix(),
+                          concat("two threads use one communicator at once, the second for ", second, suffix(),
                                  "; a copy is the same communicator, so give each thread its own from split(0)")));
   }
 
+ private:
   LOCKSTEP_DETAIL_COLD control_message exchange(operation kind, const call_context& context, exchange_shape shape,
                                                 std::string_view mine, int descriptor) {
     monitor().throw_if_failed();

@@ -36,18 +36,11 @@ class thread_turns {
   bool enter(call_site site) {
     const int self = this_thread_id();
     if (int holder = 0; !holder_.compare_exchange_strong(holder, self, std::memory_order_acquire)) {
-      if (holder != self) raise_overlap(site);
+      if (holder != self) group_.raise_shared_use(concat("a call at ", site.file, ":", site.line));
       return false;
     }
     if (self != last_) note_change(self, site);
     return true;
-  }
-
-  [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_overlap(call_site site) const {
-    group_.monitor().raise(
-        error(error_kind::usage, group_.job_rank(),
-              concat("two threads use one communicator at once, the second at ", site.file, ":", site.line,
-                     group_.suffix(), "; a copy is the same communicator, so give each thread its own from split(0)")));
   }
 
   /// Calls that never overlap can still come in another order on each rank, and then match the wrong partners.

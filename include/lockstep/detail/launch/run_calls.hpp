@@ -8,13 +8,16 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <typeinfo>
 #include <vector>
 
+#include "lockstep/detail/base/hash.hpp"
 #include "lockstep/detail/os/posix.hpp"
 
 namespace lockstep::detail {
 
-/// Set by a parent for the ranks that it starts: "calls", then a comma and the status of each earlier call.
+/// Set by a parent for the ranks that it starts: the body of the call that starts them, then ",body=status" for each
+/// earlier call.
 constexpr const char* run_calls_variable = "LOCKSTEP_RUN_CALLS";
 
 /// Which call of `run` this is, is a fact about the process. Thread-safe.
@@ -22,6 +25,9 @@ class LOCKSTEP_DETAIL_EXPORT run_calls {
  public:
   /// What a call asks for: its number of ranks, negated if they are threads. With 0 it takes whatever job there is.
   using request = int;
+
+  /// Tells the bodies of a program apart, so that a call which only the parent makes does not stand for another.
+  static std::string name_of(const std::type_info& body) { return concat(fold_text(0, body.name()) % 1000000007); }
 
   static run_calls& of_process() {
     static auto* const calls = new run_calls;  // A static object's destructor may call `run`.
@@ -40,9 +46,9 @@ class LOCKSTEP_DETAIL_EXPORT run_calls {
     return std::nullopt;
   }
 
-  LOCKSTEP_DETAIL_COLD void record(request asked, int status) {
+  LOCKSTEP_DETAIL_COLD void record(const std::string& body, request asked, int status) {
     const std::lock_guard lock(mutex_);
-    history_ += asked == 0 ? concat(",", repeat) : status == 0 ? "," : concat(",", status);
+    history_ += concat(",", body, "=", asked == 0 ? std::string(repeat) : concat(status));
     skipped_ += asked == 0 ? 0 : 1;
   }
 
@@ -52,13 +58,13 @@ class LOCKSTEP_DETAIL_EXPORT run_calls {
   }
 
   /// The variable's value for ranks that start now.
-  LOCKSTEP_DETAIL_COLD std::string begin_launch() {
+  LOCKSTEP_DETAIL_COLD std::string begin_launch(const std::string& body) {
     const std::lock_guard lock(mutex_);
     if (skipped_ != 0 && !std::exchange(has_warned_, true)) {
       print_notice(concat("warning: this call of run starts new ranks, which skip the ", counted(skipped_, "call"),
                           " before it, and so lack whatever an earlier body left in memory"));
     }
-    return history_;
+    return body + history_;
   }
 
   /// Takes the status of each call that those ranks made, and gives the first.
@@ -75,14 +81,18 @@ class LOCKSTEP_DETAIL_EXPORT run_calls {
 
   /// The status to return if this call is to be skipped. Ends the process at a call that needs other ranks, and at any
   /// call after a job has failed, since the launcher then ends these ranks.
-  LOCKSTEP_DETAIL_COLD std::optional<int> skip_or_enter(std::string_view history, request asked) {
+  LOCKSTEP_DETAIL_COLD std::optional<int> skip_or_enter(std::string_view history, const std::string& body,
+                                                        request asked) {
     std::unique_lock lock(mutex_);
-    history_read_ = history.find(',', history_read_);
-    if (history_read_ != std::string_view::npos) {
-      const std::string_view rest = history.substr(++history_read_);
-      const std::string_view entry = rest.substr(0, rest.find(','));
-      if (entry == repeat) return std::nullopt;
-      return static_cast<int>(parse_integer(entry).value_or(0));
+    if (!has_caught_up_) {
+      const std::string key = concat(",", body, "=");
+      if (const std::size_t found = history.find(key, history_read_); found != std::string_view::npos) {
+        const std::string_view rest = history.substr(history_read_ = found + key.size());
+        const std::string_view entry = rest.substr(0, rest.find(','));
+        if (entry == repeat) return std::nullopt;
+        return static_cast<int>(parse_integer(entry).value_or(0));
+      }
+      if (history.substr(0, history.find(',')) != body) return std::nullopt;  // The parent never made this call.
     }
     // Not the parent's number: that may come from `available_cores`, of which a rank has fewer.
     if (!std::exchange(has_caught_up_, true)) {
@@ -121,7 +131,7 @@ class LOCKSTEP_DETAIL_EXPORT run_calls {
   std::mutex mutex_;
   request request_ = 0;  ///< Of the call that started the ranks.
 
-  std::string history_ = "calls";
+  std::string history_;
   std::size_t skipped_ = 0;
   bool has_warned_ = false;
   std::vector<int> finished_;

@@ -137,7 +137,7 @@ class launch_attempt {
   /// After a job that was cut short, nothing stays. After one that finished, a process may be meant to.
   LOCKSTEP_DETAIL_COLD void deal_with_descendants() {
     std::vector<pid_t> left = descendants(false);
-    if (!failed_ && !interrupted() && outcome_.status() == 0) {
+    if (!failed_ && !interrupted() && (outcome_.status() == 0 || outcome_.status() == stopped_status)) {
       // Many end by themselves once their rank has.
       for (int turn = 0; turn < 25 && !left.empty(); ++turn, left = descendants(false)) pause_for(0.01);
       if (left.empty()) return;

@@ -86,6 +86,12 @@ class step_timer {
     return steps_;
   }
 
+  /// How many steps have ended.
+  std::uint64_t steps() noexcept {
+    const std::lock_guard lock(mutex_);
+    return steps_;
+  }
+
   /// Copies all that the device has finished, and returns how many steps have ended.
   std::uint64_t read(std::vector<step_sample>& samples, std::vector<step_span>& timeline) {
     const std::lock_guard lock(mutex_);
