@@ -33,8 +33,7 @@ struct rank_end {
 
 LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state, const rank_body& body) {
   job_runtime& runtime = *state;
-  // NOLINTNEXTLINE(modernize-make-shared): a job cannot be moved
-  const std::shared_ptr<job> member(new job(access::make<job>(std::in_place, std::move(state))));
+  const std::shared_ptr<job> member = access::make_unique<job>(std::in_place, std::move(state));
   runtime.set_handle(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
   rank_end end;

@@ -47,8 +47,8 @@ class weight_loader {
     find_overlaps();
     // Each part is then opened once. Where tensors overlap, the caller's order decides which one stays.
     if (std::count(overlaps_.begin(), overlaps_.end(), none) == static_cast<std::ptrdiff_t>(requests_.size())) {
-      std::sort(requests_.begin(), requests_.end(), [&](const weight_request& a, const weight_request& b) {
-        return std::tie(files_.part_of(a.name), a.name) < std::tie(files_.part_of(b.name), b.name);
+      std::stable_sort(requests_.begin(), requests_.end(), [&](const weight_request& a, const weight_request& b) {
+        return files_.part_of(a.name) < files_.part_of(b.name);
       });
     }
     for (const weight_request& request : requests_) check(request);
