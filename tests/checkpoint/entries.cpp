@@ -124,9 +124,9 @@ TEST_CASE("a part that changes its size, a tensor that was moved away and a call
   });
 }
 
-TEST_CASE("a variable that stands for one tensor after another keeps the views that it had") {
+TEST_CASE("a variable that stands for one tensor after another keeps the views that it had, and is named") {
   const test::scratch_folder folder;
-  run(1, [&](auto& world, std::size_t) {
+  const std::string warnings = run(1, [&](auto& world, std::size_t) {
     std::vector<floats> layers{{1}, {2}, {3, 4}};
     lockstep::checkpoint state(world, folder.path());
     {
@@ -141,6 +141,7 @@ TEST_CASE("a variable that stands for one tensor after another keeps the views t
     state.load();
     CHECK(layers == std::vector<floats>{{1}, {2}, {3, 4}});
   });
+  check_warns_once(warnings, "got \"0\", \"1\", \"2\" through one variable");
 }
 
 TEST_CASE("a handle that views other memory than at add is followed, and named once unless it is behind a callable") {
@@ -353,6 +354,58 @@ TEST_CASE("optimizer state may be unmade, follows a rebind, and must have the re
     model.replica.reset();
     check_throws([&] { state.save(); }, "\"m\": its data_parallel has been destroyed");
   });
+}
+
+TEST_CASE("optimizer state that is saved after a rebind with no load is named, and the save before it stays") {
+  for (const bool loads : {true, false}) {
+    const test::scratch_folder folder;
+    const std::string warnings = run(2, [&](auto& world, std::size_t) {
+      floats a(2), b(2), da(2), db(2), flat{1, 1, 2, 2};
+      const auto list = [&](bool is_reversed) {
+        lockstep::parameters parameters;
+        if (is_reversed) parameters.add("b", b, db);
+        parameters.add("a", a, da);
+        if (!is_reversed) parameters.add("b", b, db);
+        return parameters;
+      };
+      lockstep::data_parallel replica(world, list(false));
+      lockstep::checkpoint state(world, folder.path());
+      state.add_optimizer_state(replica, {"m", flat});
+      state.save();
+      replica.rebind(list(true));
+      if (loads) state.load();
+      CHECK(flat[0] == (loads ? 2 : 1));
+      state.save();
+    });
+    CHECK(test::occurrences(warnings, "saves \"m\" for shards that `rebind` has changed") == (loads ? 0 : 1));
+    CHECK(saves_in(folder.path()).size() == (loads ? 1 : 2));
+  }
+}
+
+TEST_CASE("two objects that share a folder, and a folder that moves with the directory, are named") {
+  const test::scratch_folder folder;
+  const std::filesystem::path before = std::filesystem::current_path();
+  floats w(1);
+  const auto save_as = [&](const char* name, lockstep::checkpoint state) {
+    state.add({name, w});
+    state.save();
+    return state;
+  };
+  check_warns_once(run(1,
+                       [&](auto& world, std::size_t) {
+                         save_as("model", {world, folder / "run"});
+                         save_as("optimizer", {world, folder / "run"});
+                       }),
+                   "held \"model\"");
+  check_warns_once(run(1,
+                       [&](auto& world, std::size_t) {
+                         std::filesystem::current_path(folder.path());
+                         lockstep::checkpoint state = save_as("w", {world, "relative"});
+                         std::filesystem::current_path(folder / "run");
+                         state.save();
+                         std::filesystem::current_path(before);
+                       }),
+                   "give an absolute path");
 }
 
 TEST_CASE("optional entries stay as they are if the checkpoint lacks them") {

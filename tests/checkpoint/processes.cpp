@@ -112,15 +112,16 @@ TEST_CASE("a limit on the size of files is named, before training or in a save")
   });
 }
 
-TEST_CASE("a read-only folder is named before training, and loads") {
+bool succeeds(const std::string& command) { return test::process({"/bin/sh", "-c", command}).finish() == 0; }
+
+/// Permissions bind root only without this capability.
+std::string without_privilege() { return ::geteuid() == 0 ? "setpriv --bounding-set -dac_override" : ""; }
+
+TEST_CASE("a read-only folder is named before training, and loads" *
+          doctest::skip(!succeeds(without_privilege() + " true"))) {
   const test::scratch_folder folder;
   CHECK(counter_job(1, folder.path(), "save", 1).finish() == 0);
-  // Permissions bind root only without this capability.
-  const std::string wrapper = ::geteuid() == 0 ? "setpriv --bounding-set -dac_override" : "";
-  if (counter_job(1, folder.path(), "load", 1, ":", wrapper).finish() != 0) {
-    MESSAGE("skipped: root cannot give up its capabilities here");
-    return;
-  }
+  const std::string wrapper = without_privilege();
   std::filesystem::permissions(folder.path(), std::filesystem::perms(0555));
   counter_job writer(2, folder.path(), "save", 1, ":", wrapper);
   CHECK(writer.finish() == 1);
@@ -132,18 +133,15 @@ TEST_CASE("a read-only folder is named before training, and loads") {
   std::filesystem::permissions(folder.path(), std::filesystem::perms(0700));
 }
 
-TEST_CASE("on a disk with room for two and a half saves, leftovers and then older saves make way") {
+TEST_CASE("on a disk with room for two and a half saves, leftovers and then older saves make way" *
+          doctest::skip(!succeeds("unshare -rm mount -t tmpfs none /dev/shm"))) {
   const test::scratch_folder folder;
   // A save of one rank takes 48 KiB there. The second job finds the disk filled by a save that was never committed.
   const std::string script =
-      "mount -t tmpfs -o size=124k none \"$1\" && echo mounted && \"$0\" \"$1\" save 1 && mkdir \"$1/save-2\" && "
+      "mount -t tmpfs -o size=124k none \"$1\" && \"$0\" \"$1\" save 1 && mkdir \"$1/save-2\" && "
       "! cat /dev/zero >\"$1/save-2/shared.safetensors\" && \"$0\" \"$1\" save 4 && \"$0\" \"$1\" load 1";
   test::process jobs({"/usr/bin/env", "unshare", "-rm", "sh", "-c", script, test::program("COUNTER"), folder.path()});
   const int status = jobs.finish();
-  if (!test::contains(jobs.output(), "mounted")) {
-    MESSAGE("skipped: a small disk cannot be mounted here");
-    return;
-  }
   CHECK_MESSAGE(status == 0, jobs.errors());
   check_says(jobs.output(), "resumed 5");
   CHECK(test::occurrences(jobs.errors(), "is nearly full") == 1);

@@ -324,7 +324,10 @@ TEST_CASE("restless tensors give right results or named errors") {
     INFO("seed ", seed, ": ", printed);
     CHECK(!test::contains(printed, "WRONG RESULT"));
     CHECK((is_right || (is_named && is_mistaken)));
-    CHECK((is_mistaken || test::occurrences(printed, "warning: ") == test::occurrences(printed, "behind the handle")));
+    // Handles that are assigned to, and state that is cleared after a rebind, are right here but get a warning.
+    const int expected =
+        test::occurrences(printed, "behind the handle") + test::occurrences(printed, "`rebind` has changed");
+    CHECK((is_mistaken || test::occurrences(printed, "warning: ") == expected));
   }
   MESSAGE((rounds - refused), " rounds were right, and ", refused, " ended in a named error");
 }

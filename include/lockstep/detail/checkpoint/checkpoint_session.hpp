@@ -1,6 +1,7 @@
 // The steps of each collective call of a checkpoint, and the save that one of them may leave running.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -90,6 +91,8 @@ class checkpoint_session {
       remember(found, finder);
       if (team.rank() == 0) announce(found, finder);
     });
+    if (world_size) shard_digests_.clear();
+    changed_shards(state);
     history_.newest_at_load = finder.newest_of_first();
     for (state_entry& entry : state.entries) entry.was_asked_for = world_size.has_value();
     for (auto& blob : state.blobs) blob.second.was_asked_for = world_size.has_value();
@@ -107,7 +110,14 @@ class checkpoint_session {
  private:
   file_team start(call_site site) {
     wait();
-    job_folders::of(comm_->group().job())->finish_saves_to(place_of(history_.folder));
+    const std::string place = place_of(history_.folder);
+    job_folders::of(comm_->group().job())->finish_saves_to(place);
+    if (const std::string before = std::exchange(place_, place);
+        !before.empty() && before != place && comm_->rank() == 0) {
+      history_.warn_once(comm_->monitor(), "place", {history_.folder}, "the checkpoint ",
+                         concat(" was in ", before, ", and is now in ", place,
+                                "; give an absolute path if the program changes its directory"));
+    }
     return {*comm_, site};
   }
 
@@ -117,6 +127,7 @@ class checkpoint_session {
     access.find_obstacles();
     warn_of_changed_handles(team, state);
     save_plan plan(team, state);
+    warn_of_changed_shards(team, state);
     try {
       team.all_do([&] {
         if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);
@@ -131,12 +142,39 @@ class checkpoint_session {
   void warn_of_changed_handles(const file_team& team, const rank_state& state) {
     team.all_do([&] {
       if (team.rank() != 0) return;
+      history_.warn_once(comm_->monitor(), "variable", state.added_through_one_variable,
+                         concat("the checkpoint ", history_.folder, " got "),
+                         " through one variable, as in a loop by value, so it cannot follow them if their memory moves "
+                         "or was that variable's; add references, or views if you mean it");
       history_.warn_once(
           comm_->monitor(), "handle", changed_handles(state),
           concat("the checkpoint ", history_.folder, " finds other memory behind the handle of "),
           " than at `add`. If you assigned to it, that is right, and adding a callable that returns it says so. "
           "If it was an element of a temporary list, this is garbage: add its view instead");
     });
+  }
+
+  /// The optimizer states that have elements, and whose replica has dealt its shards anew since this was last asked.
+  std::set<std::string> changed_shards(const rank_state& state) {
+    std::set<std::string> names;
+    for (const state_entry& entry : state.entries) {
+      if (entry.kind != entry_kind::optimizer_state || current_view(entry.tensor).size() == 0) continue;
+      const std::uint64_t now = digest_of(entry.shards());
+      if (std::exchange(shard_digests_.try_emplace(entry.tensor.name, now).first->second, now) != now)
+        names.insert(entry.tensor.name);
+    }
+    return names;
+  }
+
+  /// A program may have rearranged the state itself, or cleared it.
+  void warn_of_changed_shards(const file_team& team, const rank_state& state) {
+    const std::set<std::string> names = team.unite(changed_shards(state));
+    if (names.empty() || team.rank() != 0) return;
+    history_.marks.held.insert(history_.sound_save);
+    history_.warn_once(
+        comm_->monitor(), "shards", names, concat("the checkpoint ", history_.folder, " saves "),
+        " for shards that `rebind` has changed, with no load() since; unless you have rearranged or cleared it, it "
+        "belongs to other parameters. Save, rebind, and then load. The last save stays during this run");
   }
 
   /// A program may mean to start such an entry afresh, so it is not restored; but neither is it lost.
@@ -175,6 +213,8 @@ class checkpoint_session {
   byte_broadcast broadcast_;
   folder_history history_;
   std::set<std::string> missing_;
+  std::string place_;
+  std::map<std::string, std::uint64_t> shard_digests_;
   /// The same ranks, for the background's exchanges.
   std::unique_ptr<group> background_group_;
   /// It stays between saves, since fresh pages would take longer than the copy.

@@ -71,6 +71,8 @@ class kept_saves {
   /// Newest first.
   const std::vector<std::uint64_t>& numbers() const noexcept { return numbers_; }
   std::uint64_t newest() const noexcept { return numbers_.empty() ? 0 : numbers_.front(); }
+  /// None if the folder's manifest is damaged.
+  const auto& newest_tensors() const noexcept { return newest_.tensors; }
   bool has_manifest() const noexcept { return has_manifest_; }
   /// What is wrong with the folder's manifest, or nothing.
   const std::string& manifest_damage() const noexcept { return damage_; }

@@ -52,14 +52,17 @@ class save_writer {
   /// Such a rank has nothing of its own, and rank 0 writes its empty file.
   bool is_cut_off(std::size_t rank) const { return rank != 0 && !history_.obstacles[rank].empty(); }
 
-  /// A new save is worth more than those that are older than one which is known to be sound.
+  /// A new save is worth more than those that are older than one which is known to be sound, or that a load passed
+  /// over for it.
   void make_room(std::uint64_t bytes) {
     if (free_bytes_in(folder_) >= bytes) return;
     const kept_saves kept(folder_);
     remove_leftovers(folder_, kept);
     const std::vector<std::uint64_t>& saves = kept.numbers();
     if (std::count(saves.begin(), saves.end(), history_.sound_save) == 0) return;
-    for (auto save = saves.rbegin(); *save < history_.sound_save && free_bytes_in(folder_) < bytes; ++save) {
+    for (auto save = saves.rbegin(); save != saves.rend() && free_bytes_in(folder_) < bytes; ++save) {
+      if (*save == history_.sound_save || (*save > history_.sound_save && history_.marks.unusable.count(*save) == 0))
+        continue;
       remove_save(folder_, *save);
       history_.warn_once(out(), "room", {folder_}, "the disk of the checkpoint ",
                          " is nearly full, so older saves are removed before the next is written, not after");
@@ -146,7 +149,7 @@ class save_writer {
                        concat(", which ", name_ranks(ranks), " added with other contents",
                               may_be_padding ? " (or a struct's padding differs)" : "",
                               "; add state that differs between ranks with add_optimizer_state, add_part, add_rows or "
-                              "add_rank_state"));
+                              "add_rank_state, and with shard_optimizer call gather_weights before saving"));
   }
 
   void commit() {
@@ -157,7 +160,7 @@ class save_writer {
                          quote_names(next_.non_finite), ": training has diverged",
                          kept.numbers().empty() ? "" : ". The last checkpoint stays"));
     }
-    warn_of_dropped_entries();
+    warn_of_dropped_entries(kept);
     const retention chosen = choose_older(kept, next_, history_.keep, history_.marks);
     for (const manifest& old : chosen.older) {
       next_.older.push_back(old.save);
@@ -183,13 +186,19 @@ class save_writer {
         chosen.more_finite == 0 ? "" : concat("; save-", chosen.more_finite, ", from before that, stays beside it"));
   }
 
-  void warn_of_dropped_entries() {
+  /// The newest save may be that of another object of this job, which has other entries.
+  void warn_of_dropped_entries(const kept_saves& kept) {
+    std::set<std::string> before = history_.loaded_names;
+    for (const auto& tensor : kept.newest_tensors()) {
+      if (tensor.second.size() != 0 && history_.marks.held.count(kept.newest()) == 0) before.insert(tensor.first);
+    }
     std::set<std::string> dropped;
-    for (const std::string& name : history_.loaded_names) {
+    for (const std::string& name : before) {
       if (next_.tensors.count(name) == 0 && blob_keys_.count(name) == 0) dropped.insert(name);
     }
-    history_.warn_once(out(), "dropped", dropped, concat("the checkpoint ", folder_, " held "),
-                       ", which this program has not added, so its saves go on without");
+    history_.warn_once(
+        out(), "dropped", dropped, concat("the checkpoint ", folder_, " held "),
+        ", which this program has not added here, so its saves go on without; a folder holds one set of entries");
   }
 
   static bool has_sound_copy(const kept_saves& kept, const manifest& old) {

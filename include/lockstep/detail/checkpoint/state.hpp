@@ -94,6 +94,7 @@ struct rank_state {
   std::multimap<const void*, std::size_t> by_address;
   /// Addresses that turned out to be a variable which stood for one tensor after another.
   std::set<const void*> reused_addresses;
+  std::set<std::string> added_through_one_variable;
 };
 
 }  // namespace lockstep::detail

@@ -52,7 +52,8 @@ inline tensor_view current_view(const named_source& tensor) {
 /// An address that is added again, and now views other data, is a variable that stands for one tensor after another, as
 /// in a loop over handles. It will not last, so its entries keep the views that they had.
 inline void append_entry(rank_state& state, state_entry entry) {
-  const auto stop_following = [](state_entry& each) {
+  const auto stop_following = [&](state_entry& each) {
+    state.added_through_one_variable.insert(each.tensor.name);
     each.tensor.source = source_of(std::exchange(each.when_added, tensor_view()));
   };
   if (const void* address = entry.tensor.address) {
@@ -88,6 +89,14 @@ inline std::set<std::string> changed_handles(const rank_state& state) {
 
 inline state_item whole_item(std::string name, const tensor_view& view) {
   return {std::move(name), view, tensor_form::of(view), part_layout::range(0, view.size()), {}};
+}
+
+inline std::uint64_t digest_of(const shard_listing& listing) noexcept {
+  std::uint64_t digest = 0;
+  for (const listed_shard& each : listing.shards) {
+    digest = fold(fold(fold(fold_text(digest, each.name), each.part.offset), each.part.size), order_of(each.value));
+  }
+  return digest;
 }
 
 /// One item for each of the rank's shards. They have no views if `flat` is empty.
