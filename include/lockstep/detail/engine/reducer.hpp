@@ -1,4 +1,5 @@
-// Takes a step from the first micro-batch to the result: finds the gradients, and queues each bucket's reduction.
+// Takes a step from the first micro-batch to the result: notes which gradients are ready, and queues each bucket's
+// reduction.
 #pragma once
 
 #include <cstdint>
@@ -8,7 +9,7 @@
 #include <vector>
 
 #include "lockstep/detail/base/task.hpp"
-#include "lockstep/detail/engine/bound_model.hpp"
+#include "lockstep/detail/engine/gradient_places.hpp"
 #include "lockstep/detail/engine/gradient_sums.hpp"
 #include "lockstep/detail/engine/growth_probe.hpp"
 #include "lockstep/detail/engine/input_audit.hpp"
@@ -39,13 +40,9 @@ class reducer {
         tree_(tree),
         readiness_(plan, model.size()),
         marks_(model.size()),
-        found_(model.size()),
-        overlaps_(model.size()),
-        delivery_overlaps_(model.size()),
         used_here_(model.size()),
         sources_(model.size()),
-        targets_(model.size()),
-        holding_(model.size()) {}
+        places_(comm, model, totals) {}
 
   reducer(const reducer&) = delete;
   reducer& operator=(const reducer&) = delete;
@@ -116,17 +113,17 @@ class reducer {
         comm_.refuse("`finish` was called before leaf ", tree_->first_leaf() + step_.additions,
                      " was added; add every one of `leaves`, empty ones too");
       }
-      for (std::size_t index = 0; index < marks_.size(); ++index) choose_target(index, locate(index));
-      require_apart(false);
+      for (std::size_t index = 0; index < marks_.size(); ++index) find(index);
+      places_.require_apart(false);
       open(last_leaf_, stream, site);
       return close(stream, true);
     }
     if (step_.phase != step_phase::open)
       comm_.refuse("`finish` was called without `begin`; for a step without overlap, call `synchronize`");
     for (std::size_t index = 0; index < marks_.size(); ++index) {
-      readiness_.has_arrived(index) ? require_unmoved(index) : arrive(index);
+      readiness_.has_arrived(index) ? places_.require_unmoved(index) : arrive(index);
     }
-    require_apart(true);
+    places_.require_apart(true);
     follow(stream);
     close(stream, false);
   }
@@ -135,7 +132,7 @@ class reducer {
     const std::lock_guard lock(mutex_);
     require_can_add("synchronize", last);
     for (std::size_t index = 0; index < marks_.size(); ++index) find(index);
-    require_apart(false);
+    places_.require_apart(false);
     open(last, stream, site);
     close(stream, true);
   }
@@ -175,11 +172,7 @@ class reducer {
   }
 
   /// What it holds on the device.
-  std::size_t memory_bytes() const noexcept {
-    std::size_t bytes = sums_ ? sums_->memory_bytes() : 0;
-    for (const auto& held : holding_) bytes += held.size();
-    return bytes;
-  }
+  std::size_t memory_bytes() const noexcept { return (sums_ ? sums_->memory_bytes() : 0) + places_.memory_bytes(); }
 
  private:
   static constexpr std::uint64_t steps_to_show_interest = 100;
@@ -212,63 +205,19 @@ class reducer {
 
   // The caller's side: finding the gradients, and queueing the work.
 
-  slice locate(std::size_t index) {
-    const found_gradient now = model_.gradient(index);
-    if (marks_[index].used_earlier && !orders_agree(now.order, found_[index].order)) {
-      model_.refuse(model_.entry(index), "changed its layout in the middle of a step; keep one for all micro-batches");
-    }
-    return found_[index] = now;
+  /// Notes what a gradient adds to the step. Returns whether that is anything.
+  bool find_source(std::size_t index) {
+    const mark& marked = marks_[index];
+    slice& source = sources_[index] = places_.locate(index, marked.used_earlier);
+    if (marked.skipped) source.data = nullptr;
+    return !marked.skipped && (source.data != nullptr || source.count == 0);
   }
 
-  /// Once buckets are queued, a mistake ends the job: the other ranks cannot take their part of the step back.
-  [[noreturn]] LOCKSTEP_DETAIL_COLD void fail(const error& mistake) {
-    if constexpr (Device::kind == memory_kind::host) comm_.device().drop_waiting();
-    comm_.monitor().raise(mistake);
-  }
-
-  void require_unmoved(std::size_t index) {
-    if (targets_[index].data == nullptr || is_held(index)) return;
-    std::optional<found_gradient> now;
-    try {
-      now = model_.gradient(index);
-    } catch (const error& mistake) {
-      fail(mistake);
-    }
-    if (now->data == found_[index].data && now->order == found_[index].order) return;
-    fail(model_.usage_error(model_.entry(index), "got another gradient after `ready`; leave it alone until `finish`"));
-  }
-
-  /// Of the gradients that are reduced where they lie.
-  void require_apart(bool has_begun) {
-    const auto pair = overlaps_.find([&](std::size_t index) { return is_held(index) ? slice{} : targets_[index]; });
-    if (!pair) return;
-    if (has_begun) fail(model_.overlap_error(*pair, "gradient"));
-    throw model_.overlap_error(*pair, "gradient");
-  }
-
-  /// Notes what a gradient adds to the step, and where its result goes.
+  /// The same, and where its result goes. In reproducible mode only the leaves have added.
   void find(std::size_t index) {
-    const slice gradient = locate(index);
-    sources_[index] = {marks_[index].skipped ? nullptr : gradient.data, gradient.count, gradient.type};
-    choose_target(index, gradient);
-  }
-
-  /// Whether anyone used a gradient that is absent here is known only at the end, and if nobody did it
-  /// must be left alone. Until then its result waits in a buffer of the library's.
-  void choose_target(std::size_t index, slice gradient) {
-    const bool adds_now = !tree_ && !marks_[index].skipped && (gradient.data != nullptr || gradient.count == 0);
-    const bool used = adds_now || marks_[index].used_earlier;
+    const bool used = (find_source(index) && !tree_) || marks_[index].used_earlier;
     used_here_[index] = used ? 1 : 0;
-    if (!used && comm_.size() == 1) {
-      gradient.data = nullptr;
-    } else if (gradient.count != 0 && (!used || gradient.data == nullptr)) {
-      gradient.data = holding_[index].reserve(comm_.device(), gradient.bytes());
-    }
-    targets_[index] = gradient;
-  }
-
-  bool is_held(std::size_t index) const noexcept {
-    return targets_[index].data != nullptr && targets_[index].data == holding_[index].data();
+    places_.choose_target(index, used);
   }
 
   void arrive(std::size_t index) {
@@ -278,10 +227,7 @@ class reducer {
 
   template <class Work>
   void fold(const weight_data& added, stream_type stream, const Work& work) {
-    for (std::size_t index = 0; index < marks_.size(); ++index) {
-      sources_[index] = locate(index);
-      if (marks_[index].skipped) sources_[index].data = nullptr;
-    }
+    for (std::size_t index = 0; index < marks_.size(); ++index) find_source(index);
     comm_.device().enqueue(stream, work);
     for (std::size_t index = 0; index < marks_.size(); ++index) {
       const bool adds = !marks_[index].skipped && (sources_[index].data != nullptr || sources_[index].count == 0);
@@ -347,40 +293,7 @@ class reducer {
     reset();
     step_.finish(stream, comm_.device().capturing(stream));
     if (!step_.was_captured) growth_.conclude();
-    deliver_held(stream);
-  }
-
-  /// A gradient that nobody used may lie anywhere, as in a pool. Only then does it matter who used which.
-  void require_apart_if_used(stream_type stream) {
-    if (!delivery_overlaps_.find([&](std::size_t index) -> slice { return found_[index]; })) return;
-    const auto pair = delivery_overlaps_.find([&](std::size_t index) -> slice {
-      return !is_held(index) || totals_.was_used(index, stream) ? slice(found_[index]) : slice{};
-    });
-    if (pair) fail(model_.overlap_error(*pair, "gradient"));
-  }
-
-  void deliver_held(stream_type stream) {
-    bool is_any_held = false;
-    for (std::size_t index = 0; index < targets_.size(); ++index) {
-      if (!is_held(index)) continue;
-      is_any_held = true;
-      const axis_order order = found_[index].order;
-      found_[index] = model_.gradient(index);
-      if (found_[index].data == nullptr && totals_.was_used(index, stream)) {
-        found_[index].data = model_.create_gradient(index, order).data;
-      } else if (!orders_agree(found_[index].order, order)) {
-        fail(model_.usage_error(model_.entry(index), "changed its layout after `skip`; leave it alone until `finish`"));
-      }
-    }
-    if (!is_any_held) return;
-    require_apart_if_used(stream);
-    for (std::size_t index = 0; index < targets_.size(); ++index) {
-      const slice gradient = found_[index];
-      if (!is_held(index) || gradient.data == nullptr) continue;
-      comm_.device().enqueue(stream, [&] {
-        comm_.device().unpack(targets_[index], only(gradient), {nullptr, nullptr, totals_.used_flag(index)});
-      });
-    }
+    places_.deliver_held(stream);
   }
 
   // The device's side: tasks.
@@ -396,9 +309,7 @@ class reducer {
       for (std::size_t index = 0; index < marks_.size(); ++index)
         used_here_[index] = marks_[index].used_earlier ? 1 : 0;
     }
-    order_digest orders;
-    for (std::size_t index = 0; index < found_.size(); ++index) orders.add(index, found_[index].order);
-    totals_.share_usage(step_.site, used_here_, reduction_.scatters(), orders.value());
+    totals_.share_usage(step_.site, used_here_, reduction_.scatters(), places_.order());
   }
 
   void add_to_sums(std::size_t index, const weight_data& added, bool is_first_or_last) {
@@ -413,13 +324,14 @@ class reducer {
     auto& device = comm_.device();
     const auto range = device.mark("lockstep bucket");
     if (step_.source == reduced_from::sums) add_to_sums(index, step_.weight, true);
-    slices_of(plan_[index], targets_, slices_);
+    slices_of(plan_[index], places_.targets(), slices_);
     if (step_.source == reduced_from::sums) {
       // Back into the gradients, since other ranks may have had a single micro-batch and no sums.
       device.unpack((*sums_)[index], slices_, {&totals_.numbers()->own_scale});
     } else if (step_.source == reduced_from::gradients) {
       for (std::size_t piece = 0; piece < slices_.size(); ++piece) {
-        if (is_held(plan_[index].pieces[piece].tensor)) device.fill(slices_[piece].data, 0, slices_[piece].bytes());
+        if (places_.is_held(plan_[index].pieces[piece].tensor))
+          device.fill(slices_[piece].data, 0, slices_[piece].bytes());
       }
     }
     if (step_.is_audited) audit_.look_at(reduction_.own_term(index, slices_));
@@ -441,9 +353,6 @@ class reducer {
   mutable std::mutex mutex_;
   readiness readiness_;
   std::vector<mark> marks_;
-  std::vector<found_gradient> found_;
-  overlap_finder overlaps_;
-  overlap_finder delivery_overlaps_;
   std::optional<stream_type> unfollowed_;
   weight_data last_leaf_;
 
@@ -451,8 +360,7 @@ class reducer {
   bool watches_growth_ = false;
   std::vector<std::uint8_t> used_here_;
   std::vector<slice> sources_;
-  std::vector<slice> targets_;
-  std::vector<growing_buffer<Device>> holding_;
+  gradient_places<Device> places_;
 
   std::vector<slice> slices_;  // the tasks' scratch
 };
