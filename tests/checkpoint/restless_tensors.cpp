@@ -161,6 +161,7 @@ class trial {
   /// Gives the mean gradients that one rank would have.
   std::vector<numbers> reduce() {
     std::vector<numbers> means;
+    means.reserve(values_.size());
     for (const numbers& weights : expected_.weights) means.emplace_back(weights.size());
     double samples = 0;
     if (random_.chance(3)) replica_->accumulate(lockstep::sum_over(backward(means, samples)));

@@ -47,7 +47,7 @@ TEST_CASE("a steady step neither allocates nor waits, replica checks and clippin
     standin_backend::run(ranks, [](gpu_world& world) {
       constant_model model(world);
       model.clip_limit = 1e9;
-      model.feed(ranks == 1 ? 1 : 2 * test::rank_of(world), 1);
+      model.feed(world.size() == 1 ? 1 : 2 * test::rank_of(world), 1);
       model.step();
       const standin::activity before = standin::this_thread();
       const std::size_t heap_before = test::allocations_of_this_thread();

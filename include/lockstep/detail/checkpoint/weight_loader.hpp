@@ -22,6 +22,7 @@ struct weight_request {
   std::string name;
   tensor_view view;
   std::optional<axis_range> range;
+  std::size_t place = 0;  ///< In the caller's list, whose first mistake is the one to name.
 };
 
 /// Whether a layer's matrix is stored as [in, out], where PyTorch's Linear and most C++ code have [out, in]. The length
@@ -47,8 +48,9 @@ class weight_loader {
     find_overlaps();
     // Each part is then opened once. Where tensors overlap, the caller's order decides which one stays.
     if (std::count(overlaps_.begin(), overlaps_.end(), none) == static_cast<std::ptrdiff_t>(requests_.size())) {
-      std::stable_sort(requests_.begin(), requests_.end(), [&](const weight_request& a, const weight_request& b) {
-        return files_.part_of(a.name) < files_.part_of(b.name);
+      for (std::size_t i = 0; i < requests_.size(); ++i) requests_[i].place = i;
+      std::sort(requests_.begin(), requests_.end(), [&](const weight_request& a, const weight_request& b) {
+        return std::tie(files_.part_of(a.name), a.place) < std::tie(files_.part_of(b.name), b.place);
       });
     }
     for (const weight_request& request : requests_) check(request);
