@@ -48,8 +48,8 @@ TEST_CASE("a launcher's rank belongs to the process that took it, and to none be
   };
   const std::string hydra = "PMI_RANK=1 PMI_SIZE=3 MPI_LOCALRANKID=1 ";
   const std::string torchrun = hand_set + "LOCAL_RANK=1 TORCHELASTIC_RUN_ID=a ";
-  const std::string nested = srun + open_mpi + torchrun;
-  for (const std::string& launcher : {hand_set, torchrun, open_mpi, hydra, srun, nested}) {
+  const std::string all_at_once = srun + open_mpi + torchrun;
+  for (const std::string& launcher : {hand_set, torchrun, open_mpi, hydra, srun, all_at_once}) {
     CHECK(place(launcher, 10) != "0/1");
     CHECK(place(mark(launcher, 10), 10) == place(launcher, 10));
     CHECK(place(mark(launcher, 10), 11) == "0/1");
