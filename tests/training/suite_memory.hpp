@@ -53,7 +53,7 @@ TEST_CASE_TEMPLATE_DEFINE("a gradient's layout may change on all ranks, but not 
 
 TEST_CASE_TEMPLATE_DEFINE("a collective on tensors whose layouts differ between ranks fails", Backend, unlike_layouts) {
   for (const int call : {0, 1, 2, 3}) {
-    check_refusal("in permuted layout 1", [&] {
+    const std::string failure = message_of([&] {
       Backend::run(3, [&](auto& world) {
         tensor mine(world, numbers(6));
         tensor all(world, numbers(18));
@@ -66,6 +66,10 @@ TEST_CASE_TEMPLATE_DEFINE("a collective on tensors whose layouts differ between 
         world.check();
       });
     });
+    const std::string cause = failure.substr(0, failure.find('\n'));
+    for (const std::string& part : {rank_name(1, 3), rank_name(2, 3), std::string("in permuted layout 1")}) {
+      CHECK_MESSAGE(contains(cause, part), failure);
+    }
   }
 }
 

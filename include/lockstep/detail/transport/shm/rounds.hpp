@@ -89,7 +89,8 @@ class rounds {
     for (int candidate = 0; candidate < size_; ++candidate) {
       int agreeing = 0;
       for (int peer = 0; peer < size_; ++peer) agreeing += mail(peer).signature == mail(candidate).signature ? 1 : 0;
-      if (agreeing > most) std::tie(usual, most) = std::pair(candidate, agreeing);
+      // A flat tensor may match all the others, which do not match each other.
+      if (agreeing > most && agreeing < size_) std::tie(usual, most) = std::pair(candidate, agreeing);
     }
     int odd = 0;
     while (mail(odd).signature == mail(usual).signature) ++odd;
