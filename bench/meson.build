@@ -14,7 +14,7 @@ foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampl
   endif
 endforeach
 
-executable('limits', 'limits.cpp', dependencies: [bench_dep, lockstep_checkpoint_compiled_dep])
+executable('input_limits', 'input_limits.cpp', dependencies: [bench_dep, lockstep_checkpoint_compiled_dep])
 
 if have_mpi
   executable('slow_link', 'slow_link.cpp', dependencies: [bench_dep, lockstep_mpi_compiled_dep])
