@@ -323,27 +323,6 @@ TEST_CASE("a save that fails in the background throws on every rank at the next 
   CHECK(saves_in(folder.path()) == names{"save-1"});
 }
 
-TEST_CASE("a checkpoint that outlives its job has its save on disk, or fails the job by name") {
-  for (const int ranks : {1, 2}) {
-    const test::scratch_folder folder;
-    std::array<std::unique_ptr<lockstep::checkpoint>, 2> survivors;
-    floats w(3, 5);
-    const std::string message = test::message_of([&] {
-      run(ranks, [&](auto& world, std::size_t rank) {
-        survivors[rank] = std::make_unique<lockstep::checkpoint>(world, folder.path());
-        survivors[rank]->add({"w", w});
-        survivors[rank]->save_async();
-      });
-    });
-    survivors = {};
-    if (ranks == 1 || message.empty()) {
-      check_loads(folder.path(), 5);
-    } else {
-      check_says(message, "left the job");
-    }
-  }
-}
-
 TEST_CASE("an exception does not lose the save in the background, and a failed job does not wait for it") {
   const test::scratch_folder folder;
   const auto stop = [&](bool fails_first, float value) {

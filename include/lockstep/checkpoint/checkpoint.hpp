@@ -119,7 +119,7 @@ class checkpoint {
   void save(detail::call_site site = detail::call_site::here());
 
   /// The same, but it blocks only to copy the state to host memory, which it keeps for the next time. The save then
-  /// commits by itself. The destructor waits for it, and fails the job if it failed.
+  /// commits by itself. The destructor or the end of the job waits for it, and fails the job if it failed.
   void save_async(detail::call_site site = detail::call_site::here());
 
   /// Blocks until the save in the background, if there is one, is on disk.

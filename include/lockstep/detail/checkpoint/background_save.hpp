@@ -1,7 +1,6 @@
 // A save that goes on while the program trains.
 #pragma once
 
-#include <atomic>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -27,7 +26,6 @@ class background_save {
       } catch (...) {
         failure_ = std::current_exception();
       }
-      is_done_ = true;
     }));
     // Other ranks wait for this thread, so the search for deadlocks must not pass it over as a service thread.
     ::pthread_setname_np(thread_->native_handle(), "lockstep-save");
@@ -40,7 +38,6 @@ class background_save {
 
   /// The folder's absolute path.
   const std::string& place() const noexcept { return place_; }
-  bool is_running() const noexcept { return !is_done_ && !is_in_forked_child(); }
 
   /// Blocks until the work is done. A forked child has no such thread, and does not wait.
   void finish() {
@@ -73,7 +70,6 @@ class background_save {
   const std::string place_;
   process_mark process_;
   std::exception_ptr failure_;
-  std::atomic<bool> is_done_{false};
   std::mutex mutex_;
   std::unique_ptr<std::thread> thread_;
 };

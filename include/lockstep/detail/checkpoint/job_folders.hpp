@@ -1,11 +1,13 @@
 // What all checkpoint objects of a rank share until it leaves the job: its locks, and its saves in the background.
 #pragma once
 
+#include <atomic>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "lockstep/detail/checkpoint/background_save.hpp"
 #include "lockstep/detail/checkpoint/folder_lock.hpp"
@@ -17,24 +19,15 @@ namespace lockstep::detail {
 class job_folders {
  public:
   static std::shared_ptr<job_folders> of(job_runtime& job) {
-    auto found = job.shared<job_folders>("checkpoint folders", job);
-    if (!found->is_kept_.exchange(true)) job.exit_hooks().keep(found);
-    return found;
-  }
-
-  explicit job_folders(job_runtime& job) : job_(job) {}
-  job_folders(const job_folders&) = delete;
-  job_folders& operator=(const job_folders&) = delete;
-
-  /// A save that still runs belongs to a checkpoint object that outlives the job. It can reach no other rank now.
-  ~job_folders() {
-    for (const std::shared_ptr<background_save>& save : saves_) {
-      if (save->is_running() && job_.membership().size() > 1) {
-        job_.monitor().report(error(error_kind::usage, concat("left the job during a save to ", save->place(),
-                                                              "; call the checkpoint's wait() first")));
-      }
-      save->finish_or_fail(job_.monitor());
+    auto found = job.shared<job_folders>("checkpoint folders");
+    if (!found->is_kept_.exchange(true)) {
+      job.exit_hooks().keep(found);
+      // A checkpoint object may outlive the job, and then its destructor would wait too late.
+      job.exit_hooks().before_leaving([found, &watcher = job.monitor()] {
+        for (const auto& save : found->pending_saves()) save->finish_or_fail(watcher);
+      });
     }
+    return found;
   }
 
   /// What this rank writes in its lock files.
@@ -66,33 +59,39 @@ class job_folders {
     if (locks_.size() > most_locks) locks_.pop_back();
   }
 
-  void add(std::shared_ptr<background_save> save) {
+  /// The save is pending for as long as its checkpoint object owns it.
+  void add(const std::shared_ptr<background_save>& save) {
     const std::lock_guard guard(mutex_);
-    saves_.remove_if([](const std::shared_ptr<background_save>& old) { return !old->is_running(); });
-    saves_.push_back(std::move(save));
+    saves_.remove_if([](const std::weak_ptr<background_save>& old) { return old.expired(); });
+    saves_.emplace_back(save);
   }
 
   /// Waits for this rank's saves to a folder, through whichever object. Each object reports its own failure.
-  void finish_saves_to(const std::string& place) {
-    std::unique_lock guard(mutex_);
-    const std::list<std::shared_ptr<background_save>> saves = saves_;
-    guard.unlock();
-    for (const std::shared_ptr<background_save>& save : saves) {
+  void finish_saves_to(const std::string& place) const {
+    for (const auto& save : pending_saves()) {
       if (save->place() == place) save->finish();
     }
   }
 
  private:
+  std::vector<std::shared_ptr<background_save>> pending_saves() const {
+    const std::lock_guard guard(mutex_);
+    std::vector<std::shared_ptr<background_save>> pending;
+    for (const std::weak_ptr<background_save>& each : saves_) {
+      if (auto save = each.lock()) pending.push_back(std::move(save));
+    }
+    return pending;
+  }
+
   /// Each takes a descriptor, and a program may save to a new folder each time.
   static constexpr std::size_t most_locks = 32;
 
-  job_runtime& job_;
   const std::string own_name_ = concat("process ", ::getpid(), " on ", this_host_name(), "\n", random_word(), "\n");
   std::atomic<bool> is_kept_{false};
   mutable std::mutex mutex_;
   std::list<folder_lock> locks_;  // the last used first
   std::set<std::string> holders_;
-  std::list<std::shared_ptr<background_save>> saves_;
+  std::list<std::weak_ptr<background_save>> saves_;
 };
 
 }  // namespace lockstep::detail

@@ -15,6 +15,13 @@ namespace lockstep::detail {
 /// Adding is thread-safe. What a hook throws becomes a warning.
 class exit_hooks {
  public:
+  /// Runs first, while this rank can still reach the others. It is for work on other threads that needs them.
+  /// A second call replaces the first.
+  void before_leaving(std::function<void()> hook) {
+    const std::lock_guard lock(mutex_);
+    before_leaving_ = std::move(hook);
+  }
+
   /// Each rank's data goes to rank 0 with its notice that it is leaving, so this needs no collective.
   /// `on_rank0` gets it in rank order, unless the job has failed. A second call replaces the first.
   void collect(std::function<std::string()> on_each_rank,
@@ -37,8 +44,10 @@ class exit_hooks {
     kept_.push_back(std::move(object));
   }
 
-  /// Leaves the job, and runs each hook for the only time. No other thread may use the job any more.
+  /// Leaves the job, and runs each hook for the only time. Only the threads that `before_leaving` ends may still be
+  /// using the job.
   LOCKSTEP_DETAIL_COLD void leave(monitor& job, int rank, bool waits_for_all) noexcept {
+    if (const auto hook = std::exchange(before_leaving_, nullptr)) warn_of_failure(job, hook);
     std::string own;
     if (on_each_rank_) warn_of_failure(job, [&] { own = std::exchange(on_each_rank_, nullptr)(); });
     std::vector<std::string> all = job.leave(waits_for_all || after_success_ != nullptr, own);
@@ -59,6 +68,7 @@ class exit_hooks {
   }
 
   std::mutex mutex_;
+  std::function<void()> before_leaving_;
   std::function<std::string()> on_each_rank_;
   std::function<void(const std::vector<std::string>&)> on_rank0_;
   std::function<void()> after_success_;
