@@ -20,6 +20,8 @@ class membership {
     if (launch_.local_size > 0) assignment_.local_size = launch_.local_size;
     if (launch_.local_rank >= 0) assignment_.local_rank = launch_.local_rank;
     assignment_.local_rank %= assignment_.local_size;
+    if (local_size() < given.local_size)
+      assignment_.host = fold(given.host, static_cast<std::uint64_t>(given.local_rank - local_rank()));
     const int requested = environment_reader().requested_threads();
     threads_ = requested > 0 ? requested : cores();
   }
@@ -37,6 +39,8 @@ class membership {
   int local_size() const noexcept { return assignment_.local_size; }
   bool single_host() const noexcept { return local_size() == size(); }
   int hosts() const noexcept { return single_host() ? 1 : std::max(assignment_.hosts, 2); }
+  /// Equal for the ranks of one host, which can share memory.
+  std::uint64_t host() const noexcept { return assignment_.host; }
   bool ranks_are_threads() const noexcept { return ranks_are_threads_; }
 
   /// That this host's ranks have between them.

@@ -28,6 +28,7 @@ struct rank_hello {
 /// Plain data, which travels as it is.
 struct rank_assignment {
   std::uint64_t nonce = 0;  ///< Random, and the same on every rank.
+  std::uint64_t host = 0;   ///< As in its hello.
   int local_rank = 0;
   int local_size = 1;
   int hosts = 1;
@@ -104,6 +105,7 @@ LOCKSTEP_DETAIL_COLD inline std::vector<rank_assignment> assign_ranks(const std:
       double share = 1e-6;
       for (const int cpu : roster[rank].cpus) share += 1.0 / users[static_cast<std::size_t>(cpu)];
       assignments[rank] = {nonce,
+                           roster[rank].host,
                            local_rank++,
                            local_size,
                            static_cast<int>(hosts.size()),
