@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lockstep/detail/checkpoint/checkpoint_session.hpp"
+#include "lockstep/detail/engine/load_count.hpp"
 
 namespace lockstep {
 
@@ -64,6 +65,7 @@ LOCKSTEP_DETAIL_API void checkpoint::wait() { session_->wait(); }
 LOCKSTEP_DETAIL_API std::optional<loaded_checkpoint> checkpoint::load(detail::call_site site) {
   const std::optional<std::size_t> world_size = session_->load(state_, site);
   if (!world_size) return std::nullopt;
+  detail::load_count(session_->comm().group().job()).add();
   return loaded_checkpoint{static_cast<int>(*world_size)};
 }
 
