@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "autograd/kernels.hpp"
@@ -18,6 +19,7 @@ struct settings {
   trainer::options shared;
   std::uint64_t micro_batches = 1;
   autograd::precision precision = autograd::precision::fp32;
+  std::optional<lockstep::dtype> wire;
   double clip_norm = 0;  ///< 0: no clipping.
   bool shard_optimizer = false;
   bool reproducible = false;

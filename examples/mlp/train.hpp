@@ -100,6 +100,8 @@ class training {
     options.shard_optimizer = settings_.shard_optimizer;
     if (settings_.reproducible) {
       options.leaves = reproducible_leaves;
+    } else if (settings_.wire) {
+      options.wire_type = settings_.wire;
     } else if (settings_.precision == autograd::precision::bf16) {
       options.wire_type = lockstep::dtype::bf16;  // not so fp16: without their loss scale, gradients would underflow
     }

@@ -77,8 +77,10 @@ struct data_parallel_options {
   std::size_t bucket_bytes = 0;
   /// Slots in the order in which backward finishes them. Those left out follow, last added first.
   std::vector<slot> order;
-  /// fp32, fp16 or bf16: how gradients other than fp64 travel over NCCL and MPI. By default fp16, and
-  /// on MPI bf16 too, is widened to fp32. Shared memory has no wire, and always sums in fp32 or wider.
+  /// fp32, fp16, bf16 or int8: how gradients other than fp64 travel between GPUs and between hosts. By default fp16,
+  /// and between CPUs bf16 too, is widened to fp32. Shared memory has no wire, and always sums in fp32 or wider.
+  /// int8 carries each step's rounding error into the next. `rebind`, a checkpoint's `load` and a step that is not
+  /// finite drop that error, and no checkpoint holds it.
   std::optional<dtype> wire_type;
   /// ZeRO-1: each rank gets and updates only its `shards`, then calls `gather_weights`.
   bool shard_optimizer = false;

@@ -4,6 +4,7 @@
 #include "cuda/support.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "support/scratch_folder.hpp"
+#include "training/int8_trial.hpp"
 
 namespace gpu_checkpoint_tests {
 
@@ -104,6 +105,42 @@ TEST_CASE("a tensor on another rank's GPU is neither saved nor loaded, and every
     }
     CHECK(early.read() == floats(4, 1));
     world.barrier();
+  });
+}
+
+TEST_CASE("a save leaves int8's carried error alone, and a load drops it before the next step or replay") {
+  const test::scratch_folder folder;
+  standin_backend::run(2, [&](gpu_world& world) {
+    const auto stream = test::make_stream();
+    world.set_stream(stream.get());
+    test::training_suite::int8_trial trial(world, {{7, 9}});
+    const test::numbers first = trial.step(1);
+    const test::numbers second = trial.step(1);
+    CHECK(first != second);
+
+    lockstep::checkpoint state(world, folder / "state");
+    state.add({"a", trial.net.values[0]});
+    trial.bind();
+    trial.step(1);
+    CHECK_FALSE(state.load());
+    state.save();
+    CHECK(trial.step(1) == second);
+    state.load();
+    CHECK(trial.step(1) == first);
+    state.load();
+    trial.write(1);
+    trial.replica().begin(lockstep::mean_over(1));
+    trial.replica().finish();
+    CHECK(trial.result() == first);
+
+    state.load();
+    const lockstep::cuda::captured_step step(trial.replica(), stream.get(),
+                                             [&] { trial.replica().synchronize(lockstep::mean_over(1)); });
+    for (const test::numbers& expected : {first, second}) {
+      trial.write(1);
+      step.replay();
+      CHECK(trial.result() == expected);
+    }
   });
 }
 

@@ -5,6 +5,7 @@ cuda_suite = executable(
   'discipline.cpp',
   'failures.cpp',
   'graphs.cpp',
+  'int8.cpp',
   'kernels.cpp',
   'large.cpp',
   'misplaced.cpp',

@@ -78,6 +78,22 @@ TEST_CASE("a step of B buckets makes B collectives and 2B kernels, and small buc
   });
 }
 
+TEST_CASE("an int8 step neither allocates nor waits") {
+  standin_backend::run(2, [&](gpu_world& world) {
+    layered_model model(world, {300, 3, 7}, placement::pooled);
+    lockstep::data_parallel_options options = test::with_buckets_of(0);
+    options.wire_type = lockstep::dtype::i8;
+    lockstep::data_parallel replica(world, model.list(), options);
+    model.write_all(1);
+    for (int step = 1; step <= 3; ++step) {
+      standin::this_thread() = {};
+      replica.synchronize(mean_over(1), model.stream());
+    }
+    CHECK(standin::this_thread().allocations == 0);
+    CHECK(standin::this_thread().host_waits == 0);
+  });
+}
+
 TEST_CASE("with a 16-bit wire the totals are a second sum of the same launch") {
   standin_backend::run(2, [](gpu_world& world) {
     layered_model model(world, {50, 3, 7}, placement::scattered);

@@ -24,6 +24,8 @@ TEST_CASE_FIXTURE(workplace, "a bad flag gives one message, under a launcher too
       {"--clip-norm 0", "--clip-norm takes a finite number above 0"},
       {"--precision fp8", "--precision takes fp32|bf16|fp16"},
       {"--reproducible --accumulate 2", "leave out --accumulate"},
+      {"--wire int4", "--wire takes fp32|bf16|fp16|int8"},
+      {"--reproducible --wire int8", "leave out --wire"},
       {"--reproducible --threads" + on(9), "8 leaves for 9 ranks"},
       {"--checkpoint-every 5", "requires --checkpoint"},
       {"--save nowhere/weights", "cannot write in nowhere"},

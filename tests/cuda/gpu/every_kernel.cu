@@ -8,4 +8,6 @@ void use_all_kernels(lockstep::detail::nccl_transport& transport, const lockstep
   transport.device().store(squares, sum, sizeof *sum);
   transport.device().sum_of_squares(only(data), squares);
   transport.device().checksum(only(data), sum);
+  transport.device().quantise(only(data), {}, {}, nullptr);
+  transport.device().dequantise({}, only(data), nullptr);
 }

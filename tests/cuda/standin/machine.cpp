@@ -1,7 +1,9 @@
 // GPUs, errors, NVTX and kernel launches.
 #include <nvtx3/nvToolsExt.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "cuda/standin/internals.hpp"
@@ -9,7 +11,22 @@
 namespace standin {
 namespace {
 thread_local cudaError_t last_error = cudaSuccess;
-}
+
+/// The block that this host thread is running.
+struct running_block {
+  const std::function<void()>* thread = nullptr;
+  unsigned waiting = 0;  ///< The threads that have not begun.
+  unsigned lanes_met = 0;
+  unsigned warp_most = 0;
+
+  void run_next() {
+    const unsigned t = --waiting;
+    threadIdx = {t % blockDim.x, t / blockDim.x % blockDim.y, t / blockDim.x / blockDim.y};
+    (*thread)();
+  }
+};
+thread_local running_block running;
+}  // namespace
 
 cudaError_t outcome(cudaError_t status) {
   if (status != cudaSuccess && status != cudaErrorNotReady) last_error = status;
@@ -68,15 +85,28 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel, bool fo
     for (std::size_t b = 0; b < blocks; ++b) {
       blockIdx = {static_cast<unsigned>(b % grid.x), static_cast<unsigned>(b / grid.x % grid.y),
                   static_cast<unsigned>(b / grid.x / grid.y)};
-      for (unsigned t = threads; t-- > 0;) {
-        threadIdx = {t % block.x, t / block.x % block.y, t / block.x / block.y};
-        thread();
-      }
+      for (running = {&thread, threads}; running.waiting != 0; running.lanes_met = 0) running.run_next();
     }
   });
 }
 
 }  // namespace standin
+
+unsigned __reduce_max_sync(unsigned mask, unsigned value) {
+  using standin::running;
+  constexpr unsigned lanes = 32;
+  const unsigned lane = running.waiting % lanes;
+  const uint3 own = threadIdx;
+  const bool is_in_turn = mask == ~0U && running.lanes_met++ == lanes - 1 - lane;
+  running.warp_most = lane == lanes - 1 ? value : std::max(running.warp_most, value);
+  if (is_in_turn && lane != 0) running.run_next();
+  if (!is_in_turn || running.lanes_met != lanes) {
+    std::fputs("every lane of a warp must call __reduce_max_sync, and only once\n", stderr);
+    std::abort();
+  }
+  threadIdx = own;
+  return running.warp_most;
+}
 
 const char* cudaGetErrorName(cudaError_t status) {
   switch (status) {

@@ -38,6 +38,7 @@ step_result replay_step(trainer<Device>& replica, cudaGraphExec_t graph, std::ui
                         const call_options<cudaStream_t>& options) {
   replica.reducer().require_idle("replay");
   replica.bound().totals().pass_on_sigterm(stream_of(replica.comm(), options));
+  replica.bound().drop_stale_state(stream_of(replica.comm(), options));
   replay_calls(replica.comm(), graph, id, options);
   return replica.end_replayed_step(stream_of(replica.comm(), options), options.site);
 }

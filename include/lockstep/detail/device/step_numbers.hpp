@@ -21,6 +21,7 @@ struct step_numbers {
   double clipped_by;  // all factors of this step together
   double ranks_stopping;
   std::uint32_t non_finite;
+  std::uint32_t was_non_finite;  // in the step before
   std::uint8_t had_sigterm;
   std::uint8_t had_bad_weight;  // on this rank, in any step so far
 

@@ -4,10 +4,12 @@
 #include <cmath>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "lockstep/detail/engine/agreement.hpp"
+#include "lockstep/detail/engine/int8_reduction.hpp"
 #include "lockstep/detail/engine/options.hpp"
 #include "lockstep/detail/engine/reducer.hpp"
 #include "lockstep/detail/engine/replica_check.hpp"
@@ -57,7 +59,7 @@ class binding {
     if (comm.size() == 1) return;
     model_.current_values(tensors_);
     for_each_bucket(plan_, stream, [&](std::size_t) { exchange_.broadcast({purpose::set_up, site}, slices_); });
-    if (reduction_->carrier() != nullptr) {
+    if (!reduction_->uses_exchange()) {
       comm.device().wait();
       exchange_.release();  // That reduction has wire buffers of its own.
     }
@@ -79,6 +81,13 @@ class binding {
 
   /// It goes by finished steps, so a call that is refused leaves the ranks in step.
   void check_weights(stream_type stream, call_site site) { check_.after(step_.finished - steps_before_, stream, site); }
+
+  /// Before a step, and before a replay. A graph must not do this each time, so a capture leaves it to the replay.
+  void drop_stale_state(stream_type stream) {
+    if (step_.phase == step_phase::open || !reduction_->carries_stale_state() || comm_.device().capturing(stream))
+      return;
+    comm_.device().enqueue(stream, [&] { reduction_->drop_carried_state(); });
+  }
 
   /// Waits for the device, and says what it has found in steps whose results nobody read.
   LOCKSTEP_DETAIL_COLD void conclude(stream_type stream) {
@@ -170,6 +179,12 @@ class binding {
       return tree;
     }
     if (comm_.size() == 1) return std::make_unique<local_reduction<Device>>(comm_.device(), totals_.numbers());
+    if (options.wire_type == dtype::i8) {
+      if (const std::optional<host_layout> layout = find_wire(comm_, site)) {
+        return std::make_unique<int8_reduction<Device>>(comm_, exchange_, plan_, *layout,
+                                                        is_sharded_ ? &shard_map_ : nullptr, totals_.numbers());
+      }
+    }
     if constexpr (Device::kind != memory_kind::host) {
       if (!is_sharded_ && !plan_.empty())
         return std::make_unique<wave_reduction<Device>>(comm_, model_, plan_, totals_, options.wire_type, site);

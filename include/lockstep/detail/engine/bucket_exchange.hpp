@@ -11,10 +11,11 @@
 namespace lockstep::detail {
 
 /// The dtype in which gradients of `type` travel. Left to itself it keeps the type, except that fp16
-/// would underflow once scaled, and that the host sums both half types in fp32.
+/// would underflow once scaled, and that the host sums both half types in fp32. int8 gets here only
+/// where there is no wire.
 constexpr dtype wire_type_for(dtype type, std::optional<dtype> chosen, memory_kind memory) noexcept {
   if (type == dtype::f64) return type;
-  if (chosen) return *chosen;
+  if (chosen && *chosen != dtype::i8) return *chosen;
   return type == dtype::f16 || memory == memory_kind::host ? dtype::f32 : type;
 }
 

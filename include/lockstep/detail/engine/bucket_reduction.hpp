@@ -1,5 +1,5 @@
-// What turns one bucket of each rank's gradients into the step's result. leaf_tree.hpp and
-// wave_reduction.hpp have further kinds.
+// What turns one bucket of each rank's gradients into the step's result. leaf_tree.hpp,
+// wave_reduction.hpp and int8_reduction.hpp have further kinds.
 #pragma once
 
 #include <cstddef>
@@ -40,6 +40,11 @@ class bucket_reduction {
   /// What this rank adds to a bucket, just before `reduce`.
   virtual slice_list own_term(std::size_t /*bucket_index*/, slice_list gradients) { return gradients; }
 
+  /// Whether it carries something into the next step from before a checkpoint was loaded.
+  virtual bool carries_stale_state() const noexcept { return false; }
+  /// Inside a task.
+  virtual void drop_carried_state() {}
+
   /// Whether gradients of this weight are the result already.
   virtual bool changes_nothing(const weight_data& /*weight*/) const noexcept { return false; }
   /// Whether a rank gets only its shard of the result.
@@ -48,6 +53,8 @@ class bucket_reduction {
   virtual totals_carrier* carrier() noexcept { return nullptr; }
   /// Whether a bucket can be reduced only in the memory that its gradients had at set-up.
   virtual bool is_anchored(std::size_t /*bucket_index*/) const noexcept { return false; }
+  /// Whether steps need the exchange's buffer.
+  virtual bool uses_exchange() const noexcept { return true; }
   /// What it holds on the device, beyond the exchange's buffer.
   virtual std::size_t memory_bytes() const noexcept { return 0; }
 };

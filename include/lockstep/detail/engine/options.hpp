@@ -20,10 +20,9 @@ inline std::size_t bucket_bytes_for(const data_parallel_options& options, memory
 }
 
 LOCKSTEP_DETAIL_COLD inline void require_valid(const data_parallel_options& options, global_rank rank, int ranks) {
-  if (options.wire_type && (!is_floating(*options.wire_type) || options.wire_type == dtype::f64)) {
-    throw error(error_kind::usage, rank,
-                concat("wire_type is ", name_of(*options.wire_type), "; choose fp32, fp16 or bf16"));
-  }
+  const dtype wire = options.wire_type.value_or(dtype::f32);
+  if (wire != dtype::f32 && !is_half(wire) && wire != dtype::i8)
+    throw error(error_kind::usage, rank, concat("wire_type is ", name_of(wire), "; choose fp32, fp16, bf16 or int8"));
   const std::size_t leaves = options.leaves;
   if (leaves == 0) return;
   if ((leaves & (leaves - 1)) != 0 || leaves > 4096) {
@@ -35,7 +34,7 @@ LOCKSTEP_DETAIL_COLD inline void require_valid(const data_parallel_options& opti
         error_kind::usage, rank,
         concat("reproducible mode has ", leaves, " leaves for ", ranks, " ranks; use more leaves, or fewer ranks"));
   }
-  if (options.wire_type && options.wire_type != dtype::f32) {
+  if (wire != dtype::f32) {
     throw error(error_kind::usage, rank, "reproducible mode moves its sums in full precision; leave wire_type out");
   }
 }

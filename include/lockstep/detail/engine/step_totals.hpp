@@ -48,6 +48,7 @@ struct derive_scale_program {
     n.total_weight = 0;
     for (std::size_t leaf = 0; leaf < at.leaves; ++leaf) n.total_weight += at.shares[1 + leaf];
     n.ranks_stopping = at.shares[1 + at.leaves];
+    n.was_non_finite = n.non_finite;
     n.non_finite = 0;
     n.clipped_by = 1;
     const double divisor = last.divisor(n.total_weight);

@@ -55,6 +55,7 @@ class trainer final : public step_reader {
 
   step_result synchronize(const weight_data& own, stream_type stream, call_site site) {
     bound_->check_weights(stream, site);
+    bound_->drop_stale_state(stream);
     timer().add_weight(own.amount);
     timer().open(span_kind::reduction, &stream);
     reducer().synchronize(own, stream, site);
@@ -63,6 +64,7 @@ class trainer final : public step_reader {
 
   void begin(const weight_data& own, stream_type stream, call_site site) {
     bound_->check_weights(stream, site);
+    bound_->drop_stale_state(stream);
     if (!std::exchange(has_overlapped_, true)) comm_->record().note_overlap();
     timer().add_weight(own.amount);
     reducer().begin(own, stream, site);

@@ -62,6 +62,7 @@ class wave_reduction final : public bucket_reduction, public totals_carrier {
   }
 
   totals_carrier* carrier() noexcept override { return this; }
+  bool uses_exchange() const noexcept override { return false; }
   bool is_anchored(std::size_t bucket_index) const noexcept override {
     return routes_[bucket_index].home == bucket_home::pooled;
   }

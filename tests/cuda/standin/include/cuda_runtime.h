@@ -1,6 +1,6 @@
 // Stands in for CUDA's language extensions, so that a C++ compiler builds the kernels' own source.
 // A launch runs its blocks in turn, and a block's threads from the last to the first. There is no
-// __syncthreads and no shuffle: a kernel that needs one does not compile.
+// __syncthreads and no shuffle: a kernel that needs one does not compile. A thread may make one __reduce_max_sync.
 #pragma once
 
 #include <cmath>
@@ -130,6 +130,9 @@ T atomicAdd(T* address, T value) {
   return before;
 }
 
+/// Of a whole warp. It runs the lanes that have yet to get there, each to its end.
+unsigned __reduce_max_sync(unsigned mask, unsigned value);
+
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return static_cast<unsigned>((std::uint64_t{high} << 32U | low) >> (shift & 31U));
 }
@@ -144,6 +147,8 @@ inline double __hiloint2double(int high, int low) {
 
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __frcp_rn(float a) { return 1 / a; }
+inline int __float2int_rn(float a) { return std::isnan(a) ? 0 : static_cast<int>(std::lrint(a)); }
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 inline double __fma_rn(double a, double b, double c) { return std::fma(a, b, c); }

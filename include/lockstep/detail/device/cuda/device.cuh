@@ -19,6 +19,7 @@
 #include "lockstep/detail/device/cuda/memory.hpp"
 #include "lockstep/detail/device/cuda/pointer_check.hpp"
 #include "lockstep/detail/device/cuda/poll.hpp"
+#include "lockstep/detail/device/cuda/quantise.cuh"
 #include "lockstep/detail/device/cuda/small_kernels.cuh"
 
 namespace lockstep::detail {
@@ -202,6 +203,14 @@ class cuda_device {
   void scale(slice_list slices, const double* factor, std::uint32_t* non_finite = nullptr,
              const step_rider& rider = {}) const {
     convert_slices(slices, {}, flow::in_place, {factor, non_finite, nullptr, false, rider}, queue());
+  }
+
+  void quantise(slice_list slices, const int8_terms& terms, carried_error error, int8_block* out) const {
+    launch_quantise(slices, terms, error, out, queue());
+  }
+
+  void dequantise(const int8_terms& terms, slice_list to, std::uint32_t* non_finite) const {
+    launch_dequantise(terms, to, non_finite, queue());
   }
 
   // These two are templates so that only a program that calls them has to compile CUB.

@@ -9,6 +9,7 @@
 #include <new>
 
 #include "lockstep/detail/base/arguments.hpp"
+#include "lockstep/detail/device/host/quantise.hpp"
 #include "lockstep/detail/device/host/reduce.hpp"
 #include "lockstep/detail/device/host/stream.hpp"
 
@@ -104,6 +105,14 @@ class host_device {
     for (const slice& each : slices) {
       if (each.data != nullptr && convert_elements({each, each, *factor}, non_finite != nullptr)) *non_finite = 1;
     }
+  }
+
+  void quantise(slice_list slices, const int8_terms& terms, carried_error error, int8_block* out) const noexcept {
+    quantise_slices(slices, terms, error, out);
+  }
+
+  void dequantise(const int8_terms& terms, slice_list to, std::uint32_t* non_finite) const noexcept {
+    if (dequantise_slices(terms, to)) *non_finite = 1;
   }
 
   void sum_of_squares(slice_list slices, double* out) const noexcept { *out = detail::sum_of_squares(slices); }
