@@ -21,7 +21,7 @@ inline lockstep::cuda::communicator connect_as_process(lockstep::job& job,
   using lockstep::detail::membership;
   auto& own = const_cast<membership&>(lockstep::detail::access::state(job)->membership());
   membership posed(own.launch(), false);
-  posed.assign({0, own.local_rank(), own.local_size(), own.hosts(), own.host_cores(), own.cores()});
+  posed.assign({0, own.host(), own.local_rank(), own.local_size(), own.hosts(), own.host_cores(), own.cores()});
   std::swap(own, posed);
   lockstep::cuda::communicator world = standin::connect(job, settings);
   std::swap(own, posed);
