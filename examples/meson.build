@@ -10,14 +10,13 @@ example_dep = declare_dependency(
   dependencies: [lockstep_checkpoint_compiled_dep, cli11_dep, json_dep, zlib_dep],
 )
 
-launcher_cli11_dep = dependency('CLI11', required: get_option('launcher'), include_type: 'system')
-have_launcher = launcher_cli11_dep.found()
+have_launcher = get_option('launcher').allowed()
 if have_launcher
   # It only waits, so optimising it would add to every build and gain nothing.
   lockstep_run = executable(
     'lockstep-run',
     'launcher/main.cpp',
-    dependencies: [lockstep_dep, launcher_cli11_dep],
+    dependencies: lockstep_dep,
     override_options: ['optimization=0'],
     install: true,
   )

@@ -52,6 +52,7 @@ foreach dir : [
   'checkpoint',
   'groups',
   'failure',
+  'launching',
   'mpi',
   'cuda',
   'adapters',

@@ -20,9 +20,12 @@ words slurm_task(int rank) {
 TEST_CASE("lockstep-run sets torchrun's variables, and passes arguments as they are") {
   const std::string script =
       "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR:$MASTER_PORT $*";
-  process job(two_hosts(1, 1234, shell(script) + words{"sh", "--nnodes", "-x"}));
+  const free_port port;
+  process first(two_hosts(0, port.number, {"true"}));
+  process job(two_hosts(1, port.number, shell(script) + words{"sh", "--nnodes", "-x"}));
   CHECK(job.finish() == 0);
-  CHECK(lacks(job.output(), {"[rank 2] 2/4 0/2 1 127.0.0.1:1234 --nnodes -x", "[rank 3] 3/4 1/2 1"}) == "");
+  CHECK(lacks(job.output(),
+              {concat("[rank 2] 2/4 0/2 1 127.0.0.1:", port.number, " --nnodes -x"), "[rank 3] 3/4 1/2 1"}) == "");
 }
 
 TEST_CASE("lockstep-run refuses bad flags with one line") {
@@ -34,8 +37,19 @@ TEST_CASE("lockstep-run refuses bad flags with one line") {
       {{"--node-rank", "1", "true"}, "below --nnodes"},
       {{"--master-port", "70000", "true"}, "--master-port"},
       {{"--standalone", "--nnodes", "2", "true"}, "--standalone"},
-      {{"--nnodes", "1:4", "true"}, "cannot grow or shrink"},
-      {{"--nnodes", "9:9", "--node-rank", "010", "true"}, "--node-rank is 10"},
+      {{"--nnodes", "4:1", "true"}, "a range such as 1:4"},
+      {{"--nnodes", "--node-rank", "0", "true"}, "--nnodes needs a value"},
+      {{"--master", "a", "true"}, "may mean --master-addr or --master-port"},
+      {{"--nnodes=2", "--rdzv-backend=etcd", "true"}, "static or c10d"},
+      {{"--nnodes=2", "--rdzv-endpoint=a:0", "true"}, "a port from 1"},
+      {{"--rdzv-endpoint=:29500", "true"}, "--rdzv-endpoint is ':29500'"},
+      {{"--rdzv-conf=timeout=soon", "true"}, "timeout must be a number"},
+      {{"--tee", "4", "true"}, "--tee is '4'"},
+      {{"-r0:1,2", "true"}, "--redirects is '0:1,2'"},
+      {{"--local-ranks-filter", "0,", "true"}, "--local-ranks-filter is"},
+      {{"--log-dir", "/dev/null/logs", "true"}, "cannot write logs to /dev/null/logs"},
+      {{"--shutdown-timeout", "nan", "true"}, "--shutdown-timeout is"},
+      {{"--nnodes", "09:9", "--node-rank", "010", "true"}, "below --nnodes, which is 9"},
       {{"--bogus", "true"}, "--bogus"},
       {{"--nnodes", "1"}, "no program"},
       {{"--nproc-per-node", "2", "./not-here"}, "cannot run './not-here'"}};

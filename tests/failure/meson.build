@@ -15,7 +15,7 @@ foreach launcher : ['torchrun', 'openmpi', 'mpich', 'slurm']
 endforeach
 
 if not have_launcher
-  left_out += {'failure rows': 'lockstep-run needs CLI11'}
+  left_out += {'failure rows': 'lockstep-run is turned off'}
   subdir_done()
 endif
 

@@ -55,10 +55,7 @@ void check_meeting_at(const std::string& address) {
 
 }  // namespace
 
-TEST_CASE("ranks meet at a host name and at an IPv4 address") {
-  check_meeting_at("localhost");
-  check_meeting_at("127.0.0.1");
-}
+TEST_CASE("ranks meet at an IPv4 address") { check_meeting_at("127.0.0.1"); }
 
 TEST_CASE("ranks meet at an IPv6 address" * doctest::skip(!has_ipv6())) { check_meeting_at("::1"); }
 

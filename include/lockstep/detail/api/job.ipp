@@ -138,20 +138,31 @@ inline run_calls::request request_of(const job_options& options) noexcept {
   return options.threads && options.ranks > 1 ? -options.ranks : options.ranks;
 }
 
+/// Kubeflow's number counts for more than the program's, as a launcher's does.
+LOCKSTEP_DETAIL_COLD inline int ranks_to_start(const launch_environment& launch, const job_options& options) {
+  if (launch.launcher != launcher_kind::none) return 0;
+  const auto settings = cluster_settings(launch);
+  const int given = settings ? read_ranks_per_host(*settings) : 0;
+  return given > 0 ? given : options.ranks;
+}
+
 LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& options, const rank_body& body) {
-  if (options.threads) {
+  launch_plan plan;
+  const launch_environment launch = origin_of_process({}, -1).launch;
+  plan.local_size = ranks_to_start(launch, options);
+  if (const auto settings = cluster_settings(launch)) plan.hosts = host_plan_reader(*settings).read();
+  if (options.threads && plan.hosts.most_hosts == 1) {
+    warn_of_larger_job({plan.local_size, 1, 1});
     int status = 0;
-    for (const rank_end& end : run_thread_ranks(options.ranks, options, {}, body)) {
+    for (const rank_end& end : run_thread_ranks(plan.local_size, options, {}, body)) {
       if (status == 0 || (status == stopped_status && end.status != 0)) status = end.status;
     }
     return checked_for_lost_output(status);
   }
   run_calls& calls = run_calls::of_process();
-  launch_plan plan;
   plan.timeout_seconds = options.timeout_seconds;
   plan.program = own_executable();
   for (int i = 0; i < argc; ++i) plan.arguments.emplace_back(argv[i]);
-  plan.local_size = options.ranks;
   plan.run_calls = calls.begin_launch(run_calls::name_of(body.target_type()));
   launch_result result = supervise(std::move(plan));
   if (result.calls.empty() && result.status == 0 && calls.has_calls_to_skip()) {
@@ -166,7 +177,7 @@ LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& op
 
 LOCKSTEP_DETAIL_COLD inline rank_end run_process_rank(rank_origin origin, const rank_body& body) {
   const bool shares_hydra = origin.launch.launcher == launcher_kind::hydra && origin.launch.size > 1;
-  rank_end end = run_rank(std::make_shared<job_runtime>(std::move(origin)), body);
+  rank_end end = run_rank(std::make_shared<job_runtime>(with_other_hosts(std::move(origin))), body);
   if (end.cause && shares_hydra) std::atexit(abort_through_hydra);
   end.status = checked_for_lost_output(end.status);
   return end;
@@ -196,7 +207,7 @@ LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& op
     if (is_self_started) return run_self_started_rank(std::move(origin), history, asked, body);
     if (const auto finished = run_calls::of_process().take_finished(asked)) {
       status = *finished;
-    } else if (origin.launch.launcher == launcher_kind::none && options.ranks > 1) {
+    } else if (starter != nullptr && ranks_to_start(origin.launch, options) > 1) {
       status = starter(argc, words.data(), options, body);
     } else {
       status = run_process_rank(std::move(origin), body).status;
@@ -215,11 +226,12 @@ LOCKSTEP_DETAIL_API job::job(std::in_place_t /*tag*/, std::shared_ptr<detail::jo
     : state_(std::move(runtime)) {}
 
 LOCKSTEP_DETAIL_API job::job(const job_options& options)
-    : state_(std::make_shared<detail::job_runtime>(detail::origin_of_process(detail::settings_of(options), -1))) {}
+    : state_(std::make_shared<detail::job_runtime>(
+          detail::with_other_hosts(detail::origin_of_process(detail::settings_of(options), -1)))) {}
 
 LOCKSTEP_DETAIL_API job::job(int& argc, char** argv, const job_options& options)
-    : state_(std::make_shared<detail::job_runtime>(
-          detail::origin_of_process(detail::settings_of(options), detail::strip_local_rank(argc, argv)))) {}
+    : state_(std::make_shared<detail::job_runtime>(detail::with_other_hosts(
+          detail::origin_of_process(detail::settings_of(options), detail::strip_local_rank(argc, argv))))) {}
 
 LOCKSTEP_DETAIL_API job::~job() {
   if (size() > 1 && std::uncaught_exceptions() > exceptions_at_start_) {

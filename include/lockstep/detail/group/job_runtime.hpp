@@ -12,6 +12,7 @@
 #include "lockstep/detail/group/membership.hpp"
 #include "lockstep/detail/group/rank_origin.hpp"
 #include "lockstep/detail/os/sigterm.hpp"
+#include "lockstep/detail/rendezvous/larger_job.hpp"
 #include "lockstep/detail/rendezvous/rendezvous.hpp"
 #include "lockstep/detail/trace/recorder.hpp"
 
@@ -122,7 +123,12 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
 
   LOCKSTEP_DETAIL_COLD void join(meeting met) {
     membership_.assign(met.assignment);
-    if (membership_.size() == 1) return;
+    const detail::membership& own = membership_;
+    // Our launcher, and `run` for threads, see the environment as it was before the ranks' variables were set.
+    if (own.rank() == 0 && !own.ranks_are_threads() && own.launch().launcher != launcher_kind::lockstep) {
+      warn_of_larger_job({own.size(), own.hosts(), own.launch().has_launcher_per_host() ? own.hosts() : own.size()});
+    }
+    if (own.size() == 1) return;
     monitor_.start(std::move(met.links), met.assignment.printing_rank, met.assignment.backup_printing_rank);
   }
 
@@ -131,9 +137,6 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
     if (launch.is_below_rank && launch.launcher == launcher_kind::none) {
       return concat("; a rank of another job started it, so it ignores that launcher unless ", taken_ranks_variable,
                     " is unset");
-    }
-    if (launch.idle_slurm_tasks > launch.size) {
-      return concat("; Slurm allocated ", launch.idle_slurm_tasks, " tasks: start the program with srun to use them");
     }
     const int devices = gpus_present > 0 ? gpus_present : membership_.host_cores();
     if (gpus_present > 0 ? devices <= membership_.local_size() : launch.size > 1 || devices == 1) return {};

@@ -38,7 +38,7 @@ class membership {
   int local_rank() const noexcept { return assignment_.local_rank; }
   int local_size() const noexcept { return assignment_.local_size; }
   bool single_host() const noexcept { return local_size() == size(); }
-  int hosts() const noexcept { return single_host() ? 1 : std::max(assignment_.hosts, 2); }
+  int hosts() const noexcept { return single_host() ? 1 : std::max({assignment_.hosts, launch_.hosts, 2}); }
   /// Equal for the ranks of one host, which can share memory.
   std::uint64_t host() const noexcept { return assignment_.host; }
   bool ranks_are_threads() const noexcept { return ranks_are_threads_; }

@@ -8,7 +8,9 @@
 
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/group/thread_handover.hpp"
+#include "lockstep/detail/launch/other_hosts.hpp"
 #include "lockstep/detail/rendezvous/handshake.hpp"
+#include "lockstep/detail/rendezvous/host_meeting.hpp"
 #include "lockstep/detail/rendezvous/taken_ranks.hpp"
 
 namespace lockstep::detail {
@@ -46,6 +48,42 @@ LOCKSTEP_DETAIL_COLD inline rank_origin origin_of_process(const job_settings& se
   const bool has_launcher = launch.launcher != launcher_kind::none && launch.launcher != launcher_kind::by_hand;
   if (has_launcher && origin.out.launcher_socket < 0) origin.out.launcher_process = ::getppid();
   if (launch.local_rank < 0 && local_rank_flag < launch.size) launch.local_rank = local_rank_flag;
+  return origin;
+}
+
+/// The settings of Kubeflow or SageMaker, if one of them has started this process with no launcher between.
+LOCKSTEP_DETAIL_COLD inline std::optional<launch_settings> cluster_settings(const launch_environment& launch) {
+  if (launch.launcher != launcher_kind::none || launch.is_below_rank || !describes_hosts(environment_reader())) {
+    return std::nullopt;
+  }
+  return launch_settings(environment_reader());
+}
+
+/// Under those two, makes this process the only rank of its host. It blocks until the hosts have met.
+LOCKSTEP_DETAIL_COLD inline rank_origin with_other_hosts(rank_origin origin) {
+  const auto settings = cluster_settings(origin.launch);
+  if (!settings) return origin;
+  const host_plan plan = host_plan_reader(*settings).read();
+  if (plan.most_hosts == 1) return origin;
+  // Once for all of the process's jobs, as a launcher on another host meets once for all of its ranks' jobs.
+  static const met_hosts* const met = [&] {
+    const double timeout = environment_reader().timeout_seconds(origin.settings.timeout_seconds);
+    met_hosts hosts = host_meeting(plan, 1, false, timeout, [] {}).meet();
+    other_hosts(std::move(hosts.links), hosts.place.index == 0).leave();
+    return new met_hosts{hosts.place, hosts.master_address, {}};
+  }();
+  taken_ranks().take();
+  launch_environment& launch = origin.launch;
+  launch.launcher = launcher_kind::by_hand;
+  launch.rank = met->place.first_rank;
+  launch.size = met->place.size;
+  launch.local_rank = 0;
+  launch.local_size = 1;
+  launch.hosts = met->place.hosts;
+  launch.master_address = met->master_address;
+  launch.master_port = plan.port;
+  launch.job_name = job_name_of(plan.run_id.empty() ? "none" : plan.run_id);
+  launch.token = plan.token;
   return origin;
 }
 

@@ -26,6 +26,14 @@ class output_queue {
 
   void notice(std::string_view text) { push(STDERR_FILENO, notice_line(text)); }
 
+  /// The job goes on, since its work is worth more than its log, and the disk may have room again later.
+  void note_loss(std::string_view destination, int code) {
+    if (std::exchange(has_lost_output_, true)) return;
+    const std::string text = concat("cannot write the ranks' output to ", destination, ": ", errno_text(code),
+                                    "; the job goes on, but its exit status will not be 0");
+    texts_.push_back({STDERR_FILENO, notice_line(text)});
+  }
+
   LOCKSTEP_DETAIL_COLD void flush() noexcept {
     while (!empty()) {
       pollfd writable = interest();
@@ -51,15 +59,11 @@ class output_queue {
     std::string lines;
   };
 
-  /// The job goes on, since its work is worth more than its log, and the disk may have room again later.
   void note_failure(int stream, int code) {
     if (code == EPIPE || code == ECONNRESET) {
       unread_[stream == STDERR_FILENO ? 1 : 0] = true;
-    } else if (!std::exchange(has_lost_output_, true)) {
-      const std::string text =
-          concat("cannot write the ranks' output to ", stream == STDERR_FILENO ? "stderr" : "stdout", ": ",
-                 errno_text(code), "; the job goes on, but its exit status will not be 0");
-      texts_.push_back({STDERR_FILENO, notice_line(text)});
+    } else {
+      note_loss(stream == STDERR_FILENO ? "stderr" : "stdout", code);
     }
   }
 
@@ -69,12 +73,19 @@ class output_queue {
   bool has_lost_output_ = false;
 };
 
+/// Where one stream of a rank goes.
+struct output_route {
+  bool is_shown = true;  ///< On the launcher's own stream.
+  std::string tag;       ///< Before each line that is shown.
+  unique_fd log;         ///< A file that gets it as it is.
+};
+
 class line_relay {
  public:
   /// A longer line is broken, so that a rank cannot fill the launcher's memory.
   static constexpr std::size_t longest_line = std::size_t{1} << 20U;
 
-  line_relay(unique_fd from, int to, std::string tag) : from_(std::move(from)), to_(to), tag_(std::move(tag)) {
+  line_relay(unique_fd from, int to, output_route route) : from_(std::move(from)), to_(to), route_(std::move(route)) {
     ::fcntl(from_.get(), F_SETFL, O_NONBLOCK);
   }
 
@@ -88,12 +99,15 @@ class line_relay {
     const ssize_t got = ::read(from_.get(), block.data(), block.size());
     if (got == 0) close(out);
     if (got <= 0) return false;
+    std::string_view rest(block.data(), static_cast<std::size_t>(got));
+    if (route_.log && !write_fully(route_.log.get(), rest)) out.note_loss("a log file", errno);
+    if (!route_.is_shown) return true;
     std::string lines;
-    for (std::string_view rest(block.data(), static_cast<std::size_t>(got)); !rest.empty();) {
+    while (!rest.empty()) {
       const std::size_t length = std::min({rest.find('\n'), rest.size(), longest_line - partial_.size()});
       partial_ += rest.substr(0, length);
       if (length == rest.size()) break;
-      lines += concat(tag_, std::exchange(partial_, {}), "\n");
+      lines += concat(route_.tag, std::exchange(partial_, {}), "\n");
       rest.remove_prefix(rest[length] == '\n' ? length + 1 : length);
     }
     out.push(to_, std::move(lines));
@@ -110,13 +124,13 @@ class line_relay {
 
  private:
   void close(output_queue& out) {
-    if (!partial_.empty()) out.push(to_, concat(tag_, std::exchange(partial_, {}), "\n"));
+    if (!partial_.empty()) out.push(to_, concat(route_.tag, std::exchange(partial_, {}), "\n"));
     from_.reset();
   }
 
   unique_fd from_;
   int to_;
-  std::string tag_;
+  output_route route_;
   std::string partial_;
 };
 

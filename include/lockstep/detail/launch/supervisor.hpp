@@ -9,33 +9,33 @@
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/launch/child.hpp"
 #include "lockstep/detail/launch/descendants.hpp"
+#include "lockstep/detail/launch/other_hosts.hpp"
 #include "lockstep/detail/launch/outcome.hpp"
 #include "lockstep/detail/launch/relay.hpp"
 #include "lockstep/detail/launch/run_calls.hpp"
-#include "lockstep/detail/rendezvous/rendezvous.hpp"
+#include "lockstep/detail/rendezvous/host_meeting.hpp"
+#include "lockstep/detail/rendezvous/larger_job.hpp"
 #include "lockstep/detail/rendezvous/taken_ranks.hpp"
 
 namespace lockstep::detail {
 
-enum class output_mode : std::uint8_t {
-  inherit,   ///< Ranks write straight to ours, and stay in our process group.
-  untagged,  ///< Whole lines.
-  tagged,    ///< Whole lines, tagged but for rank 0's stdout, which is the job's result, and its terminal.
-  all_tagged,
+struct rank_stream {
+  int stream;  ///< STDOUT_FILENO or STDERR_FILENO.
+  int rank;
+  int local_rank;
+  int restarts;
 };
+
+/// Nothing for a stream that the rank is to inherit.
+using output_router = std::function<std::optional<output_route>(const rank_stream&)>;
 
 struct launch_plan {
   std::string program;
   std::vector<std::string> arguments;  ///< From argv[0].
   int local_size = 1;
-  int hosts = 1;
-  int host_index = 0;
-  std::string master_address = "127.0.0.1";
-  int master_port = 0;  ///< 0 if the user chose none.
-  std::string run_id;   ///< Empty: random on one host, so that two jobs never meet.
-  int max_restarts = 0;
+  host_plan hosts;
   bool bind = true;
-  output_mode output = output_mode::inherit;
+  output_router output;          ///< Without one, ranks write straight to ours, and stay in our process group.
   double timeout_seconds = 0;    ///< As in `job_options`.
   double shutdown_seconds = 30;  ///< Between a forwarded SIGTERM or SIGHUP and SIGKILL.
   std::string run_calls;         ///< Only where `run` starts the ranks: the value of `run_calls_variable`.
@@ -50,13 +50,18 @@ struct launch_result {
 /// One start of the ranks.
 class launch_attempt {
  public:
-  LOCKSTEP_DETAIL_COLD launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts)
-      : plan_(plan), signals_(signals), causes_(make_socket_pair(SOCK_SEQPACKET)) {
-    if (restarts > 0) out_.notice(concat("restarting the job (", restarts, " of ", plan.max_restarts, ")"));
+  LOCKSTEP_DETAIL_COLD launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts, met_hosts met)
+      : plan_(plan),
+        place_(met.place),
+        master_address_(std::move(met.master_address)),
+        signals_(signals),
+        causes_(make_socket_pair(SOCK_SEQPACKET)),
+        others_(std::move(met.links), met.place.index == 0) {
     const auto places = place_ranks(read_topology(cpus_), quota_cores(), plan.local_size);
     try {
       for (const rank_place& place : places) start_rank(place, restarts);
-    } catch (...) {
+    } catch (const std::exception& failure) {
+      tell_other_hosts(failure.what());
       signal_all(SIGKILL);
       for (const rank_process& rank : ranks_) ::waitpid(rank.pid, nullptr, 0);
       throw;
@@ -70,6 +75,7 @@ class launch_attempt {
     deal_with_descendants();
     for (line_relay& relay : relays_) relay.finish(out_);
     hear_ranks();
+    if (!failed_ && !interrupted()) wait_for_other_hosts();
     if (failed_ && (!interrupted() || expects_saving())) {
       if (!told_) tell();
       const std::string explanation = outcome_.explanation();
@@ -81,7 +87,7 @@ class launch_attempt {
     for (const rank_process& rank : ranks_) result.calls.resize(std::min(result.calls.size(), rank.run_calls));
     if (!interrupted()) {
       if (failed_ || out_.has_lost_output()) result.status = std::max(result.status, 1);
-      result.may_restart = failed_ && out_.has_reader(STDOUT_FILENO);
+      result.may_restart = failed_ && place_.may_restart != 0 && out_.has_reader(STDOUT_FILENO);
       return result;
     }
     out_.notice(concat("stopped by ", signal_text(interruption_)));
@@ -109,10 +115,8 @@ class launch_attempt {
   bool interrupted() const noexcept { return interruption_ != 0; }
   /// Then a failure after the signal is news: the work has not been saved.
   bool expects_saving() const noexcept { return interruption_ == SIGTERM && ranks_catch_sigterm_; }
-  bool own_sessions() const noexcept { return plan_.output != output_mode::inherit; }
-  int rank_of(std::size_t local) const noexcept {
-    return plan_.host_index * plan_.local_size + static_cast<int>(local);
-  }
+  bool own_sessions() const noexcept { return static_cast<bool>(plan_.output); }
+  int rank_of(std::size_t local) const noexcept { return place_.first_rank + static_cast<int>(local); }
 
   /// No other attempt has the same, so it also marks all that these ranks start.
   std::string socket_setting() const {
@@ -153,21 +157,20 @@ class launch_attempt {
 
   LOCKSTEP_DETAIL_COLD std::vector<std::string> variables_for(std::size_t local, const launcher_share& share,
                                                               int restarts) const {
-    const int size = plan_.hosts * plan_.local_size;
     std::vector<std::string> variables{concat("RANK=", rank_of(local)),
-                                       concat("WORLD_SIZE=", size),
+                                       concat("WORLD_SIZE=", place_.size),
                                        concat("LOCAL_RANK=", local),
                                        concat("LOCAL_WORLD_SIZE=", plan_.local_size),
-                                       concat("GROUP_RANK=", plan_.host_index),
-                                       concat("GROUP_WORLD_SIZE=", plan_.hosts),
-                                       "ROLE_NAME=default",
-                                       concat("ROLE_RANK=", rank_of(local)),
-                                       concat("ROLE_WORLD_SIZE=", size),
-                                       concat("MASTER_ADDR=", plan_.master_address),
-                                       concat("MASTER_PORT=", plan_.master_port),
+                                       concat("GROUP_RANK=", place_.index),
+                                       concat("GROUP_WORLD_SIZE=", place_.hosts),
+                                       concat("ROLE_NAME=", plan_.hosts.role),
+                                       concat("ROLE_RANK=", place_.first_role_rank + static_cast<int>(local)),
+                                       concat("ROLE_WORLD_SIZE=", place_.role_size),
+                                       concat("MASTER_ADDR=", master_address_),
+                                       concat("MASTER_PORT=", plan_.hosts.port),
                                        concat("TORCHELASTIC_RESTART_COUNT=", restarts),
-                                       concat("TORCHELASTIC_MAX_RESTARTS=", plan_.max_restarts),
-                                       concat("TORCHELASTIC_RUN_ID=", plan_.run_id),
+                                       concat("TORCHELASTIC_MAX_RESTARTS=", plan_.hosts.max_restarts),
+                                       concat("TORCHELASTIC_RUN_ID=", plan_.hosts.run_id),
                                        "TORCHELASTIC_USE_AGENT_STORE=False",
                                        concat(taken_ranks_variable, "="),
                                        concat(run_calls_variable, "=", plan_.run_calls),
@@ -180,19 +183,19 @@ class launch_attempt {
   }
 
   /// The pipe's end for the rank, or nothing if it is to write to `stream` itself.
-  LOCKSTEP_DETAIL_COLD unique_fd relay(int stream, int rank) {
-    const bool leads = rank == 0 && plan_.output != output_mode::all_tagged;
-    if (plan_.output == output_mode::inherit || (leads && ::isatty(stream) != 0)) return {};
-    const bool bare = plan_.output == output_mode::untagged || (leads && stream == STDOUT_FILENO);
+  LOCKSTEP_DETAIL_COLD unique_fd relay(int stream, std::size_t local, int restarts) {
+    auto route =
+        plan_.output ? plan_.output({stream, rank_of(local), static_cast<int>(local), restarts}) : std::nullopt;
+    if (!route) return {};
     fd_pair pipe = make_pipe();
-    relays_.emplace_back(std::move(pipe.first), stream, bare ? "" : concat("[rank ", rank, "] "));
+    relays_.emplace_back(std::move(pipe.first), stream, std::move(*route));
     return std::move(pipe.second);
   }
 
   LOCKSTEP_DETAIL_COLD void start_rank(const rank_place& place, int restarts) {
     const std::size_t local = ranks_.size();
-    const unique_fd output = relay(STDOUT_FILENO, rank_of(local));
-    const unique_fd errors = relay(STDERR_FILENO, rank_of(local));
+    const unique_fd output = relay(STDOUT_FILENO, local, restarts);
+    const unique_fd errors = relay(STDERR_FILENO, local, restarts);
     const launcher_share share{plan_.bind && may_bind() ? place.cpus : std::vector<int>(), cpus_,
                                environment_reader().text("OMP_NUM_THREADS").empty() ? place.threads : 0};
     ranks_.push_back({start_child({plan_.program, plan_.arguments, variables_for(local, share, restarts), share.cpus,
@@ -207,14 +210,17 @@ class launch_attempt {
     watched.push_back({signals_.descriptor(), POLLIN, 0});
     watched.push_back({causes_.first.get(), POLLIN, 0});
     watched.push_back(out_.interest());
+    others_.add_interest(watched);
     poll_for(watched.data(), watched.size(), 0.05);
     out_.flush();
     for (std::size_t i = 0; i < relays_.size(); ++i) {
       if (watched[i].revents != 0 && relays_[i].pump(out_)) buried_ = told_;
     }
     handle_signals();
+    others_.hear();
     reap();
     hear_ranks();
+    heed_other_hosts();
     watch_stops();
     find_absentee();
     escalate();
@@ -257,7 +263,37 @@ class launch_attempt {
   }
 
   void begin_failure() {
-    if (!std::exchange(failed_, true) && !interrupted()) terminate_at_ = clock_.now() + unwind_seconds;
+    if (std::exchange(failed_, true) || interrupted()) return;
+    terminate_at_ = clock_.now() + unwind_seconds;
+    tell_other_hosts(outcome_.explanation());
+  }
+
+  void tell_other_hosts(const std::string& cause) {
+    others_.tell_failure(concat("on host ", place_.index, " (", this_host_name(), "): ", cause));
+  }
+
+  LOCKSTEP_DETAIL_COLD void heed_other_hosts() {
+    if (failed_ || interrupted()) return;
+    const std::string news = others_.failure().empty() ? others_.absence_from(awaited_job()) : others_.failure();
+    if (news.empty()) return;
+    outcome_.note_finding(news);
+    failed_elsewhere_ = true;
+    begin_failure();
+  }
+
+  /// A rank elsewhere may yet fail, and then all hosts restart. Without a restart left, each host's status is its own.
+  LOCKSTEP_DETAIL_COLD void wait_for_other_hosts() {
+    if (place_.index != 0) others_.leave();
+    const double end = clock_.now() + plan_.timeout_seconds;
+    while (place_.may_restart != 0 && outcome_.status() == 0 && !others_.have_left() && !failed_ && !interrupted()) {
+      if (clock_.now() >= end) {
+        out_.notice(concat("warning: other hosts' ranks still run ", seconds_text(plan_.timeout_seconds),
+                           " after this host's ended; it leaves, so the job cannot restart", deadline_hint));
+        break;
+      }
+      attend();
+    }
+    if (place_.index == 0 && !failed_) others_.leave();
   }
 
   LOCKSTEP_DETAIL_COLD void hear_ranks() {
@@ -270,7 +306,9 @@ class launch_attempt {
         continue;
       }
       // Once we have begun to end ranks, what they report is our own doing.
-      if (!told_) outcome_.note_cause({text.data(), static_cast<std::size_t>(got)});
+      // So is another launcher's ending of the ranks that ours wait for.
+      if (!told_ && !(failed_elsewhere_ && awaited_job() > 0))
+        outcome_.note_cause({text.data(), static_cast<std::size_t>(got)});
       begin_failure();
     }
   }
@@ -309,6 +347,7 @@ class launch_attempt {
       ::waitpid(std::exchange(rank.pid, 0), nullptr, 0);
       rank.status = end.status();
       --running_;
+      others_.tell_absence(rank.joins, absence_of(local));
       if (may_be_script && end.status() == 128 + interruption_) continue;
       // Those that we have ended say nothing about the cause, but the rank at fault may have been slow to exit.
       if (!told_ || (end.exited && outcome_.blames(end.rank) && !end.is_stop())) outcome_.note_end(end);
@@ -333,19 +372,29 @@ class launch_attempt {
     }
   }
 
-  /// A rank that ends well without joining would keep the others waiting until the deadline.
-  LOCKSTEP_DETAIL_COLD void find_absentee() {
-    if (interrupted()) return;
+  /// 1 if ranks wait to join their first job, and so on; or 0.
+  int awaited_job() const noexcept {
     int awaited = 0;
     for (const rank_process& rank : ranks_) {
       if (rank.pid != 0 && rank.waits_to_join) awaited = std::max(awaited, rank.joins);
     }
+    return awaited;
+  }
+
+  /// A rank that ends well without joining would keep the others waiting until the deadline.
+  LOCKSTEP_DETAIL_COLD void find_absentee() {
+    if (interrupted()) return;
+    const int awaited = awaited_job();
     for (std::size_t local = 0; local < ranks_.size() && !failed_; ++local) {
       if (ranks_[local].pid != 0 || ranks_[local].joins >= awaited) continue;
-      outcome_.note_finding(concat("rank ", rank_of(local), " exited with status ", ranks_[local].status,
-                                   " before it joined the job, and others wait for it"));
+      outcome_.note_finding(absence_of(local));
       begin_failure();
     }
+  }
+
+  std::string absence_of(std::size_t local) const {
+    return concat("rank ", rank_of(local), " exited with status ", ranks_[local].status,
+                  " before it joined the job, and others wait for it");
   }
 
   void tell() {
@@ -374,9 +423,12 @@ class launch_attempt {
   }
 
   const launch_plan& plan_;
+  const host_place place_;
+  const std::string master_address_;
   const std::vector<int> cpus_ = cpu_mask::allowed();
   const signal_inbox& signals_;
   fd_pair causes_;
+  other_hosts others_;
   std::vector<rank_process> ranks_;
   std::size_t running_ = 0;
   std::vector<line_relay> relays_;
@@ -390,6 +442,7 @@ class launch_attempt {
   bool ranks_catch_sigterm_ = false;
   int interruption_ = 0;
   bool failed_ = false;
+  bool failed_elsewhere_ = false;
   bool told_ = false;
   bool buried_ = false;  ///< Output has followed the explanation.
 };
@@ -400,20 +453,50 @@ inline int spare_port() {
   return bound.socket ? local_address_of(bound.socket.get()).port() : default_master_port;
 }
 
-/// Runs the plan to its end, restarts included.
+/// Nothing, with the number in `interruption`, if a signal ends the wait. The first process of a container gets none
+/// that it does not handle.
+LOCKSTEP_DETAIL_COLD inline std::optional<met_hosts> meet_hosts(const launch_plan& plan, const signal_inbox& signals,
+                                                                int restarts, int& interruption) {
+  struct interrupted {};
+  const auto check = [&] {
+    while (const auto signal = signals.next()) {
+      interruption = signal->number;
+      if (interruption == SIGTSTP) ::raise(SIGSTOP);
+      for (const int fatal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+        if (interruption == fatal) throw interrupted();
+      }
+    }
+  };
+  try {
+    return host_meeting(plan.hosts, plan.local_size, restarts < plan.hosts.max_restarts, plan.timeout_seconds, check)
+        .meet();
+  } catch (const interrupted&) {
+    print_notice(concat("stopped by ", signal_text(interruption), " while it waited for the other hosts"));
+    return std::nullopt;
+  }
+}
+
+/// Runs the plan to its end, restarts included. The hosts meet anew for each, so one may have been replaced.
 LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
-  if (plan.local_size < 1 || plan.hosts < 1 || plan.local_size > most_ranks / plan.hosts) {
+  host_plan& hosts = plan.hosts;
+  if (plan.local_size < 1 || plan.local_size > most_ranks - (hosts.least_hosts - 1)) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
   }
   fill_standard_descriptors();
-  if (plan.master_port != 0 && plan.host_index == 0) require_free_port(plan.master_address, plan.master_port);
-  if (plan.master_port == 0) plan.master_port = plan.hosts == 1 ? spare_port() : default_master_port;
-  if (plan.run_id.empty()) plan.run_id = plan.hosts == 1 ? concat(random_word()) : "none";
+  if (hosts.port != 0 && hosts.most_hosts == 1) require_free_port(hosts.address, hosts.port);
+  if (hosts.port == 0) hosts.port = spare_port();
+  if (hosts.run_id.empty()) hosts.run_id = hosts.most_hosts == 1 ? concat(random_word()) : "none";
   plan.timeout_seconds = environment_reader().timeout_seconds(plan.timeout_seconds);
   const signal_inbox signals;
   for (int restarts = 0;; ++restarts) {
-    launch_result result = launch_attempt(plan, signals, restarts).wait();
-    if (!result.may_restart || restarts == plan.max_restarts) return result;
+    if (restarts > 0) print_notice(concat("restarting the job (", restarts, " of ", hosts.max_restarts, ")"));
+    int interruption = 0;
+    auto met = meet_hosts(plan, signals, restarts, interruption);
+    if (!met) return {128 + interruption, false, {}};
+    if (restarts == 0 && met->place.index == 0)
+      warn_of_larger_job({met->place.size, met->place.hosts, met->place.hosts});
+    launch_result result = launch_attempt(plan, signals, restarts, std::move(*met)).wait();
+    if (!result.may_restart) return result;
   }
 }
 

@@ -12,7 +12,7 @@
 
 namespace lockstep::detail {
 
-enum class launcher_kind : std::uint8_t { none, lockstep, torchrun, by_hand, open_mpi, hydra, slurm };
+enum class launcher_kind : std::uint8_t { none, lockstep, torchrun, by_hand, open_mpi, hydra, other_mpi, slurm };
 
 constexpr int default_master_port = 29500;
 constexpr std::size_t longest_token = 1024;
@@ -24,17 +24,47 @@ struct launch_environment {
   int size = 1;
   int local_rank = -1;  ///< -1 where the launcher does not say.
   int local_size = -1;  ///< Likewise.
+  int hosts = -1;       ///< Likewise.
   std::string master_address;
+  bool master_is_first_node = false;  ///< The address is from Slurm's list, and not MASTER_ADDR.
   int master_port = 0;
   bool store_holds_port = false;  ///< torchrun's store listens on the master port.
   bool port_was_chosen = false;   ///< By the user, who should hear if something else has it.
   std::string job_name;           ///< The same on every rank, and different in other jobs.
   std::string token;
-  int idle_slurm_tasks = 0;    ///< Allocated by sbatch, but not started by srun.
   bool is_below_rank = false;  ///< Another job's rank started this process.
 
-  bool under_mpirun() const noexcept { return launcher == launcher_kind::open_mpi || launcher == launcher_kind::hydra; }
+  bool has_launcher_per_host() const noexcept {
+    return launcher == launcher_kind::lockstep || launcher == launcher_kind::torchrun;
+  }
+  bool has_torch_variables() const noexcept { return has_launcher_per_host() || launcher == launcher_kind::by_hand; }
+  bool under_mpirun() const noexcept {
+    return launcher == launcher_kind::open_mpi || launcher == launcher_kind::hydra ||
+           launcher == launcher_kind::other_mpi;
+  }
 };
+
+/// A number such as 600 or 2.5. Not by strtod, which follows the locale and admits NaN.
+LOCKSTEP_DETAIL_COLD inline std::optional<double> parse_seconds(std::string_view text) {
+  const auto parts = split_text(text, '.');
+  const std::string fraction = parts.size() == 2 ? concat(parts[1], "000000").substr(0, 6) : "0";
+  const auto whole = parts[0].empty() ? 0 : parse_integer(parts[0]).value_or(-1);
+  if (parts.size() > 2 || whole < 0 || text.find_first_not_of("0123456789.") != std::string_view::npos ||
+      text.find_first_not_of('.') == std::string_view::npos) {
+    return std::nullopt;
+  }
+  return static_cast<double>(whole) + static_cast<double>(parse_integer(fraction).value_or(0)) / 1e6;
+}
+
+/// It must fit the message with which a rank introduces itself.
+inline std::string job_name_of(const std::string& id) {
+  return id.size() > longest_token ? concat(fold_text(0, id)) : id;
+}
+
+/// An IPv6 address may be written in them.
+inline std::string without_brackets(const std::string& host) {
+  return host.size() > 2 && host.front() == '[' && host.back() == ']' ? host.substr(1, host.size() - 2) : host;
+}
 
 /// Gives a variable's value, or null.
 using variable_source = std::function<const char*(const char*)>;
@@ -52,6 +82,12 @@ class environment_reader {
     return found == nullptr ? "" : found;
   }
 
+  bool has(const char* name) const { return !text(name).empty(); }
+
+  [[noreturn]] void refuse(const char* name, const std::string& reason) const {
+    throw error(error_kind::launch, concat(name, " is '", text(name).substr(0, 200), "', but ", reason));
+  }
+
   /// Launchers nest, so the innermost that is likely comes first.
   LOCKSTEP_DETAIL_COLD launch_environment launch() const {
     launch_environment found;
@@ -60,6 +96,7 @@ class environment_reader {
       read_torch(found);
     } else {
       read_cluster_launcher(found);
+      if (found.size == 1 && numbers_pods()) return found;
       // A task of that launcher may start several ranks by hand. Anything else that disagrees with it is left over.
       if (torch_variables && (found.size == 1 || parse_integer(text("WORLD_SIZE")) > found.size)) {
         read_torch(found = {});
@@ -76,14 +113,7 @@ class environment_reader {
     if (chosen > 0) return std::min(chosen, longest);
     const std::string value = text("LOCKSTEP_TIMEOUT");
     if (value.empty()) return 600;
-    // Not strtod, which follows the locale and admits NaN.
-    const auto parts = split_text(value, '.');
-    const std::string fraction = parts.size() == 2 ? concat(parts[1], "000000").substr(0, 6) : "0";
-    const auto whole = parts[0].empty() ? 0 : parse_integer(parts[0]).value_or(-1);
-    if (parts.size() <= 2 && whole >= 0 && value.find_first_not_of("0123456789.") == std::string::npos) {
-      const double seconds = static_cast<double>(whole) + static_cast<double>(*parse_integer(fraction)) / 1e6;
-      if (seconds > 0) return std::min(seconds, longest);
-    }
+    if (const auto seconds = parse_seconds(value); seconds > 0) return std::min(*seconds, longest);
     refuse("LOCKSTEP_TIMEOUT", "it must be a positive number of seconds, such as 600 or 2.5");
   }
 
@@ -93,11 +123,37 @@ class environment_reader {
     return static_cast<int>(std::clamp(parse_integer(split_text(value, ',').front()).value_or(0), 0LL, 1LL << 16U));
   }
 
- private:
-  bool has(const char* name) const { return !text(name).empty(); }
+  std::string token() const {
+    if (text("LOCKSTEP_TOKEN").size() <= longest_token) return text("LOCKSTEP_TOKEN");
+    throw error(error_kind::launch, concat("LOCKSTEP_TOKEN is longer than ", longest_token, " bytes"));
+  }
 
-  [[noreturn]] void refuse(const char* name, const std::string& reason) const {
-    throw error(error_kind::launch, concat(name, " is '", text(name).substr(0, 200), "', but ", reason));
+  /// The shell of `srun -n 4 --pty bash` has the variables of task 0, but no other task runs what is typed there.
+  /// Such a shell gives each command a process group of its own.
+  bool is_slurm_task() const {
+    return has("SLURM_STEP_NUM_TASKS") && !(has("SLURM_PTY_PORT") && ::getpgrp() != ::getsid(0) &&
+                                            unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC)));
+  }
+
+  /// The variable with the rank, or null, under a launcher that leaves the size to MPI: prterun, Cray's PALS, or
+  /// Hydra with -pmi-port. Slurm's plugins set some of these too, and its tasks may be the daemons of the others.
+  LOCKSTEP_DETAIL_COLD const char* rank_without_size() const {
+    if (has("OMPI_COMM_WORLD_SIZE")) return nullptr;
+    if (has("PMI_ID") && has("PMI_PORT") && !has("PMI_RANK")) return "PMI_ID";
+    if (has("PMIX_RANK") && has("PRTE_LAUNCHED")) return "PMIX_RANK";
+    if (has("PMI_SIZE") || has("SLURM_STEP_NUM_TASKS")) return nullptr;
+    return has("PALS_RANKID") ? "PALS_RANKID" : has("PMIX_RANK") ? "PMIX_RANK" : nullptr;
+  }
+
+ private:
+  /// Kubeflow's PyTorchJob sets RANK to the pod's number, and WORLD_SIZE to the ranks of all pods if it knows them.
+  LOCKSTEP_DETAIL_COLD bool numbers_pods() const {
+    const auto count = [&](const char* name) {
+      return std::clamp(parse_integer(text(name)).value_or(1), 1LL, 1LL << 20U);
+    };
+    return has("PET_NNODES") && has("PET_NODE_RANK") && text("RANK") == text("PET_NODE_RANK") && !has("LOCAL_RANK") &&
+           (!parse_integer(text("PET_NNODES")) ||
+            parse_integer(text("WORLD_SIZE")) == count("PET_NNODES") * count("PET_NPROC_PER_NODE"));
   }
 
   void require(const char* name, const char* because) const {
@@ -141,21 +197,37 @@ class environment_reader {
       read_local_ranks(found, "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE");
       found.job_name = concat(text("PMIX_NAMESPACE"), "/", text("OMPI_MCA_ess_base_jobid"), "/",
                               text("OMPI_MCA_orte_precondition_transports"));
+    } else if (const char* const rank = rank_without_size()) {
+      read_other_mpi(found, rank);
     } else if (has("MPI_LOCALRANKID") || ((has("PMI_RANK") || has("PMI_SIZE")) && !has("SLURM_STEP_NUM_TASKS"))) {
       found.launcher = launcher_kind::hydra;
       read_ranks(found, "PMI_RANK", "PMI_SIZE");
       read_local_ranks(found, "MPI_LOCALRANKID", "MPI_LOCALNRANKS");
-    } else if (has("SLURM_STEP_NUM_TASKS") && !(has("SLURM_PTY_PORT") && typed_at_a_shell())) {
+    } else if (is_slurm_task()) {
       read_slurm(found);
-    } else if (const auto tasks = parse_integer(text("SLURM_NTASKS")); tasks > 1 && tasks <= most_ranks) {
-      found.idle_slurm_tasks = static_cast<int>(*tasks);
     }
   }
 
-  /// The shell of `srun -n 4 --pty bash` has the variables of task 0, but no other task runs what is typed there.
-  /// Such a shell gives each command a process group of its own.
-  static bool typed_at_a_shell() noexcept {
-    return ::getpgrp() != ::getsid(0) && unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC));
+  /// The user gives the size, in WORLD_SIZE. Without it, a rank 0 may well be the only one.
+  LOCKSTEP_DETAIL_COLD void read_other_mpi(launch_environment& found, const char* rank) const {
+    const bool is_hydra = std::string_view(rank) == "PMI_ID";
+    const char* const local_size = has("LOCAL_WORLD_SIZE") ? "LOCAL_WORLD_SIZE"
+                                   : is_hydra              ? "MPI_LOCALNRANKS"
+                                                           : "PALS_LOCAL_SIZE";
+    const char* const local_rank = has("LOCAL_RANK") ? "LOCAL_RANK"
+                                   : is_hydra        ? "MPI_LOCALRANKID"
+                                                     : "PALS_LOCAL_RANKID";
+    if (has("RANK") && has("WORLD_SIZE") && text("RANK") != text(rank) && text("WORLD_SIZE") != "1") return;
+    if (!has("WORLD_SIZE") || text("WORLD_SIZE") == "1") {
+      if (text(rank) == "0" && parse_integer(text(local_size)).value_or(1) == 1) return;
+      refuse(rank, concat("the launcher that set it does not say how many ranks it has started: export WORLD_SIZE with "
+                          "their number",
+                          is_hydra ? ", or leave out -pmi-port" : ", or use mpirun"));
+    }
+    found.launcher = is_hydra ? launcher_kind::hydra : launcher_kind::other_mpi;
+    read_ranks(found, rank, "WORLD_SIZE");
+    read_local_ranks(found, local_rank, local_size);
+    found.job_name = concat(text("PMIX_NAMESPACE"), "/", text("PALS_APID"));
   }
 
   LOCKSTEP_DETAIL_COLD void read_torch(launch_environment& found) const {
@@ -171,8 +243,12 @@ class environment_reader {
     require("MASTER_ADDR", "WORLD_SIZE");
     require("MASTER_PORT", "WORLD_SIZE");
     found.port_was_chosen = found.launcher == launcher_kind::by_hand;
-    // Not the restart count, which differs between hosts.
-    found.job_name = concat(text("TORCHELASTIC_RUN_ID"), "/", text("MASTER_PORT"));
+    if (const auto hosts = parse_integer(text("GROUP_WORLD_SIZE"));
+        found.has_launcher_per_host() && hosts <= found.size) {
+      found.hosts = static_cast<int>(std::max(hosts.value_or(-1), -1LL));
+    }
+    // Not the restart count, which differs between hosts, nor the port, which may be forwarded to another.
+    found.job_name = text("TORCHELASTIC_RUN_ID");
   }
 
   LOCKSTEP_DETAIL_COLD void read_slurm(launch_environment& found) const {
@@ -199,6 +275,18 @@ class environment_reader {
     if (!first) refuse("SLURM_STEP_NODELIST", "it must be a list of hosts, such as node[01-04],login");
     require_host_name("SLURM_STEP_NODELIST", *first);
     found.master_address = *first;
+    found.master_is_first_node = true;
+    require_task0_on(found, *first);
+  }
+
+  /// It may be elsewhere under --distribution=arbitrary. The tasks of a node are numbered in the order of their ranks.
+  LOCKSTEP_DETAIL_COLD void require_task0_on(const launch_environment& found, const std::string& first) const {
+    const bool is_on_first = has("SLURMD_NODENAME") ? text("SLURMD_NODENAME") == first : text("SLURM_NODEID") == "0";
+    if (found.rank == 0 ? is_on_first : !is_on_first || found.local_rank != 0) return;
+    throw error(error_kind::launch,
+                concat("Slurm's task 0 is not on ", first, ", the first node of SLURM_STEP_NODELIST, where the others ",
+                       "look for it: export MASTER_ADDR with the name of its node",
+                       found.rank == 0 ? ", " + this_host_name() : ""));
   }
 
   /// Batch scripts often export RANK or WORLD_SIZE. That is harmless while they agree with the launcher.
@@ -214,20 +302,12 @@ class environment_reader {
   }
 
   LOCKSTEP_DETAIL_COLD void read_master(launch_environment& found) const {
-    if (has("MASTER_ADDR")) found.master_address = text("MASTER_ADDR");
-    std::string& address = found.master_address;
-    if (address.size() > 2 && address.front() == '[' && address.back() == ']') {
-      address = address.substr(1, address.size() - 2);
-    }
-    require_host_name("MASTER_ADDR", address);
-    // It must fit the message with which a rank introduces itself.
-    if (found.job_name.size() > longest_token) found.job_name = concat(fold_text(0, found.job_name));
+    if (has("MASTER_ADDR")) found.master_address = without_brackets(text("MASTER_ADDR"));
+    require_host_name("MASTER_ADDR", found.master_address);
+    found.job_name = job_name_of(found.job_name);
     if (has("MASTER_PORT")) found.master_port = number("MASTER_PORT", 1, 65535);
     if (found.master_port == 0) found.master_port = default_master_port;
-    found.token = text("LOCKSTEP_TOKEN");
-    if (found.token.size() > longest_token) {
-      throw error(error_kind::launch, concat("LOCKSTEP_TOKEN is longer than ", longest_token, " bytes"));
-    }
+    found.token = token();
   }
 
   variable_source source_;

@@ -7,27 +7,13 @@
 #include <vector>
 
 #include "lockstep/detail/rendezvous/handshake.hpp"
+#include "lockstep/detail/rendezvous/listening.hpp"
 #include "lockstep/detail/rendezvous/tcp_store.hpp"
 
 namespace lockstep::detail {
 
 /// Replaces its argument with rank 0's, on every rank.
 using outside_broadcast = std::function<void(std::string&)>;
-
-inline error listening_error(const std::string& host, int port, int failure) {
-  return {error_kind::launch,
-          failure == EADDRINUSE
-              ? concat("port ", port, " on ", host, " is taken: choose another with MASTER_PORT or --master-port")
-              : concat("rank 0 cannot listen on port ", port, " of ", host, ": ", errno_text(failure),
-                       "; MASTER_ADDR must be an address of rank 0's host")};
-}
-
-/// Throws if something listens on a port that the user chose. It opens nothing to the network.
-inline void require_free_port(const std::string& host, int port) {
-  for (const socket_address& address : resolve_host(host, port)) {
-    if (bind_to(address).failure == EADDRINUSE) throw listening_error(host, port, EADDRINUSE);
-  }
-}
 
 class rendezvous {
  public:
@@ -44,7 +30,10 @@ class rendezvous {
     const bool hosts_known = launch_.local_size > 0;
     if (hosts_known ? launch_.local_size == launch_.size : names_loopback(launch_.master_address)) {
       if (launch_.port_was_chosen && launch_.rank == 0) require_free_port(launch_.master_address, launch_.master_port);
-      return meet_on_this_host(launch_.launcher == launcher_kind::hydra ? hydra_job_name() : launch_.job_name);
+      if (launch_.launcher == launcher_kind::hydra) return meet_on_this_host(hydra_job_name());
+      return meet_on_this_host(
+          concat(launch_.job_name, "/", launch_.has_torch_variables() ? launch_.master_port : 0),
+          hosts_known ? "" : " (MASTER_ADDR is this host; if there are other hosts, set LOCAL_WORLD_SIZE on each)");
     }
     return settle(launch_.store_holds_port ? meet_through_store() : meet_at_master());
   }
@@ -98,10 +87,10 @@ class rendezvous {
     return std::move(*met);
   }
 
-  LOCKSTEP_DETAIL_COLD meeting meet_on_this_host(const std::string& job_name) {
+  LOCKSTEP_DETAIL_COLD meeting meet_on_this_host(const std::string& job_name, const char* hint = "") {
     const std::string name = concat("lockstep-", ::geteuid(), "-", fold_text(0, job_name));
     const socket_address address = unix_address(name);
-    const std::string place = "the Unix socket @" + name;
+    const std::string place = concat("the Unix socket @", name, hint);
     if (launch_.rank != 0) return call(place, [&](std::string&) { return std::vector{address}; });
     socket_result made = listen_on(address);
     if (made.failure == EADDRINUSE && launch_.port_was_chosen) {
@@ -116,47 +105,45 @@ class rendezvous {
 
   std::string master() const { return concat(launch_.master_address, " port ", launch_.master_port); }
 
+  /// Why ranks that have all started may still miss each other there.
+  std::string master_hint() const {
+    if (launch_.master_is_first_node) return " (the step's first node; if task 0 is on another, export MASTER_ADDR)";
+    if (launch_.launcher != launcher_kind::open_mpi && launch_.launcher != launcher_kind::other_mpi) return {};
+    return " (mpirun passes MASTER_ADDR, MASTER_PORT and LOCKSTEP_TOKEN to other hosts only with -x for each)";
+  }
+
   /// A name may appear late, as a container's does, so callers try again.
   std::vector<socket_address> resolve_master(std::string& obstacle) const {
-    obstacle = concat("MASTER_ADDR, '", launch_.master_address, "', does not resolve");
+    obstacle = concat(launch_.master_is_first_node ? "that name" : "MASTER_ADDR", ", '", launch_.master_address,
+                      "', does not resolve");
     return resolve_host(launch_.master_address, launch_.master_port);
   }
 
-  LOCKSTEP_DETAIL_COLD static std::vector<unique_fd> listen_at(const std::vector<socket_address>& addresses,
-                                                               const std::string& host, int port) {
-    std::vector<unique_fd> listeners;
-    std::vector<std::string> tried;
-    int failure = EADDRNOTAVAIL;
-    for (const socket_address& address : addresses) {
-      if (std::find(tried.begin(), tried.end(), address.host()) != tried.end()) continue;
-      tried.push_back(address.host());
-      socket_result made = listen_on(address);
-      if (made.socket) listeners.push_back(std::move(made.socket));
-      if (made.failure != 0) failure = made.failure;
-      if (failure == EADDRINUSE) break;
-    }
-    if (listeners.empty() || failure == EADDRINUSE) throw listening_error(host, port, failure);
-    return listeners;
-  }
-
-  static std::vector<unique_fd> listen_everywhere(int port) {
-    return listen_at(resolve_host(open_socket(AF_INET6).socket ? "::" : "0.0.0.0", port), "this host", port);
-  }
-
-  /// Debian maps a host's own name to loopback, where the other hosts that were given that name cannot call.
-  bool hidden_by_loopback(const std::vector<socket_address>& addresses) const {
-    return launch_.local_size > 0 && !names_loopback(launch_.master_address) &&
-           std::all_of(addresses.begin(), addresses.end(), [](const socket_address& a) { return a.loopback(); });
-  }
-
   LOCKSTEP_DETAIL_COLD meeting meet_at_master() {
-    if (launch_.rank != 0) return call(master(), [&](std::string& obstacle) { return resolve_master(obstacle); });
+    const std::string place = master() + master_hint();
+    if (launch_.rank != 0) {
+      return call(place, [&](std::string& obstacle) {
+        auto addresses = resolve_master(obstacle);
+        // An address that is forwarded to rank 0's host need not lead back there from inside.
+        if (launch_.rank == launch_.local_rank && !addresses.empty() && !is_own_address(addresses)) {
+          addresses.insert(addresses.begin(), resolve_host("127.0.0.1", launch_.master_port).at(0));
+        }
+        return addresses;
+      });
+    }
     std::vector<socket_address> addresses;
-    keep_trying(timeout_, master(),
+    keep_trying(timeout_, place,
                 [&](std::string& obstacle) { return !(addresses = resolve_master(obstacle)).empty(); });
-    if (hidden_by_loopback(addresses)) return receive(listen_everywhere(launch_.master_port), master());
+    const bool is_own = is_own_address(addresses);
+    // Our launcher has said so already.
+    if (!is_own && launch_.launcher != launcher_kind::lockstep) {
+      print_notice(forwarding_notice(launch_.master_address, launch_.master_port));
+    }
+    if ((launch_.local_size > 0 || !is_own) && must_listen_everywhere(launch_.master_address, addresses)) {
+      return receive(listen_everywhere(launch_.master_port), place);
+    }
     return receive(listen_at(addresses, launch_.master_address, launch_.master_port),
-                   concat(master(), " (", addresses.front().host(), ")"));
+                   concat(master(), " (", addresses.front().host(), ")", master_hint()));
   }
 
   /// A card is a word, a port, and hosts, with spaces between.
@@ -170,13 +157,11 @@ class rendezvous {
     return addresses;
   }
 
-  LOCKSTEP_DETAIL_COLD unique_fd connect_to_store(std::string& obstacle) const {
+  LOCKSTEP_DETAIL_COLD std::optional<tcp_store_client> connect_to_store(std::string& obstacle) const {
     for (const socket_address& address : resolve_master(obstacle)) {
-      socket_result reached = connect_to(address, std::min(timeout_, 5.0));
-      if (reached.socket) return std::move(reached.socket);
-      obstacle = errno_text(reached.failure);
+      if (auto store = tcp_store_client::connect(address, std::min(timeout_, 10.0), obstacle)) return store;
     }
-    return {};
+    return std::nullopt;
   }
 
   /// The store outlives restarts, so the key may hold an earlier attempt's address. Nothing answers there any
@@ -184,35 +169,29 @@ class rendezvous {
   LOCKSTEP_DETAIL_COLD meeting meet_through_store() {
     const std::string key = "/lockstep/rank0/" + launch_.job_name;
     const std::string place = "the address in torchrun's store at " + master();
-    const double patience = std::min(timeout_, 10.0);
-    constexpr const char* no_store = "what listens there does not answer as a TCPStore";
     if (launch_.rank != 0) {
       std::optional<tcp_store_client> store;
       return call(place, [&](std::string& obstacle) -> std::vector<socket_address> {
-        if (!store) {
-          unique_fd socket = connect_to_store(obstacle);
-          if (!socket) return {};
-          store.emplace(std::move(socket), patience);
-        }
+        if (!store) store = connect_to_store(obstacle);
+        if (!store) return {};
         const auto card = store->get(key);
         if (!card) store.reset();
-        obstacle = card ? "rank 0 has not started" : no_store;
-        return addresses_on(card.value_or(""));
+        obstacle = card ? "rank 0 has not started" : tcp_store_client::no_answer;
+        const bool names_no_host = card && split_text(*card, ' ').size() == 2;
+        return addresses_on(names_no_host ? concat(*card, " ", launch_.master_address) : card.value_or(""));
       });
     }
     std::vector<unique_fd> listeners;
     keep_trying(timeout_, "torchrun's store at " + master(), [&](std::string& obstacle) {
-      unique_fd socket = connect_to_store(obstacle);
-      if (!socket) return false;
-      // The address from which the store is reached is one that the other hosts can reach.
-      const std::string host = local_address_of(socket.get()).host();
-      const auto addresses = resolve_host(host, 0);
-      const bool hidden = hidden_by_loopback(addresses);
-      listeners = hidden ? listen_everywhere(0) : listen_at(addresses, host, 0);
-      obstacle = no_store;
+      auto store = connect_to_store(obstacle);
+      if (!store) return false;
+      // The address from which the store is reached is one that the other hosts can reach. If that is loopback, the
+      // store is here, and listens on every interface; each host then calls wherever it has found the store.
+      const socket_address own = store->own_address();
+      listeners = own.loopback() ? listen_everywhere(0) : listen_at(resolve_host(own.host(), 0), own.host(), 0);
+      obstacle = tcp_store_client::no_answer;
       const int port = local_address_of(listeners[0].get()).port();
-      return tcp_store_client(std::move(socket), patience)
-          .set(key, concat("port ", port, " ", hidden ? launch_.master_address : host));
+      return store->set(key, concat("port ", port, own.loopback() ? "" : " " + own.host()));
     });
     return receive(std::move(listeners), place);
   }

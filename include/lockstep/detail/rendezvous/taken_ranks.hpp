@@ -84,13 +84,15 @@ class taken_ranks {
     std::string_view job_variables;  ///< Those that only tell one job from another.
   };
 
-  static constexpr std::array<launcher_variables, 5> launchers{{
+  static constexpr std::array<launcher_variables, 7> launchers{{
       {"LOCKSTEP_LAUNCHER_SOCKET", ""},
       {"RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE TORCHELASTIC_RUN_ID",
        "MASTER_ADDR MASTER_PORT TORCHELASTIC_ERROR_FILE"},
       {"OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE OMPI_MCA_ess_base_jobid"},
       {"PMI_RANK PMI_SIZE MPI_LOCALRANKID", "PMI_FD PMI_PORT"},
       {"SLURM_STEP_NUM_TASKS SLURM_NTASKS", "SLURM_PROCID SLURM_JOB_ID SLURM_STEP_ID"},
+      {"PMIX_RANK PALS_RANKID PMI_ID", "PMIX_NAMESPACE PALS_APID PMI_PORT"},
+      {"PET_NNODES SM_HOSTS", "PET_NODE_RANK SM_CURRENT_HOST"},
   }};
 
   environment_reader all_;

@@ -1,0 +1,95 @@
+// Notices when a scheduler has given a job more than it uses, as when each host of a job trains alone.
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "lockstep/detail/rendezvous/host_plan.hpp"
+#include "lockstep/detail/rendezvous/taken_ranks.hpp"
+
+namespace lockstep::detail {
+
+struct formed_job {
+  int ranks = 1;
+  int hosts = 1;
+  int copies = 1;  ///< How many of an outer launcher's processes it is made of: its ranks, or its hosts' launchers.
+};
+
+/// PBS lists a host once for each of its slots.
+LOCKSTEP_DETAIL_COLD inline long long count_hosts_in(const std::string& path) {
+  const std::string text = read_system_file(path);
+  std::string_view last;
+  std::string seen = "\n";
+  long long hosts = 0;
+  for (const std::string_view name : split_text(text, '\n')) {
+    if (name == std::exchange(last, name) || seen.find(concat("\n", name, "\n")) != std::string::npos) continue;
+    seen += concat(name, "\n");
+    ++hosts;
+  }
+  return hosts;
+}
+
+/// A warning that names the variable, or nothing.
+LOCKSTEP_DETAIL_COLD inline std::string larger_job_warning(const environment_reader& variables, formed_job job) {
+  const auto number = [&](const char* name) {
+    return parse_integer(split_text(variables.text(name), ':').front()).value_or(0);
+  };
+  const auto warning = [&](const std::string& fact, std::string_view fix) {
+    return concat("warning: ", fact, ", but this job has ", counted(job.ranks, "rank"), " on ",
+                  counted(job.hosts, "host"), "; ", fix);
+  };
+  const auto setting = [&](const char* name) { return concat(name, " is ", variables.text(name).substr(0, 200)); };
+  constexpr std::string_view join_hosts =
+      "to train one model on all hosts, start lockstep-run on each, with --nnodes, --rdzv-backend c10d and "
+      "--rdzv-endpoint";
+  constexpr std::string_view leave_to_variables =
+      "to train one model on all of them, start it with lockstep-run, without --standalone or --nnodes";
+
+  if (number("PET_NNODES") > job.hosts) return warning(setting("PET_NNODES"), leave_to_variables);
+  if (static_cast<long long>(parse_host_list(variables.text("SM_HOSTS")).size()) > job.hosts) {
+    return warning(setting("SM_HOSTS"), leave_to_variables);
+  }
+  // A step that takes a part of its allocation was asked for.
+  const bool is_step = variables.is_slurm_task();
+  if (!is_step && job.ranks == 1 && number("SLURM_NTASKS") > 1) {
+    return warning(concat("Slurm allocated ", number("SLURM_NTASKS"), " tasks"),
+                   "start the program with srun to use them");
+  }
+  if (!is_step && number("SLURM_JOB_NUM_NODES") > job.hosts) {
+    return warning(setting("SLURM_JOB_NUM_NODES"), "start it with srun to use the other nodes");
+  }
+  for (const char* name : {is_step ? "SLURM_STEP_NUM_NODES" : "", "AWS_BATCH_JOB_NUM_NODES", "FLUX_JOB_NNODES"}) {
+    if (number(name) > job.hosts) return warning(setting(name), join_hosts);
+  }
+  if (const long long hosts = count_hosts_in(variables.text("PBS_NODEFILE")); hosts > job.hosts) {
+    return warning(concat("PBS_NODEFILE lists ", hosts, " hosts"), join_hosts);
+  }
+  constexpr std::string_view separate = "the others are separate jobs, each with a model of its own";
+  for (const char* name : {is_step ? "SLURM_STEP_NUM_TASKS" : "", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE",
+                           "JSM_NAMESPACE_SIZE", "MV2_COMM_WORLD_SIZE"}) {
+    if (number(name) > job.copies) return warning(setting(name), separate);
+  }
+  for (const char* name : {"RANK", "PMIX_RANK", "PALS_RANKID", "PMI_ID"}) {
+    if (number(name) >= job.copies && job.hosts == 1) return warning(setting(name), separate);
+  }
+  if (const char* name = variables.rank_without_size();
+      name != nullptr && job.copies == 1 && !variables.has("WORLD_SIZE")) {
+    return warning(concat(name, " is set by a launcher that does not say how many ranks it has started"),
+                   "export WORLD_SIZE with their number");
+  }
+  if (variables.has("PET_NNODES") && number("PET_NPROC_PER_NODE") > job.ranks / job.hosts && job.copies == job.ranks) {
+    return warning(setting("PET_NPROC_PER_NODE"),
+                   "lockstep-run without --nproc-per-node starts that many on each host");
+  }
+  return number("WORLD_SIZE") > job.ranks ? warning(setting("WORLD_SIZE"), join_hosts) : "";
+}
+
+/// Not even `quiet` silences it. What a scheduler has given to a rank is no concern of a program that the rank starts.
+LOCKSTEP_DETAIL_COLD inline void warn_of_larger_job(formed_job job) {
+  if (taken_ranks().any()) return;
+  const std::string warning = larger_job_warning(environment_reader(), job);
+  if (!warning.empty()) print_notice(warning);
+}
+
+}  // namespace lockstep::detail
