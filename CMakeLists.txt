@@ -33,15 +33,11 @@ foreach(part checkpoint mpi)
   endif()
 endforeach()
 
-find_path(CLI11_INCLUDE_DIR CLI/CLI.hpp)
-if(CLI11_INCLUDE_DIR)
-  add_executable(lockstep-run examples/launcher/main.cpp)
-  target_include_directories(lockstep-run SYSTEM PRIVATE "${CLI11_INCLUDE_DIR}")
-  # It only waits, so optimising it would gain nothing.
-  target_compile_options(lockstep-run PRIVATE -O0)
-  target_link_libraries(lockstep-run PRIVATE lockstep::lockstep)
-  list(APPEND binaries lockstep-run)
-endif()
+add_executable(lockstep-run examples/launcher/main.cpp)
+# It only waits, so optimising it would gain nothing.
+target_compile_options(lockstep-run PRIVATE -O0)
+target_link_libraries(lockstep-run PRIVATE lockstep::lockstep)
+list(APPEND binaries lockstep-run)
 
 set_target_properties(${binaries} PROPERTIES EXCLUDE_FROM_ALL OFF)
 # As with Meson, installing builds what is not built yet.
