@@ -82,9 +82,9 @@ a_missing_host_is_named() {
 }
 
 a_signal_ends_the_wait_for_hosts() {
-  start a "$run" --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint "$head:$(free_port)" true
+  start a sh -c 'echo $$ >pid && exec "$@"' sh "$run" --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint "$head:$(free_port)" true
   comes_to_say a "waiting 30 s"
-  kill -TERM "${started[a]}"
+  kill -TERM "$(cat pid)"
   ends a 143 "while it waited for the other hosts"
 }
 
