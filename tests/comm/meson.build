@@ -1,4 +1,4 @@
-comm_tests = executable('comm_tests', 'shared_memory.cpp', 'mismatches.cpp', 'arguments.cpp', dependencies: suite_dep, override_options: unity)
+comm_tests = executable('comm_tests', 'shared_memory.cpp', 'mismatches.cpp', 'arguments.cpp', 'staging.cpp', dependencies: suite_dep, override_options: unity)
 test('comm', comm_tests, suite: 'comm')
 test('comm in a group', comm_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: in_group, suite: ['comm', 'plain'])
 

@@ -16,6 +16,7 @@ namespace lockstep::detail {
 struct reduce_source {
   const void* data = nullptr;
   double scale = 1;
+  bool cold = false;  ///< Probably not in this core's cache. Prefetching speeds such data up, and slows other data.
 };
 
 /// targets[t][i] = (sum over s of factor * scale[s] * sources[s][i]) / divisor. A target may be a source.
@@ -119,6 +120,13 @@ void narrow(const block<Wide>& wide, const slice& out) noexcept {
   });
 }
 
+/// Rounds each product by itself. Where the target has FMA, the compiler would otherwise fuse it with a later addition.
+template <class Wide>
+void multiply(block<Wide>& values, Wide scale) noexcept {
+  for (Wide& value : values) value *= scale;
+  __asm__("" : "+m"(values));
+}
+
 /// Sums the elements from `from` on. Returns whether a stored result is infinite or NaN.
 template <class Wide>
 bool sum(const weighted_sum& work, dtype type, std::size_t from = 0) noexcept {
@@ -132,9 +140,9 @@ bool sum(const weighted_sum& work, dtype type, std::size_t from = 0) noexcept {
     total.fill(Wide{-0.0F});
     for (const reduce_source& source : work.sources) {
       if (source.scale == 0) continue;
-      const auto scale = static_cast<Wide>(source.scale * work.factor);
-      const block<Wide> values = widen<Wide>(part(source.data));
-      for (std::size_t i = 0; i < block_length; ++i) total[i] += values[i] * scale;
+      block<Wide> values = widen<Wide>(part(source.data));
+      multiply(values, static_cast<Wide>(source.scale * work.factor));
+      for (std::size_t i = 0; i < block_length; ++i) total[i] += values[i];
     }
     if (work.divisor != 1) {
       for (Wide& value : total) value /= static_cast<Wide>(work.divisor);
@@ -152,7 +160,7 @@ bool convert(const conversion& work) noexcept {
   for (std::size_t first = 0; first < work.to.count; first += block_length) {
     const slice out = work.to.part(first, std::min(block_length, work.to.count - first));
     block<Wide> values = widen<Wide>(work.from.part(first, out.count));
-    for (Wide& value : values) value *= static_cast<Wide>(work.scale);
+    multiply(values, static_cast<Wide>(work.scale));
     if (work.add) {
       const block<Wide> held = widen<Wide>(out);
       for (std::size_t i = 0; i < block_length; ++i) values[i] += held[i];

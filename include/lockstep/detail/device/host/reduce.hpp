@@ -7,9 +7,30 @@
 
 #include "lockstep/detail/base/hash.hpp"
 #include "lockstep/detail/device/host/avx2.hpp"
+#include "lockstep/detail/device/host/avx512.hpp"
 #include "lockstep/detail/device/host/portable.hpp"
 
 namespace lockstep::detail {
+
+/// Null where the processor has none.
+inline const vector_loops* fastest_loops() noexcept {
+#ifdef __x86_64__
+  if (avx512::available() && avx512::keeps_its_clock()) return &avx512::loops;
+  if (avx2::available()) return &avx2::loops;
+#endif
+  return nullptr;
+}
+
+/// How many of `count` elements the vector loops take: whole strides, or none on this processor or for fp64.
+inline std::size_t vector_share(std::size_t count, dtype type) noexcept {
+  const vector_loops* const loops = fastest_loops();
+  return loops != nullptr && type != dtype::f64 ? count & ~(loops->stride - 1) : 0;
+}
+
+/// The same for the bytes of a copy.
+inline std::size_t vector_share_of_copy(std::size_t bytes) noexcept {
+  return bytes >= 256 && fastest_loops() != nullptr ? bytes - bytes % cache_line_bytes : 0;
+}
 
 /// memcpy that accepts an empty or identical range.
 inline void copy_bytes(void* to, const void* from, std::size_t bytes) noexcept {
@@ -17,16 +38,20 @@ inline void copy_bytes(void* to, const void* from, std::size_t bytes) noexcept {
 }
 
 /// For pieces that fit the cache. At these sizes glibc's memcpy uses `rep movsb`, which on AMD
-/// processors is ten times slower at some distances between the two addresses.
-inline void copy_in_cache(void* to, const void* from, std::size_t bytes) noexcept {
-  std::size_t done = 0;
-#ifdef __x86_64__
-  if (bytes >= 256 && avx2::available()) {
-    done = bytes - bytes % 64;
-    avx2::copy(advance(to, 0), advance(from, 0), done);
-  }
-#endif
+/// processors is ten times slower at some distances between the two addresses. `cold` is as in `reduce_source`.
+inline void copy_in_cache(void* to, const void* from, std::size_t bytes, bool cold = false) noexcept {
+  const std::size_t done = vector_share_of_copy(bytes);
+  if (done != 0) fastest_loops()->copy(advance(to, 0), advance(from, 0), done, cold);
   copy_bytes(advance(to, done), advance(from, done), bytes - done);
+}
+
+/// Copies `from` to `to`, and `refill` into its place, in one pass over `from`. The three do not overlap.
+/// `cold` says it of `refill`.
+inline void copy_and_refill(void* to, void* from, const void* refill, std::size_t bytes, bool cold) noexcept {
+  const std::size_t done = vector_share_of_copy(bytes);
+  if (done != 0) fastest_loops()->copy_and_refill(advance(to, 0), advance(from, 0), advance(refill, 0), done, cold);
+  copy_bytes(advance(to, done), advance(from, done), bytes - done);
+  copy_bytes(advance(from, done), advance(refill, done), bytes - done);
 }
 
 /// Reduces the sources, in their order, into every target; a target may be one of the sources. Half
@@ -50,25 +75,17 @@ inline bool reduce_elements(span<const reduce_source> sources, span<void* const>
     for (; work.divisor > 1; work.divisor /= 2) work.factor /= 2;
   }
   if (type == dtype::f64) return portable::sum<double>(work, type) && check;
-  bool non_finite = false;
-  std::size_t done = 0;
-#ifdef __x86_64__
   weighted_sum strides = work;
-  strides.count = done = avx2::share_of(count, type);
-  if (done != 0) non_finite = avx2::visit(type, [&](auto tag) { return avx2::sum<decltype(tag)::value>(strides); });
-#endif
-  if (done != count) non_finite |= portable::sum<float>(work, type, done);
+  strides.count = vector_share(count, type);
+  bool non_finite = strides.count != 0 && fastest_loops()->sum(strides, type);
+  if (strides.count != count) non_finite |= portable::sum<float>(work, type, strides.count);
   return non_finite && check;
 }
 
 inline bool any_non_finite(const slice& values) noexcept {
   if (!is_floating(values.type)) return false;
-  std::size_t done = 0;
-#ifdef __x86_64__
-  done = avx2::share_of(values.count, values.type);
-  const auto look = [&](auto tag) { return avx2::any_non_finite<decltype(tag)::value>(values.part(0, done)); };
-  if (done != 0 && avx2::visit(values.type, look)) return true;
-#endif
+  const std::size_t done = vector_share(values.count, values.type);
+  if (done != 0 && fastest_loops()->any_non_finite(values.part(0, done))) return true;
   return portable::any_non_finite(values.part(done, values.count - done));
 }
 
@@ -97,19 +114,8 @@ inline bool convert_elements(const conversion& work, bool check = false) noexcep
   const auto part = [&](std::size_t first, std::size_t length) {
     return conversion{work.from.part(first, length), work.to.part(first, length), work.scale, work.add};
   };
-  bool non_finite = false;
-  std::size_t done = 0;
-#ifdef __x86_64__
-  done = avx2::share_of(count, work.to.type);
-  if (done != 0) {
-    const conversion strides = part(0, done);
-    non_finite = avx2::visit(work.from.type, [&](auto from) {
-      using source = decltype(from);
-      return avx2::visit(work.to.type,
-                         [&](auto to) { return avx2::convert<source::value, decltype(to)::value>(strides); });
-    });
-  }
-#endif
+  const std::size_t done = vector_share(count, work.to.type);
+  bool non_finite = done != 0 && fastest_loops()->convert(part(0, done));
   non_finite |= portable::convert<float>(part(done, count - done));
   return non_finite && check;
 }
@@ -119,12 +125,8 @@ inline double sum_of_squares(slice_list slices) noexcept {
   portable::square_sums sums{};
   for (const slice& values : slices) {
     if (values.data == nullptr) continue;
-    std::size_t done = 0;
-#ifdef __x86_64__
-    done = avx2::share_of(values.count, values.type);
-    const auto add = [&](auto tag) { avx2::add_squares<decltype(tag)::value>(values.part(0, done), sums); };
-    if (done != 0) avx2::visit(values.type, add);
-#endif
+    const std::size_t done = vector_share(values.count, values.type);
+    if (done != 0) fastest_loops()->add_squares(values.part(0, done), sums);
     portable::add_squares(values.part(done, values.count - done), sums);
   }
   double total = 0;

@@ -48,7 +48,7 @@ class reduction {
       rounds_.open(made, reach, request.scale);
       std::size_t reachable = 0;
       for (std::size_t peer = 0; peer < size_; ++peer) {
-        sources_[peer].scale = mail(peer).scale;
+        sources_[peer] = {nullptr, mail(peer).scale, peer != me_};
         reachable += mail(peer).note != unreachable ? 1U : 0U;
       }
       if (reachable == size_) return run_directly();
@@ -71,6 +71,10 @@ class reduction {
   // Below these sizes, the one round of staging beats the two rounds of the alternatives.
   static constexpr std::size_t smallest_direct_bytes = 1024;
   static constexpr std::size_t largest_one_shot_bytes = 1024;
+  // Two ranks pass as many bytes between them either way.
+  static constexpr std::size_t largest_one_shot_bytes_of_two = 32 * 1024;
+  // From this size on, a rank's own data is taken to have left its core's cache.
+  static constexpr std::size_t smallest_cold_bytes = 2 * 1024 * 1024;
 
   void prepare(const call& made, const reduction_request& request) {
     request_ = &request;
@@ -89,6 +93,7 @@ class reduction {
 
   const letter& mail(std::size_t peer) const noexcept { return rounds_.mail(static_cast<int>(peer)); }
   const std::byte* inbox(std::size_t peer) const noexcept { return rounds_.inbox(static_cast<int>(peer)); }
+  bool is_cold() const noexcept { return count_ * width_ >= smallest_cold_bytes; }
   partition owners() const noexcept { return request_->owners.value_or(partition(even_offsets_)); }
   std::size_t begin_of(std::size_t rank) const noexcept { return owners().begin(static_cast<int>(rank)); }
   std::size_t end_of(std::size_t rank) const noexcept { return owners().end(static_cast<int>(rank)); }
@@ -110,6 +115,9 @@ class reduction {
   }
 
   bool reduce_into(std::size_t targets, std::size_t count) const noexcept {
+    for (std::size_t peer = 0; peer < size_; ++peer) {
+      if (peer != me_) prefetch_start(sources_[peer].data, std::min(count * width_, start_bytes_));
+    }
     return reduce_elements(sources_, {targets_.data(), targets}, count, type_, op_, request_->check);
   }
 
@@ -199,7 +207,8 @@ class reduction {
 
   /// Every rank reduces all of a small message, in the same order, and so needs no second round.
   bool is_one_shot() const noexcept {
-    return request_->reduces && request_->gathers && count_ * width_ * (size_ - 1) <= largest_one_shot_bytes;
+    const std::size_t limit = size_ == 2 ? largest_one_shot_bytes_of_two : largest_one_shot_bytes;
+    return request_->reduces && request_->gathers && count_ * width_ * (size_ - 1) <= limit;
   }
 
   /// What several peers will only read is written once, to the outbox.
@@ -218,18 +227,23 @@ class reduction {
   void stage(range part, std::byte* to) const noexcept {
     for_each_piece(part.first, part.second,
                    [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-                     copy_in_cache(to + place * width_, request_->data[index].at(offset), count * width_);
+                     copy_in_cache(to + place * width_, request_->data[index].at(offset), count * width_, is_cold());
                    });
+  }
+
+  range sent_to(std::size_t peer, std::size_t piece) const noexcept {
+    return piece_of(request_->reduces ? peer : me_, piece);
   }
 
   void stage_piece(std::size_t piece) const noexcept {
     if (uses_outbox()) return stage(piece_of(me_, piece), rounds_.outbox());
     for (std::size_t peer = 0; peer < size_; ++peer) {
-      if (peer != me_) stage(piece_of(request_->reduces ? peer : me_, piece), slot(peer));
+      if (peer != me_) stage(sent_to(peer, piece), slot(peer));
     }
   }
 
   bool reduce_piece(std::size_t piece, bool sends_back) {
+    sources_[me_].cold = is_cold();
     const auto [begin, end] = piece_of(me_, piece);
     const std::size_t done = begin - std::min(begin, begin_of(me_));
     bool non_finite = false;
@@ -243,15 +257,41 @@ class reduction {
     return non_finite;
   }
 
-  void collect_piece(std::size_t piece) const noexcept {
+  void collect(range part, const std::byte* from) const noexcept {
+    for_each_piece(part.first, part.second,
+                   [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+                     copy_in_cache(request_->data[index].at(offset), from + place * width_, count * width_);
+                   });
+  }
+
+  /// In one pass over the slot, which lets the reads from memory overlap those from the peer's cache.
+  void collect_and_stage(range arrived, range leaving, std::byte* through) const noexcept {
+    const std::size_t common = std::min(arrived.second - arrived.first, leaving.second - leaving.first);
+    for_each_piece(arrived.first, arrived.first + common,
+                   [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
+                     std::byte* const to = request_->data[index].at(offset);
+                     for_each_piece(leaving.first + place, leaving.first + place + count,
+                                    [&](std::size_t refill, std::size_t first, std::size_t done, std::size_t length) {
+                                      copy_and_refill(to + done * width_, through + (place + done) * width_,
+                                                      request_->data[refill].at(first), length * width_, is_cold());
+                                    });
+                   });
+    collect({arrived.first + common, arrived.second}, through + common * width_);
+    stage({leaving.first + common, leaving.second}, through + common * width_);
+  }
+
+  /// Takes the results of a piece, if any come, and stages the next. The piece after the last is empty.
+  void move_on_from(std::size_t piece) const noexcept {
+    if (!request_->gathers) return stage_piece(piece + 1);
     for (std::size_t peer = 0; peer < size_; ++peer) {
       if (peer == me_) continue;
-      const auto [begin, end] = piece_of(peer, piece);
-      const std::byte* from = uses_outbox() ? inbox(peer) : slot(peer);
-      for_each_piece(begin, end, [&](std::size_t index, std::size_t offset, std::size_t place, std::size_t count) {
-        copy_in_cache(request_->data[index].at(offset), from + place * width_, count * width_);
-      });
+      if (uses_outbox()) {
+        collect(piece_of(peer, piece), inbox(peer));
+      } else {
+        collect_and_stage(piece_of(peer, piece), sent_to(peer, piece + 1), slot(peer));
+      }
     }
+    if (uses_outbox()) stage_piece(piece + 1);
   }
 
   /// The first piece has been staged, and its round made.
@@ -260,16 +300,13 @@ class reduction {
     const std::size_t pieces = divide_rounding_up(owners().largest(), piece_count());
     bool non_finite = false;
     for (std::size_t piece = 0; piece < pieces; ++piece) {
-      if (piece != 0) {
-        stage_piece(piece);
-        rounds_.next();
-      }
+      if (piece != 0) rounds_.next();
       if (request_->reduces) non_finite |= reduce_piece(piece, both);
       if (both) {
         rounds_.next(non_finite ? 1 : 0);
         non_finite = anyone_noted();
       }
-      if (request_->gathers) collect_piece(piece);
+      move_on_from(piece);
     }
     return non_finite;
   }
@@ -278,6 +315,7 @@ class reduction {
   heap* heap_;
   std::size_t me_;
   std::size_t size_;
+  std::size_t start_bytes_ = prefetch_distance / std::max<std::size_t>(size_ - 1, 1);  // of each peer's data
   std::vector<reduce_source> sources_;
   std::vector<void*> targets_;
   std::vector<std::size_t> even_offsets_;

@@ -132,7 +132,7 @@ class segment {
     return reinterpret_cast<mailbox*>(slot(rank, static_cast<int>(ranks_)))[peer];
   }
   std::byte* slot(int rank, int peer) const noexcept {
-    return start_of(rank) + fixed_bytes + static_cast<std::size_t>(peer) * slot_bytes_;
+    return start_of(rank) + fixed_bytes + static_cast<std::size_t>(peer > rank ? peer - 1 : peer) * slot_bytes_;
   }
 
   /// Backs a range of the file with memory now, so that touching it cannot be a bus error. Sets errno.
@@ -161,13 +161,13 @@ class segment {
 
   static constexpr std::size_t fixed_bytes = page_bytes + 2 * outbox_bytes + 2 * message_piece_bytes;
 
-  /// A rank's slots come to 128 KiB up to 8 ranks, and to 256 KiB from 16 ranks to 2,048.
+  /// A rank's slots come to 256 KiB up to 2,048 ranks. With less, the rounds begin to show between cores that share no
+  /// cache.
   static std::size_t slot_bytes(std::size_t ranks) noexcept {
-    if (ranks > 16) return std::max<std::size_t>(256 * 1024 / ranks / 128, 1) * 128;
-    return round_up<std::size_t>(std::max<std::size_t>(128 * 1024 / ranks, 16 * 1024), 4096);
+    return std::max<std::size_t>(256 * 1024 / std::max<std::size_t>(ranks - 1, 1) / 128, 1) * 128;
   }
   static std::size_t rank_bytes(std::size_t ranks) noexcept {
-    return round_up(fixed_bytes + ranks * (sizeof(mailbox) + slot_bytes(ranks)), page_bytes);
+    return round_up(fixed_bytes + (ranks - 1) * slot_bytes(ranks) + ranks * sizeof(mailbox), page_bytes);
   }
 
   std::byte* start_of(int rank) const noexcept {
