@@ -91,6 +91,13 @@ if have_mpi
   meson.override_dependency('lockstep-mpi', lockstep_mpi_dep)
 endif
 
+ucx_dep = dependency('ucx', version: '>=1.13', required: get_option('ucx'), include_type: 'system')
+have_ucx = ucx_dep.found()
+if have_ucx
+  lockstep_ucx_dep = declare_dependency(dependencies: [lockstep_dep, ucx_dep])
+  meson.override_dependency('lockstep-ucx', lockstep_ucx_dep)
+endif
+
 nvcc = find_program('nvcc', '/usr/local/cuda/bin/nvcc', required: get_option('cuda'))
 have_cuda = false
 if nvcc.found()
@@ -129,6 +136,9 @@ endif
 if have_mpi
   compiled_parts += {'lockstep-mpi': {'header': 'mpi/src.hpp', 'public': lockstep_mpi_dep}}
 endif
+if have_ucx
+  compiled_parts += {'lockstep-ucx': {'header': 'ucx/src.hpp', 'public': lockstep_ucx_dep}}
+endif
 
 compiled_deps = {}
 foreach name, part : compiled_parts
@@ -151,6 +161,7 @@ endforeach
 lockstep_compiled_dep = compiled_deps['lockstep']
 lockstep_checkpoint_compiled_dep = compiled_deps.get('lockstep-checkpoint', not_found)
 lockstep_mpi_compiled_dep = compiled_deps.get('lockstep-mpi', not_found)
+lockstep_ucx_compiled_dep = compiled_deps.get('lockstep-ucx', not_found)
 
 if not top_level
   subdir_done()
@@ -209,6 +220,21 @@ if have_mpi
     description: 'lockstep-mpi, compiled once',
     requires: ['lockstep-compiled', 'lockstep-mpi'],
     libraries: ['-L${libdir}', '-llockstep-mpi'],
+    install_dir: pkgconfig_dir,
+  )
+endif
+if have_ucx
+  pkgconfig.generate(
+    name: 'lockstep-ucx',
+    description: 'The UCX transport of lockstep',
+    requires: ['lockstep', 'ucx'],
+    install_dir: pkgconfig_dir,
+  )
+  pkgconfig.generate(
+    name: 'lockstep-ucx-compiled',
+    description: 'lockstep-ucx, compiled once',
+    requires: ['lockstep-compiled', 'lockstep-ucx'],
+    libraries: ['-L${libdir}', '-llockstep-ucx'],
     install_dir: pkgconfig_dir,
   )
 endif
@@ -312,4 +338,4 @@ subdir('examples')
 subdir('bench')
 subdir('tests')
 
-summary({'CUDA and NCCL': have_cuda, 'MPI': have_mpi, 'OpenBLAS': blas_dep.found()}, bool_yn: true)
+summary({'CUDA and NCCL': have_cuda, 'MPI': have_mpi, 'UCX': have_ucx, 'OpenBLAS': blas_dep.found()}, bool_yn: true)

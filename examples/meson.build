@@ -7,7 +7,8 @@ have_examples = get_option('examples').require(json_dep.found(), error_message: 
 have_examples = have_examples and cli11_dep.found() and zlib_dep.found()
 example_dep = declare_dependency(
   include_directories: examples_include,
-  dependencies: [lockstep_checkpoint_compiled_dep, cli11_dep, json_dep, zlib_dep],
+  compile_args: have_ucx ? '-DTRAINER_HAS_UCX' : [],
+  dependencies: [lockstep_checkpoint_compiled_dep, lockstep_ucx_compiled_dep, cli11_dep, json_dep, zlib_dep],
 )
 
 have_launcher = get_option('launcher').allowed()

@@ -22,6 +22,19 @@ header_only_suite_dep = declare_dependency(
   link_with: doctest_main,
   dependencies: lockstep_dep,
 )
+# For a suite that also runs across hosts. See support/host_backend.hpp.
+networks = static_library(
+  'test_networks',
+  'support/networks.cpp',
+  cpp_args: have_ucx ? '-DTEST_HAS_UCX' : [],
+  dependencies: [test_dep, lockstep_ucx_compiled_dep],
+  override_options: unoptimized,
+)
+networks_dep = declare_dependency(link_with: networks, compile_args: '-DTEST_HAS_NETWORKS', dependencies: lockstep_ucx_compiled_dep)
+# Of five ranks: two hosts of two and one of one, whose ranks are not in a row; and three ranks beside one.
+unequal_hosts = {'TEST_HOSTS': 'ababc'}
+ucx_on_loopback = {'UCX_TLS': 'tcp', 'UCX_NET_DEVICES': 'lo'}
+through_ucx = {'TEST_HOSTS': 'abaac', 'TEST_UCX': '1'} + ucx_on_loopback
 have_open_mpi = have_mpi and mpi_dep.name() == 'ompi-c' and find_program('mpirun.openmpi', required: false).found()
 mpirun = find_program('support/mpirun.sh')
 # See support/in_group.hpp.
@@ -61,6 +74,7 @@ foreach dir : [
   'examples',
   'mlp',
   'rows',
+  'ucx',
   'embedding',
   'arena',
   'docs',

@@ -1,10 +1,16 @@
 #include "common/launch.hpp"
 
 #include <unistd.h>
+#ifdef TRAINER_HAS_UCX
+#include <ucs/debug/debug.h>
+#endif
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdint>
+#include <cstdlib>
 #include <exception>
 #include <filesystem>
 #include <functional>
@@ -16,6 +22,12 @@
 
 namespace trainer {
 namespace {
+
+#ifdef TRAINER_HAS_UCX
+constexpr bool has_ucx = true;
+#else
+constexpr bool has_ucx = false;
+#endif
 
 // Below this, a rank spends longer on its gradients' traffic than on its samples.
 constexpr std::uint64_t least_samples_per_rank = 32;
@@ -64,18 +76,34 @@ void require_writable(const std::filesystem::path& path) {
   }
 }
 
+/// MPI's launchers, and srun with a --mpi plug-in, tell a rank its number. Those that torchrun starts under them only
+/// inherit that.
+bool was_started_by_mpi() {
+  const auto is_set = [](const char* name) { return std::getenv(name) != nullptr; };
+  const std::array names{"PMIX_RANK", "PMI_RANK", "PMI_ID", "OMPI_COMM_WORLD_RANK", "PALS_RANKID"};
+  return std::any_of(names.begin(), names.end(), is_set) && !is_set("TORCHELASTIC_RUN_ID");
+}
+
+/// On being loaded, UCX takes SIGHUP as a request for its debug log.
+void give_back_sighup() {
+#ifdef TRAINER_HAS_UCX
+  if (std::getenv("UCX_DEBUG_SIGNO") == nullptr) ucs_debug_disable_signal(SIGHUP);
+#endif
+}
+
 int run_rank(lockstep::job& job, const options& shared, const backends& built) {
   if (!shared.checkpoint.empty()) job.catch_sigterm();
   if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save);
   if (shared.device == "cuda") return built.cuda(job);
-  if (job.local_size() < job.size() && built.mpi) return built.mpi(job);
-  return built.host(job);  // across hosts, it explains what is missing
+  if (job.local_size() < job.size() && built.mpi && (was_started_by_mpi() || !has_ucx)) return built.mpi(job);
+  return built.host(job);
 }
 
 }  // namespace
 
 int launch(int argc, char** argv, command_line& flags, options& shared, const backends& built,
            const std::function<void()>& check) {
+  give_back_sighup();
   lockstep::job_options plan;
   std::string refusal;
   try {

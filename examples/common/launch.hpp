@@ -10,8 +10,8 @@ namespace trainer {
 
 /// A trainer's body on each transport. Each returns the exit status. Leave empty those that were not built.
 struct backends {
-  std::function<int(lockstep::job&)> host;
-  std::function<int(lockstep::job&)> mpi;  ///< For CPU ranks on several hosts.
+  std::function<int(lockstep::job&)> host;  ///< For CPU ranks, on several hosts too if it is built with UCX.
+  std::function<int(lockstep::job&)> mpi;   ///< For CPU ranks on several hosts that MPI has started.
   std::function<int(lockstep::job&)> cuda;
 };
 

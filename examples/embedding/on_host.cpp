@@ -1,3 +1,4 @@
+#include "common/connect.hpp"
 #include "embedding/host_math.hpp"
 #include "embedding/train.hpp"
 #include "lockstep/lockstep.hpp"
@@ -8,7 +9,7 @@
 namespace embedding {
 
 int train_on_host(lockstep::job& job, const settings& chosen) {
-  return train<host_math>(lockstep::host::connect(job), chosen);
+  return train<host_math>(trainer::connect_cpus(job), chosen);
 }
 
 #ifdef TRAINER_HAS_MPI

@@ -1,7 +1,8 @@
+#include "common/connect.hpp"
 #include "mlp/train.hpp"
 
 int mlp::train_on_host(lockstep::job& job, const settings& chosen) {
   const auto cpu = open_cpu(job, chosen);
-  auto world = lockstep::host::connect(job);
+  auto world = trainer::connect_cpus(job);
   return training(world, chosen, *cpu).run();
 }

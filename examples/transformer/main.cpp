@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "common/connect.hpp"
 #include "common/epochs.hpp"
 #include "common/launch.hpp"
 #include "common/progress.hpp"
@@ -62,7 +63,7 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const settings& chosen, 
 }
 
 void train(lockstep::job& job, const settings& chosen) {
-  const auto world = lockstep::host::connect(job);
+  const auto world = trainer::connect_cpus(job);
   trainer::require_same_flags(world, chosen);
   const corpus text = read_corpus(chosen.data, chosen.context);
   world.require_same("the text of --data", digest_of(text));

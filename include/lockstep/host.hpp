@@ -35,8 +35,8 @@ using communicator = lockstep::communicator<transport>;
 /// Every rank of the job must call it, and it blocks until all have. Throws a launch error if the job spans hosts.
 communicator connect(job& job);
 
-/// A standard allocator whose memory the other ranks of one communicator can reach, so that its collectives reduce
-/// gradients where they lie, in one pass. Allocating is local and thread-safe, and aligns to 128 bytes. The
+/// A standard allocator whose memory one communicator's other ranks on this host can reach, so that its collectives
+/// reduce gradients where they lie, in one pass. Allocating is local and thread-safe, and aligns to 128 bytes. The
 /// memory may outlive the communicator and the job. More than the host or the cgroup has left is `std::bad_alloc`.
 /// A child made by `fork` shares it rather than copying it and cannot free it; what the child allocates is its own.
 template <class T>
@@ -46,11 +46,12 @@ class allocator {
   using propagate_on_container_move_assignment = std::true_type;
   using propagate_on_container_swap = std::true_type;
 
-  /// With a communicator of another transport, or none, it gives ordinary memory.
+  /// With a communicator of GPUs, or none, it gives ordinary memory.
   allocator() = default;
   template <class Transport>
   allocator(const lockstep::communicator<Transport>& world) {
-    if constexpr (std::is_same_v<Transport, transport>) heap_ = detail::shm::heap_of(*detail::access::state(world));
+    if constexpr (std::is_same_v<typename Transport::device_type, detail::host_device>)
+      heap_ = detail::shm::heap_of(*detail::access::state(world));
   }
   template <class U>
   allocator(const allocator<U>& other) noexcept : heap_(other.heap_) {}

@@ -1,6 +1,7 @@
-comm_tests = executable('comm_tests', 'shared_memory.cpp', 'mismatches.cpp', 'arguments.cpp', 'staging.cpp', dependencies: suite_dep, override_options: unity)
+comm_tests = executable('comm_tests', 'shared_memory.cpp', 'mismatches.cpp', 'arguments.cpp', 'hosts.cpp', 'staging.cpp', dependencies: [suite_dep, networks_dep], override_options: unity)
 test('comm', comm_tests, suite: 'comm')
 test('comm in a group', comm_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: in_group, suite: ['comm', 'plain'])
+test('comm across hosts', comm_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: unequal_hosts, suite: 'comm')
 
 # Threads reach each other's memory, so only processes go through staging and the shared heap.
 if have_launcher

@@ -56,7 +56,7 @@ TEST_CASE("a sound job succeeds, and says only its start-up line") {
   CHECK(job.finish() == 0);
   CHECK(test::lacks(job.output(), {"done 0", "done 1", "done 2"}) == "");
   CHECK(test::occurrences(job.output(), "WRONG") == 0);
-  CHECK(test::lacks(job.errors(), {"lockstep: 3 ranks, cpu"}) == "");
+  CHECK(test::lacks(job.errors(), {"lockstep: 3 ranks", ", cpu, shared memory"}) == "");
   CHECK(test::occurrences(job.errors(), "lockstep: ") == 1);
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "lockstep/detail/group/descriptor_handover.hpp"
 #include "support/internals.hpp"
 #include "support/ranks.hpp"
 
@@ -42,7 +43,7 @@ TEST_CASE("control messages reach every rank, empty and large ones too") {
 TEST_CASE("every rank gets its own copy of rank 0's descriptor") {
   fd_pair pipe = make_pipe();
   test::on_threads(3, [&](job& member) {
-    const unique_fd copy = side_channel(member).group().share_descriptor(member.rank() == 0 ? pipe.second.get() : -1);
+    const unique_fd copy = share_descriptor(side_channel(member).group(), member.rank() == 0 ? pipe.second.get() : -1);
     CHECK(write_fully(copy.get(), "x"));
   });
   pipe.second.reset();

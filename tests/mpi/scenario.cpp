@@ -1,5 +1,6 @@
 #include "failure/scenarios.hpp"
 #include "lockstep/mpi/communicator.hpp"
+#include "support/played_hosts.hpp"
 
 namespace {
 
@@ -33,5 +34,9 @@ extern "C" int MPI_Finalize() {
 int main(int argc, char** argv) {
   // Only for scenarios that fail, so nothing finalises it.
   if (std::getenv("SCENARIO_STARTS_MPI") != nullptr) MPI_Init(&argc, &argv);
-  return scenario::main(argc, argv, [](lockstep::job& job) { return lockstep::mpi::connect(job); });
+  return scenario::main(argc, argv, [](lockstep::job& job) {
+    // On one host MPI would carry nothing.
+    if (job.local_size() == job.size()) test::play_hosts(job, "aba");
+    return lockstep::mpi::connect(job);
+  });
 }

@@ -8,6 +8,7 @@
 #include "lockstep/host.hpp"
 #include "lockstep/mpi/communicator.hpp"
 #include "support/on_processes.hpp"
+#include "support/played_hosts.hpp"
 #include "training/training_suite.hpp"
 
 namespace test {
@@ -16,13 +17,19 @@ namespace {
 using lockstep::reduce_op;
 using world_body = std::function<void(lockstep::mpi::communicator&)>;
 
+/// Hosts of one rank, unequal hosts, and two lanes.
+const char* hosts_of(int ranks) { return ranks == 2 ? "ab" : ranks == 3 ? "aba" : "aabb"; }
+
 /// Every process calls it. It throws the first cause of a failure on all of them.
 void run_on_first(int ranks, const world_body& body, lockstep::mpi::options options = {}) {
   const int size = job_size_for(ranks);
   const bool member = launched_job().rank().value() < size;
   MPI_Comm_split(MPI_COMM_WORLD, member ? 0 : MPI_UNDEFINED, 0, &options.communicator);
   const std::string failure = message_of([&] {
-    on_processes(size, [&](lockstep::job& job) { run_in(lockstep::mpi::connect(job, options), ranks, body); });
+    on_processes(size, [&](lockstep::job& job) {
+      play_hosts(job, hosts_of(size));
+      run_in(lockstep::mpi::connect(job, options), ranks, body);
+    });
   });
   if (member) CHECK(MPI_Comm_free(&options.communicator) == MPI_SUCCESS);
   if (!failure.empty()) throw std::runtime_error(failure);
@@ -45,14 +52,14 @@ std::string failure_of(const world_body& body) {
 
 }  // namespace
 
-TEST_CASE("a mean of several rounds has the bits that shared memory gives") {
-  over_mpi::run(3, [](lockstep::mpi::communicator& world) {
-    random_stream random(static_cast<std::uint64_t>(world.rank().value()));
-    std::vector<float> through_mpi(1'100'003);
+TEST_CASE("on one host a mean has the bits that shared memory gives") {
+  on_processes(4, [](lockstep::job& job) {
+    random_stream random(static_cast<std::uint64_t>(job.rank().value()));
+    std::vector<float> through_mpi(100'003);
     for (float& value : through_mpi) value = static_cast<float>(random.real());
     std::vector<float> through_memory = through_mpi;
-    world.all_reduce(through_mpi, reduce_op::mean);
-    lockstep::host::connect(world.job()).all_reduce(through_memory, reduce_op::mean);
+    lockstep::mpi::connect(job).all_reduce(through_mpi, reduce_op::mean);
+    lockstep::host::connect(job).all_reduce(through_memory, reduce_op::mean);
     CHECK((through_mpi == through_memory));
   });
 }

@@ -50,7 +50,7 @@ install_packages() {
 # things may have been installed in another way; Meson then names what is really missing.
 # shellcheck disable=SC2120
 install_build_tools() {
-  local packages=(libcli11-dev nlohmann-json3-dev zlib1g-dev libicu-dev libopenblas-dev "$@")
+  local packages=(libcli11-dev nlohmann-json3-dev zlib1g-dev libicu-dev libopenblas-dev libucx-dev "$@")
   have c++ || packages+=(g++)
   have meson || packages+=(meson)
   have ninja || packages+=(ninja-build)

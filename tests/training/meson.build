@@ -1,6 +1,7 @@
-training_tests = executable('training_tests', 'fused.cpp', 'host_only.cpp', 'int8.cpp', 'warnings.cpp', dependencies: suite_dep, override_options: unity)
+training_tests = executable('training_tests', 'fused.cpp', 'host_only.cpp', 'int8.cpp', 'warnings.cpp', dependencies: [suite_dep, networks_dep], override_options: unity)
 test('training', training_tests, suite: 'training')
 test('training in a group', training_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: in_group, suite: ['training', 'plain'])
+test('training across hosts', training_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: unequal_hosts, suite: 'training')
 
 if have_launcher
   test(

@@ -2,14 +2,20 @@
 #pragma once
 
 #include "lockstep/detail/api/communicator.ipp"
-#include "lockstep/detail/transport/mpi/transport.hpp"
+#include "lockstep/detail/transport/hierarchy/transport.hpp"
+#include "lockstep/detail/transport/mpi/network.hpp"
 
 namespace lockstep::mpi {
 
 LOCKSTEP_DETAIL_API communicator connect(job& member, const options& chosen) {
   return detail::connect_job<transport>(member, [&](detail::group& members) {
-    return std::make_unique<detail::mpi_transport>(members, chosen.communicator, chosen.progress_thread,
-                                                   chosen.largest_message_bytes);
+    const auto session = detail::join_mpi(members, chosen.communicator, chosen.largest_message_bytes);
+    const auto open_network = [&] {
+      return detail::mpi_network::open(members.monitor(), session, chosen.communicator, chosen.largest_message_bytes);
+    };
+    // On one host no MPI call is made on that thread.
+    const bool may_use_thread = members.membership().single_host() || session->allows_threads();
+    return detail::hierarchy_transport::connect(members, open_network, chosen.progress_thread && may_use_thread);
   });
 }
 

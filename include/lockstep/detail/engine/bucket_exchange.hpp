@@ -57,7 +57,7 @@ class bucket_exchange {
     const std::size_t count = total_count(slices);
     if (fused_ != nullptr) {
       make_fused(context, operation::all_reduce, count, slices, [&](const call& made) {
-        if (fused_->all_reduce_slices(made, slices, *scale) && non_finite != nullptr) *non_finite = 1;
+        if (fused_->all_reduce_slices(made, slices, *scale, wire) && non_finite != nullptr) *non_finite = 1;
       });
       return;
     }
@@ -87,7 +87,7 @@ class bucket_exchange {
     const partition owners = shards_.owners(count);
     if (fused_ != nullptr) {
       make_fused(context, operation::reduce_scatter, count, slices, [&](const call& made) {
-        if (fused_->reduce_scatter_slices(made, slices, owners, *scale)) *non_finite = 1;
+        if (fused_->reduce_scatter_slices(made, slices, owners, *scale, wire)) *non_finite = 1;
       });
       return;
     }

@@ -1,4 +1,4 @@
-// What moves and reduces a group's data. Shared memory, MPI and NCCL each implement it.
+// What moves and reduces a group's data. Shared memory, the hierarchy of hosts and NCCL each implement it.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,10 @@
 #include "lockstep/detail/group/group.hpp"
 
 namespace lockstep::detail {
+
+namespace shm {
+class heap;
+}  // namespace shm
 
 /// One of the sends and receives that are posted together. Its call says which it is, and with which member.
 struct transfer {
@@ -35,10 +39,11 @@ inline void require_match(const group& members, const call_signature& sent, cons
 
 /// Collectives that scale, pack, reduce and unpack lists of slices in one pass, so that buckets need no flat buffer.
 /// The reductions sum `scale` times each member's slices, and return whether a result is infinite or NaN.
+/// What crosses between hosts does so as `wire`.
 class fused_collectives {
  public:
-  virtual bool all_reduce_slices(const call& made, slice_list inout, double scale) = 0;
-  virtual bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale) = 0;
+  virtual bool all_reduce_slices(const call& made, slice_list inout, double scale, dtype wire) = 0;
+  virtual bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale, dtype wire) = 0;
   virtual void all_gather_slices(const call& made, slice_list inout, partition parts) = 0;
 
  protected:
@@ -103,6 +108,8 @@ class transport {
   /// No transfer waits for another, except for the one that it `follows`. None names this member itself.
   virtual void send_receive(span<const transfer> transfers) = 0;
 
+  /// The memory of `host::allocator`. Null where that is ordinary memory.
+  virtual std::shared_ptr<shm::heap> heap() const noexcept { return nullptr; }
   /// Null for a transport that needs its buckets in a flat buffer.
   virtual fused_collectives* fused() noexcept { return nullptr; }
   virtual grouped_collectives<typename Device::stream_type>* grouped() noexcept { return nullptr; }

@@ -31,12 +31,14 @@ LOCKSTEP_DETAIL_COLD inline void raise_uneven_pair(rounds& peers, const call& ma
   }
 }
 
-inline void all_to_all(rounds& peers, const call& made, slice out, partition sent, slice in, partition received) {
+/// `outgoing(peer)` and `incoming(peer)` give slices of the call's dtype.
+template <class Outgoing, class Incoming>
+void all_to_all(rounds& peers, const call& made, const Outgoing& outgoing, const Incoming& incoming) {
   const int me = peers.rank();
-  const std::size_t piece = (peers.slot_bytes() - sizeof(pair_counts)) / size_of(out.type);
-  const auto piece_of = [piece](const slice& whole, partition parts, int peer, std::size_t index) {
-    const std::size_t begin = std::min(parts.count(peer), index * piece);
-    return whole.part(parts.begin(peer) + begin, std::min(piece, parts.count(peer) - begin));
+  const std::size_t piece = (peers.slot_bytes() - sizeof(pair_counts)) / size_of(made.signature.type);
+  const auto piece_of = [piece](const slice& whole, std::size_t index) {
+    const std::size_t begin = std::min(whole.count, index * piece);
+    return whole.part(begin, std::min(piece, whole.count - begin));
   };
 
   std::size_t pieces = 1;
@@ -45,10 +47,10 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (peer == me) continue;
       std::byte* to = peers.slot(peer);
-      const slice part = piece_of(out, sent, peer, index);
-      store_unaligned(to, pair_counts{sent.count(peer), received.count(peer)});
+      const slice part = piece_of(outgoing(peer), index);
+      store_unaligned(to, pair_counts{outgoing(peer).count, incoming(peer).count});
       copy_in_cache(to + sizeof(pair_counts), part.data, part.bytes());
-      longest = std::max<std::uint64_t>(longest, sent.count(peer));
+      longest = std::max<std::uint64_t>(longest, outgoing(peer).count);
     }
     if (index == 0) {
       peers.open(made, longest);
@@ -58,13 +60,13 @@ inline void all_to_all(rounds& peers, const call& made, slice out, partition sen
         pieces = std::max(pieces, divide_rounding_up<std::size_t>(peers.mail(peer).note, piece));
       }
       if (balance != 0) raise_uneven_pair(peers, made);
-      copy_bytes(in.at(received.begin(me)), out.at(sent.begin(me)), received.part_of(in, me).bytes());
+      copy_bytes(incoming(me).data, outgoing(me).data, incoming(me).bytes());
     } else {
       peers.next();
     }
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (peer == me) continue;
-      const slice part = piece_of(in, received, peer, index);
+      const slice part = piece_of(incoming(peer), index);
       copy_in_cache(part.data, peers.slot(peer) + sizeof(pair_counts), part.bytes());
     }
   }

@@ -25,7 +25,7 @@ class rounds {
   int rank() const noexcept { return rank_; }
   int size() const noexcept { return size_; }
   segment& shared() const noexcept { return *segment_; }
-  const word_waiter& wait() const noexcept { return waiter_; }
+  word_waiter& wait() noexcept { return waiter_; }
   const group& members() const noexcept { return group_; }
   detail::monitor& monitor() const noexcept { return monitor_; }
 

@@ -13,6 +13,7 @@
 #include <memory>
 #include <utility>
 
+#include "lockstep/detail/group/descriptor_handover.hpp"
 #include "lockstep/detail/transport/shm/signal.hpp"
 
 namespace lockstep::detail::shm {
@@ -102,7 +103,7 @@ class segment {
     if (members.membership().ranks_are_threads()) {
       return std::static_pointer_cast<segment>(members.share_object(result));
     }
-    unique_fd file = members.share_descriptor(result ? result->file() : -1);
+    unique_fd file = share_descriptor(members, result ? result->file() : -1);
     return result ? result : std::make_shared<segment>(members, std::move(file));
   }
 

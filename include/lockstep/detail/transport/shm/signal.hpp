@@ -11,6 +11,8 @@
 #include <climits>
 #include <cstdint>
 #include <ctime>
+#include <functional>
+#include <utility>
 
 #include "lockstep/detail/group/group.hpp"
 
@@ -37,8 +39,8 @@ struct signal_word {
   }
 
   /// May return early. The limit bounds how long a failure of the job can go unseen.
-  void sleep_while(std::uint32_t seen) noexcept {
-    const timespec limit{0, 50'000'000};
+  void sleep_while(std::uint32_t seen, long nanoseconds = 50'000'000) noexcept {
+    const timespec limit{0, nanoseconds};
     sleepers.fetch_add(1);
     if (value.load() == seen) ::syscall(SYS_futex, &value, FUTEX_WAIT, seen, &limit, nullptr, 0);
     sleepers.fetch_sub(1);
@@ -53,11 +55,31 @@ class word_waiter {
   explicit word_waiter(const group& members) noexcept
       : monitor_(members.monitor()), spins_(!members.membership().oversubscribed()) {}
 
+  /// For transfers elsewhere that move only while they are polled: while this lives, a wait keeps calling `advance`
+  /// until that says that they are done.
+  class polling {
+   public:
+    polling(word_waiter& waiter, std::function<bool()> advance) noexcept : waiter_(waiter) {
+      waiter_.advance_ = std::move(advance);
+    }
+    polling(const polling&) = delete;
+    polling& operator=(const polling&) = delete;
+    ~polling() { waiter_.advance_ = nullptr; }
+
+   private:
+    word_waiter& waiter_;
+  };
+
   /// Returns once `done(word.value)` holds. Throws if the job fails first; the monitor keeps the deadline.
   template <class Done>
   void until(signal_word& word, const Done& done) const {
     const auto is_done = [&] { return done(word.value.load(std::memory_order_acquire)); };
     if (is_done()) return;
+    for (int turn = 0; advance_ && !monitor_.failed() && !advance_(); turn += turn < yields_while_polling ? 1 : 0) {
+      const std::uint32_t seen = word.value.load(std::memory_order_acquire);
+      if (done(seen)) return;
+      turn < yields_while_polling ? static_cast<void>(::sched_yield()) : word.sleep_while(seen, 100'000);
+    }
     if (spins_) {
       // Waking a sleeper costs tens of microseconds, so spin through the usual skew between ranks.
       // Yielding now and then lets a rank that shares this core after all get its turn.
@@ -89,6 +111,8 @@ class word_waiter {
   }
 
  private:
+  static constexpr int yields_while_polling = 16;
+
   static void relax() noexcept {
 #if defined(__x86_64__)
     __asm__ __volatile__("pause");
@@ -99,6 +123,7 @@ class word_waiter {
 
   monitor& monitor_;
   bool spins_;
+  std::function<bool()> advance_;
 };
 
 }  // namespace lockstep::detail::shm

@@ -6,8 +6,7 @@
 
 #include "lockstep/detail/device/host/device.hpp"
 #include "lockstep/detail/transport/shm/all_to_all.hpp"
-#include "lockstep/detail/transport/shm/messages.hpp"
-#include "lockstep/detail/transport/shm/reduction.hpp"
+#include "lockstep/detail/transport/shm/peers.hpp"
 
 namespace lockstep::detail {
 
@@ -16,23 +15,14 @@ class shm_transport : public transport<host_device>, private fused_collectives {
   /// On every member, and blocks. With a `progress_thread`, buckets are reduced while the caller computes.
   LOCKSTEP_DETAIL_COLD shm_transport(group& members, bool progress_thread)
       : progress_thread_(progress_thread), device_(progress_thread && members.size() > 1) {
-    if (!members.membership().single_host()) {
-      throw error(error_kind::launch,
-                  "this job spans hosts, but lockstep::host::connect joins the ranks of one host only; use "
-                  "lockstep::mpi::connect for CPUs, which needs a build with MPI, or lockstep::cuda::connect for GPUs");
-    }
-    std::size_t own_bytes = 0;
-    if (members.size() > 1) {
-      peers_ = std::make_unique<peers>(members, shm::segment::open(members));
-      own_bytes = peers_->rounds.shared().control_bytes() / static_cast<std::size_t>(members.size());
-    }
-    members.announce("cpu, shared memory", 0, own_bytes);
+    if (members.size() > 1) peers_ = std::make_unique<shm::peers>(members);
+    members.announce("cpu, shared memory", 0, peers_ ? peers_->own_bytes() : 0);
   }
 
   ~shm_transport() override { device_.cancel(); }
 
   /// Null where any memory is reduced in place: in a group of one, or of threads.
-  std::shared_ptr<shm::heap> heap() const noexcept { return peers_ ? peers_->heap : nullptr; }
+  std::shared_ptr<shm::heap> heap() const noexcept override { return peers_ ? peers_->heap : nullptr; }
 
   host_device& device() noexcept override { return device_; }
   fused_collectives* fused() noexcept override { return this; }
@@ -60,29 +50,19 @@ class shm_transport : public transport<host_device>, private fused_collectives {
   }
 
   void all_to_all(const call& made, slice out, partition sent, slice in, partition received) override {
-    shm::all_to_all(peers_->rounds, made, out, sent, in, received);
+    shm::all_to_all(
+        peers_->rounds, made, [&](int to) { return sent.part_of(out, to); },
+        [&](int from) { return received.part_of(in, from); });
   }
 
   void send_receive(span<const transfer> transfers) override { peers_->messages.run(transfers); }
 
  private:
-  struct peers {
-    peers(const group& members, const std::shared_ptr<shm::segment>& shared)
-        : heap(members.membership().ranks_are_threads() ? nullptr : std::make_shared<shm::heap>(shared, members)),
-          rounds(members, shared),
-          reduction(rounds, heap.get()),
-          messages(rounds) {}
-
-    std::shared_ptr<shm::heap> heap;
-    shm::rounds rounds;
-    shm::reduction reduction;
-    shm::messages messages;
-  };
-
-  bool all_reduce_slices(const call& made, slice_list inout, double scale) override {
+  bool all_reduce_slices(const call& made, slice_list inout, double scale, dtype /*wire*/) override {
     return run(made, {inout, std::nullopt, true, true, scale, nullptr, true});
   }
-  bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale) override {
+  bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale,
+                             dtype /*wire*/) override {
     return run(made, {inout, parts, true, false, scale, nullptr, true});
   }
   void all_gather_slices(const call& made, slice_list inout, partition parts) override {
@@ -97,7 +77,7 @@ class shm_transport : public transport<host_device>, private fused_collectives {
 
   bool progress_thread_;
   host_device device_;
-  std::unique_ptr<peers> peers_;
+  std::unique_ptr<shm::peers> peers_;
   std::vector<std::size_t> offsets_;
 };
 

@@ -1,0 +1,23 @@
+if not have_ucx or not have_launcher
+  left_out += {'ucx': 'no UCX, or no launcher'}
+  subdir_done()
+endif
+
+foreach name, program : {'comm': comm_tests, 'training': training_tests, 'rows': rows_tests}
+  test(
+    'ucx ' + name,
+    lockstep_run,
+    args: ['--nproc-per-node', '5', program, '--test-case=*shared_memory*', '--minimal'],
+    env: through_ucx,
+    suite: ['ucx', 'plain'],
+  )
+endforeach
+
+ucx_scenario = executable('ucx_scenario', 'scenario.cpp', dependencies: [test_dep, lockstep_ucx_compiled_dep], override_options: unoptimized)
+test(
+  'ucx failures',
+  executable('ucx_rows', 'rows.cpp', dependencies: suite_dep, override_options: unoptimized),
+  env: ucx_on_loopback + {'SCENARIO': ucx_scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()},
+  depends: [ucx_scenario, lockstep_run],
+  suite: ['ucx', 'plain'],
+)
