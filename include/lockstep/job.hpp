@@ -24,7 +24,8 @@ struct job_options {
   double timeout_seconds = 0;
   /// Print no start-up line.
   bool quiet = false;
-  /// How many ranks `run` starts when no launcher has. With 0 or 1 this process is the only rank.
+  /// How many ranks `run` starts when no launcher has. With 0 or 1 this process is the only rank. Under Kubeflow and
+  /// SageMaker it counts this host's ranks of a job on all of their hosts, unless PET_NPROC_PER_NODE gives a number.
   int ranks = 0;
   /// Those ranks are threads of this process.
   bool threads = false;

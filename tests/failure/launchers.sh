@@ -158,6 +158,8 @@ case $launcher in
   mpich)
     # shellcheck disable=SC2016
     expect succeeds "${all_done[@]}" -- "${start[@]}" sh -c '"$0" sound; exit $?' "$scenario"
+    expect fails "PMI_ID is" "export WORLD_SIZE" -- mpirun.mpich -pmi-port -n 3 "$scenario" sound
+    WORLD_SIZE=3 expect succeeds "${all_done[@]}" -- mpirun.mpich -pmi-port -n 3 "$scenario" sound
     # Hydra by itself would wait for the busy rank.
     LOCKSTEP_TIMEOUT=5 expect fails "LOCKSTEP_TIMEOUT" -- "${start[@]}" "$scenario" busy
     ;;

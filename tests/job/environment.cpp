@@ -5,6 +5,7 @@
 #include <map>
 
 #include "lockstep/detail/launch/child.hpp"
+#include "lockstep/detail/rendezvous/larger_job.hpp"
 #include "lockstep/detail/rendezvous/taken_ranks.hpp"
 #include "support/ranks.hpp"
 
@@ -97,6 +98,62 @@ TEST_CASE("of nested launchers, the inner one counts") {
   CHECK(reader_of("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").launch().launcher == launcher_kind::none);
 }
 
+TEST_CASE("a launcher that gives only the rank takes the size from WORLD_SIZE") {
+  const std::string prterun = "PMIX_RANK=2 PRTE_LAUNCHED=1 WORLD_SIZE=3 MASTER_ADDR=head ";
+  CHECK(summary_of(prterun) == "2/3 -1/-1 head");
+  CHECK(summary_of(srun + prterun) == "2/3 -1/-1 head");
+  CHECK(summary_of("PALS_RANKID=2 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=2 WORLD_SIZE=4") == "2/4 0/2 ");
+  CHECK(summary_of("PMI_ID=1 PMI_PORT=a:1 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2 WORLD_SIZE=2") == "1/2 1/2 ");
+  CHECK(summary_of("PMIX_RANK=0") == "0/1 -1/-1 ");
+  CHECK(summary_of(srun + "PMIX_RANK=6 PALS_RANKID=6") == "6/7 0/1 gpu08");
+  CHECK(summary_of(hand_set + "PALS_RANKID=0") == "1/4 -1/-1 head");
+}
+
+TEST_CASE("Kubeflow's RANK is a pod's, unless something in the pod has set it") {
+  const std::string pod = hand_set + "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=2 ";
+  CHECK(reader_of(pod).launch().launcher == launcher_kind::none);
+  CHECK(summary_of(pod + "RANK=3") == "3/4 -1/-1 head");
+  CHECK(summary_of(pod + "LOCAL_RANK=0") == "1/4 0/-1 head");
+  CHECK(summary_of(pod + "TORCHELASTIC_RUN_ID=none") == "1/4 -1/-1 head");
+}
+
+TEST_CASE("the hosts of a job are read from torchrun's settings, and then from SageMaker's") {
+  const auto plan_of = [](const std::string& settings) {
+    const host_plan plan = host_plan_reader(launch_settings(reader_of(settings))).read();
+    return concat(plan.index, "/", plan.least_hosts, ":", plan.most_hosts, " ", plan.address, " ", plan.port);
+  };
+  const std::string sagemaker = R"(SM_HOSTS=["algo-1","algo-10","algo-2"] SM_CURRENT_HOST=algo-2 )";
+  CHECK(plan_of(sagemaker) == "2/3:3 algo-1 7777");
+  CHECK(plan_of(sagemaker + "PET_NNODES=3 PET_MASTER_PORT=9") == "2/3:3 algo-1 9");
+  CHECK(plan_of(sagemaker + "PET_NNODES=1") == "0/1:1 127.0.0.1 0");
+  CHECK(plan_of("PET_NNODES=2 PET_NODE_RANK=01 PET_MASTER_ADDR=a") == "1/2:2 a 29500");
+  CHECK(plan_of("PET_NNODES=1:4 PET_RDZV_BACKEND=c10d PET_RDZV_ENDPOINT=[fd00::1]") == "0/1:4 fd00::1 29400");
+  CHECK(plan_of("PET_NNODES=2 PET_MASTER_ADDR=a PET_RDZV_ENDPOINT=[fd00::1]:5") == "0/2:2 fd00::1 5");
+  const auto refusal = [&](const std::string& settings) { return test::message_of([&] { plan_of(settings); }); };
+  CHECK(test::contains(refusal("PET_NNODES=2 PET_NODE_RANK=2"), "PET_NODE_RANK is '2'"));
+  CHECK(test::contains(refusal(sagemaker + "SM_CURRENT_HOST=algo-3"), "SM_CURRENT_HOST is 'algo-3'"));
+  for (const std::string list : {"a,b", "[]", R"(["a","b")", R"(["a""b"])", R"(["a",""])", R"(["a)"}) {
+    CHECK(test::contains(refusal("SM_HOSTS=" + list), "SM_HOSTS is"));
+  }
+}
+
+TEST_CASE("a job is smaller than its environment only if that has more hosts or tasks") {
+  const auto warns = [](const std::string& settings, formed_job job) {
+    return !larger_job_warning(reader_of(settings), job).empty();
+  };
+  const std::string step = "SLURM_JOB_NUM_NODES=4 SLURM_NTASKS=4 SLURM_STEP_NUM_NODES=2 SLURM_STEP_NUM_TASKS=2 ";
+  CHECK(!warns(step, {16, 2, 2}));
+  CHECK(warns(step + "SLURM_STEP_NUM_TASKS=16", {16, 2, 2}));
+  CHECK(!warns("SLURM_JOB_NUM_NODES=1 SLURM_NTASKS=32 RANK=0 WORLD_SIZE=4", {4, 1, 1}));
+  CHECK(warns("RANK=1 WORLD_SIZE=2", {4, 1, 1}));
+  CHECK(!warns("PET_NNODES=2:8 PET_NPROC_PER_NODE=auto", {2, 2, 2}));
+  CHECK(warns("PET_NNODES=2 PET_NPROC_PER_NODE=8", {2, 2, 2}));
+  for (const std::string size : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"}) {
+    CHECK(warns(size + "=2", {8, 1, 1}));
+    CHECK(!warns(size + "=2", {2, 1, 2}));
+  }
+}
+
 TEST_CASE("Slurm's steps get ports of their own") {
   const int port = reader_of(srun).launch().master_port;
   CHECK(port == reader_of(srun + "SLURM_PROCID=0 SLURM_NODEID=0").launch().master_port);
@@ -121,6 +178,11 @@ TEST_CASE("a half-set or contradictory environment names the variable") {
       {open_mpi + "WORLD_SIZE=8", "WORLD_SIZE is '8', but the launcher that set OMPI_COMM_WORLD_SIZE makes it 6"},
       {open_mpi + "RANK=0 WORLD_SIZE=1", "WORLD_SIZE is '1', but the launcher that set OMPI_COMM_WORLD_SIZE"},
       {srun + hand_set + "WORLD_SIZE=7", "RANK is '1', but the launcher that set SLURM_STEP_NUM_TASKS makes it 6"},
+      {"PMIX_RANK=1 RANK=0 WORLD_SIZE=1", "PMIX_RANK is '1'"},
+      {"PMIX_RANK=1 WORLD_SIZE=2", "MASTER_ADDR is not"},
+      {"PALS_RANKID=0 PALS_LOCAL_SIZE=4", "PALS_RANKID is '0'"},
+      {"PMI_ID=0 PMI_PORT=a:1 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=2", "leave out -pmi-port"},
+      {srun + "SLURM_PROCID=0 SLURM_NODEID=0 SLURMD_NODENAME=fat1", "task 0 is not on gpu08"},
       {"LOCAL_RANK=1", "LOCAL_RANK is set but RANK is not"},
       {"OMPI_COMM_WORLD_RANK=0", "OMPI_COMM_WORLD_SIZE is not"},
       {srun + "SLURM_STEP_TASKS_PER_NODE=2(x3", "SLURM_STEP_TASKS_PER_NODE is"},

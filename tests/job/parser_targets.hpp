@@ -5,6 +5,7 @@
 #include <stdexcept>
 
 #include "lockstep/detail/control/coordinator.hpp"
+#include "lockstep/detail/rendezvous/larger_job.hpp"
 #include "lockstep/detail/rendezvous/roster.hpp"
 
 namespace lockstep::detail::fuzzing {
@@ -21,6 +22,11 @@ inline void feed_environment(std::string_view bytes) {
   }
   const environment_reader reader([&](const char* name) { return variables[name].c_str(); });
   expect(reader.requested_threads() >= 0 && reader.timeout_seconds(0) > 0);
+  variables.erase("PBS_NODEFILE");  // It names a file to read.
+  larger_job_warning(reader, {});
+  const host_plan hosts = host_plan_reader(launch_settings(reader)).read();
+  expect(hosts.least_hosts >= 1 && hosts.least_hosts <= hosts.most_hosts && hosts.most_hosts <= most_ranks);
+  expect(hosts.most_hosts == 1 || ((hosts.assigns || hosts.index < hosts.most_hosts) && hosts.port > 0));
   const launch_environment found = reader.launch();
   expect(found.rank >= 0 && found.rank < found.size && found.size <= most_ranks);
   expect(found.local_size <= found.size && found.local_rank < (found.local_size > 0 ? found.local_size : found.size));

@@ -53,6 +53,7 @@ TEST_CASE("no mutation of an environment, a hello or a conversation breaks its p
       {0,
        "SLURM_PROCID=6\nSLURM_STEP_NUM_TASKS=7\nSLURM_LOCALID=0\nSLURM_NODEID=3\nSLURM_JOB_ID=1\nOMP_NUM_THREADS=2,1\n"
        "SLURM_STEP_TASKS_PER_NODE=2(x3),1\nSLURM_STEP_NODELIST=r[1-2]n[08-10,12],b"},
+      {0, "PET_NNODES=1:2\nPET_NODE_RANK=1\nPET_RDZV_ENDPOINT=[::1]:80\nPET_RDZV_CONF=timeout=1.5\nSM_HOSTS=[\"a\"]"},
       {1, encode_hello({"job", "token", 1, 2, 3, 4, 5, {0, 9}})},
       {2, sound_conversation()},
       {3, "0-3,8,10-11"}};

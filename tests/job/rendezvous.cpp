@@ -3,6 +3,7 @@
 
 #include <doctest/doctest.h>
 
+#include <atomic>
 #include <future>
 
 #include "failure/process.hpp"
@@ -53,7 +54,73 @@ void check_meeting_at(const std::string& address) {
   CHECK(second.get().links.at(0).receive_within(test::hang_seconds).value().body == "over " + address);
 }
 
+/// A store as PyTorch's were up to 2.1, with room for one key.
+class old_store {
+ public:
+  old_store() = default;
+  old_store(const old_store&) = delete;
+  old_store& operator=(const old_store&) = delete;
+  ~old_store() {
+    is_closing_ = true;
+    server_.join();
+  }
+
+  int port() const noexcept { return port_.number; }
+  /// The longest text for which the real one would have got memory, and filled it.
+  std::uint64_t longest_text() const noexcept { return longest_text_; }
+
+ private:
+  void serve() {
+    std::vector<unique_fd> clients;
+    for (; !is_closing_; pause_for(0.001)) {
+      if (unique_fd client(::accept4(port_.socket.get(), nullptr, nullptr, SOCK_CLOEXEC)); client) {
+        clients.push_back(std::move(client));
+      }
+      for (unique_fd& client : clients) {
+        char code = 0;
+        if (::recv(client.get(), &code, 1, MSG_DONTWAIT) == 1 && !answer(client.get(), code)) client.reset();
+      }
+    }
+  }
+
+  bool answer(int client, char code) {
+    std::uint64_t number = 0;
+    std::string key;
+    const auto read_number = [&] { return ::recv(client, &number, sizeof number, MSG_WAITALL) == sizeof number; };
+    const auto read_text = [&](std::string& text) {
+      if (!read_number() || number >> 47U != 0) return false;
+      longest_text_ = std::max(longest_text_.load(), number);
+      text.resize(std::min<std::size_t>(number, 4096));
+      return text.size() == number && ::recv(client, text.data(), number, MSG_WAITALL) > 0;
+    };
+    const auto reply = [&](const wire_writer& out) { return write_fully(client, out.bytes()); };
+    if (code == 0) return read_text(key) && read_text(value_);
+    if (code == 2) return read_text(key) && !value_.empty() && reply(wire_writer().put_text(value_));
+    if (code == 4) return read_number() && read_text(key) && reply(wire_writer().put(value_.empty() ? '\1' : '\0'));
+    return code == 6 && reply(wire_writer().put(number));
+  }
+
+  test::held_port port_;
+  std::string value_;
+  std::atomic<std::uint64_t> longest_text_{0};
+  std::atomic<bool> is_closing_{false};
+  std::thread server_{[this] { serve(); }};
+};
+
 }  // namespace
+
+TEST_CASE("ranks find rank 0 through the store of torchrun 2.1, and never make it allocate much") {
+  const old_store store;
+  const auto start = [&](int rank) {
+    launch_environment launch = tcp_rank(rank, store.port());
+    launch.store_holds_port = true;
+    return start_meeting(launch);
+  };
+  auto second = start(1);
+  CHECK(start(0).get().links.size() == 2);
+  CHECK(second.get().links.size() == 1);
+  CHECK(store.longest_text() < 4096);
+}
 
 TEST_CASE("ranks meet at an IPv4 address") { check_meeting_at("127.0.0.1"); }
 

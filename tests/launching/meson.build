@@ -3,6 +3,6 @@ if not have_launcher
   subdir_done()
 endif
 
-foreach script : ['loopback', 'networks']
+foreach script : ['loopback', 'networks', 'slurm']
   test('launching ' + script, find_program(script + '.sh'), args: [lockstep_run, scenario], suite: ['launching', 'plain'])
 endforeach

@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034,SC2154
 # For scripts that take lockstep-run and the scenario, and have made `$work`. A case is a function, in which `start`
 # runs each host's command.
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/detail/control/link.hpp"
+#include "lockstep/detail/os/socket.hpp"
 
 namespace lockstep::detail {
 
@@ -14,14 +15,22 @@ namespace lockstep::detail {
 class other_hosts {
  public:
   other_hosts(std::vector<control_link> links, bool is_first)
-      : links_(std::move(links)), has_left_(links_.size()), is_first_(is_first) {}
+      : links_(std::move(links)), has_left_(links_.size()), is_first_(is_first) {
+    // The links are silent for as long as the job runs, and firewalls forget such connections.
+    for (const control_link& link : links_) {
+      set_socket_option(link.interest().fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+      set_socket_option(link.interest().fd, IPPROTO_TCP, TCP_KEEPIDLE, 60);
+    }
+  }
 
   void add_interest(std::vector<pollfd>& watched) const {
     for (const control_link& link : links_) watched.push_back(link.interest());
   }
 
-  LOCKSTEP_DETAIL_COLD void hear() {
+  /// `watched` ends with what `add_interest` has added, after a poll.
+  LOCKSTEP_DETAIL_COLD void hear(const std::vector<pollfd>& watched) {
     for (std::size_t i = 0; i < links_.size(); ++i) {
+      if (watched[watched.size() - links_.size() + i].revents == 0) continue;
       links_[i].flush();
       while (const auto message = links_[i].receive()) {
         if (message->kind == message_kind::leaving) has_left_[i] = 1;

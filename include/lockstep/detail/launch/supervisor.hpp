@@ -217,7 +217,7 @@ class launch_attempt {
       if (watched[i].revents != 0 && relays_[i].pump(out_)) buried_ = told_;
     }
     handle_signals();
-    others_.hear();
+    others_.hear(watched);
     reap();
     hear_ranks();
     heed_other_hosts();

@@ -17,6 +17,7 @@ enum class launcher_kind : std::uint8_t { none, lockstep, torchrun, by_hand, ope
 constexpr int default_master_port = 29500;
 constexpr std::size_t longest_token = 1024;
 constexpr std::size_t longest_host_name = 255;
+constexpr const char* size_advice = "export WORLD_SIZE with their number and MASTER_ADDR with rank 0's host";
 
 struct launch_environment {
   launcher_kind launcher = launcher_kind::none;
@@ -220,13 +221,14 @@ class environment_reader {
     if (has("RANK") && has("WORLD_SIZE") && text("RANK") != text(rank) && text("WORLD_SIZE") != "1") return;
     if (!has("WORLD_SIZE") || text("WORLD_SIZE") == "1") {
       if (text(rank) == "0" && parse_integer(text(local_size)).value_or(1) == 1) return;
-      refuse(rank, concat("the launcher that set it does not say how many ranks it has started: export WORLD_SIZE with "
-                          "their number",
+      refuse(rank, concat("the launcher that set it does not say how many ranks it has started: ", size_advice,
                           is_hydra ? ", or leave out -pmi-port" : ", or use mpirun"));
     }
     found.launcher = is_hydra ? launcher_kind::hydra : launcher_kind::other_mpi;
     read_ranks(found, rank, "WORLD_SIZE");
     read_local_ranks(found, local_rank, local_size);
+    // Until the ranks have met, they would not know whether they share a host.
+    if (found.local_size < 0) require("MASTER_ADDR", "WORLD_SIZE");
     found.job_name = concat(text("PMIX_NAMESPACE"), "/", text("PALS_APID"));
   }
 

@@ -75,8 +75,7 @@ LOCKSTEP_DETAIL_COLD inline std::string larger_job_warning(const environment_rea
   }
   if (const char* name = variables.rank_without_size();
       name != nullptr && job.copies == 1 && !variables.has("WORLD_SIZE")) {
-    return warning(concat(name, " is set by a launcher that does not say how many ranks it has started"),
-                   "export WORLD_SIZE with their number");
+    return warning(concat(name, " is set by a launcher that does not say how many ranks it has started"), size_advice);
   }
   if (variables.has("PET_NNODES") && number("PET_NPROC_PER_NODE") > job.ranks / job.hosts && job.copies == job.ranks) {
     return warning(setting("PET_NPROC_PER_NODE"),

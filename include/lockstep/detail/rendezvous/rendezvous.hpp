@@ -139,7 +139,8 @@ class rendezvous {
     if (!is_own && launch_.launcher != launcher_kind::lockstep) {
       print_notice(forwarding_notice(launch_.master_address, launch_.master_port));
     }
-    if ((launch_.local_size > 0 || !is_own) && must_listen_everywhere(launch_.master_address, addresses)) {
+    const bool expects_other_hosts = launch_.local_size > 0 || launch_.under_mpirun() || !is_own;
+    if (expects_other_hosts && must_listen_everywhere(launch_.master_address, addresses)) {
       return receive(listen_everywhere(launch_.master_port), place);
     }
     return receive(listen_at(addresses, launch_.master_address, launch_.master_port),
