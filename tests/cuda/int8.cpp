@@ -54,10 +54,13 @@ TEST_CASE("the int8 kernels match the host on more slices than a launch takes" *
     blocks += int8_blocks_for(size_of_piece(piece));
   }
 
-  const auto sum_on = [&](const auto& world, dtype type) {
+  const auto sum_on = [&](const auto& world, dtype type, std::size_t skew) {
     random_stream random(1);
     const auto draw = [&](std::size_t) { return random.chance(9) ? 0 : random.real(); };
-    const tensor own(world, generate(count, draw), type, {size_of(type)});
+    bytes stored = encode(generate(count, draw), type);
+    stored.insert(stored.begin(), skew, 0);
+    const tensor own(world, decode(stored, dtype::u8), dtype::u8);
+    const slice whole{slice_of(own.view()).at(skew), count, type};
     const tensor plain(world, generate(2 * count, draw));
     const tensor errors(world, numbers(blocks * int8_block::length));
     const tensor coded(world, numbers(2 * blocks * sizeof(int8_block)), dtype::u8);
@@ -65,7 +68,7 @@ TEST_CASE("the int8 kernels match the host on more slices than a launch takes" *
     const tensor flag(world, {0}, dtype::u32);
     std::vector<slice> slices;
     for (std::size_t first = 0; first < count; first += slices.back().count)
-      slices.push_back(slice_of(own.view()).part(first, size_of_piece(slices.size())));
+      slices.push_back(whole.part(first, size_of_piece(slices.size())));
 
     auto* const out = static_cast<int8_block*>(coded.view().data());
     auto* const non_finite = static_cast<std::uint32_t*>(flag.view().data());
@@ -88,7 +91,10 @@ TEST_CASE("the int8 kernels match the host on more slices than a launch takes" *
   };
   cuda_backend::run(1, [&](gpu_world& world) {
     const lockstep::host::communicator cpu = lockstep::host::connect(world.job());
-    for (const dtype type : {dtype::f32, dtype::f16, dtype::bf16}) CHECK((sum_on(world, type) == sum_on(cpu, type)));
+    for (const dtype type : {dtype::f32, dtype::f16, dtype::bf16}) {
+      for (const std::size_t skew : {size_of(type), std::size_t{1}})
+        CHECK((sum_on(world, type, skew) == sum_on(cpu, type, skew)));
+    }
   });
 }
 

@@ -30,6 +30,7 @@ TEST_CASE("a host sends a byte for each element that others own, however many ra
   const bucket whole{dtype::f32, dtype::f32, 12 * 2560, {{0, 0, 12 * 2560}}};
   const host_list hosts{5, 6, 5, 5, 7, 5, 5, 6, 5, 5, 6, 5};
   std::vector<int8_route> routes;
+  routes.reserve(hosts.size());
   for (int rank = 0; rank < 12; ++rank) routes.emplace_back(whole, host_layout(hosts, rank), nullptr);
   for (std::size_t owner = 0; owner < 12; ++owner) {
     std::array<std::size_t, 8> from_host{};

@@ -32,7 +32,7 @@ LOCKSTEP_DETAIL_HOST_DEVICE inline float int8_scale_for(std::uint32_t largest) n
   constexpr std::uint32_t not_a_number = 0x7fc00000U;
   constexpr std::uint32_t least_normal = 0x00800000U;
   const std::uint32_t scale = bit_cast<std::uint32_t>(bit_cast<float>(largest) * (1.0F / 127)) & ~0xffU;
-  return bit_cast<float>(largest >= infinity ? not_a_number : scale < least_normal ? least_normal : scale);
+  return bit_cast<float>(opaque(largest >= infinity ? not_a_number : scale < least_normal ? least_normal : scale));
 }
 
 /// What `quantise` and `dequantise` add up for a list of slices, in fp32 and in this order. Every pointer is to the

@@ -1,7 +1,7 @@
 // Rounds sums to the 8-bit wire's blocks and back, on a GPU, with the host's bits.
 //
-// A warp takes a block, and lane i its elements i, i + 32 and so on. So every access is coalesced however a tensor is
-// aligned, and a lane has eight loads in flight for each term.
+// A warp takes a block, and lane i its elements i, i + 32 and so on. So accesses are coalesced wherever a tensor
+// begins, and a lane has eight loads in flight for each term.
 #pragma once
 
 #include <cstddef>
@@ -83,10 +83,22 @@ class int8_lane {
 
   template <dtype Type>
   __device__ void load_as(float scale) {
-    const auto* const from = reinterpret_cast<const bits_of<Type>*>(own_);
+    constexpr unsigned size = size_of(Type);
+    words<elements_per_lane> stored{};
+    if (misalignment(own_, size) == 0) {
+      LOCKSTEP_DETAIL_UNROLL
+      for (unsigned i = 0; i < elements_per_lane; ++i) {
+        if (place(i) < length_) stored.at[i] = reinterpret_cast<const bits_of<Type>*>(own_)[place(i)];
+      }
+    } else {
+      LOCKSTEP_DETAIL_UNROLL
+      for (unsigned i = 0; i < elements_per_lane; ++i) {
+        if (place(i) < length_) stored.at[i] = load_bytes<1>(own_ + std::size_t{place(i)} * size, size).at[0];
+      }
+    }
     LOCKSTEP_DETAIL_UNROLL
     for (unsigned i = 0; i < elements_per_lane; ++i) {
-      if (place(i) < length_) sums[i] = rounded_product(lane_value<Type>(words<1>{{from[place(i)]}}, 0), scale);
+      if (place(i) < length_) sums[i] = rounded_product(lane_value<Type>(words<1>{{stored.at[i]}}, 0), scale);
     }
   }
 
@@ -109,6 +121,7 @@ class int8_lane {
 
   template <dtype Type>
   __device__ bool store_as() const {
+    constexpr unsigned size = size_of(Type);
     bool non_finite = false;
     LOCKSTEP_DETAIL_UNROLL
     for (unsigned i = 0; i < elements_per_lane; ++i) {
@@ -116,7 +129,11 @@ class int8_lane {
       words<1> result{};
       set_lane<Type>(result, 0, sums[i]);
       non_finite |= has_non_finite_lane<Type>(result);
-      reinterpret_cast<bits_of<Type>*>(own_)[place(i)] = static_cast<bits_of<Type>>(result.at[0]);
+      if (misalignment(own_, size) == 0) {
+        reinterpret_cast<bits_of<Type>*>(own_)[place(i)] = static_cast<bits_of<Type>>(result.at[0]);
+      } else {
+        store_bytes(own_ + std::size_t{place(i)} * size, result, size);
+      }
     }
     return non_finite;
   }
