@@ -67,6 +67,23 @@ TEST_CASE("ranks that seldom ask about SIGTERM stop together at the next interva
   }
 }
 
+TEST_CASE_FIXTURE(workplace, "on stand-in GPUs, the int8 wire rounds a step by about a percent") {
+  mlp::settings chosen;
+  chosen.shared.data = *this / "data";
+  chosen.shared.batch_size = 2;
+  chosen.shared.max_steps = 1;
+  chosen.shared.optimizer = "sgd";
+  chosen.shared.save = *this / "from-gpus";
+  chosen.shared.json = true;
+  chosen.wire = lockstep::dtype::i8;
+  write_split("t10k", 1);
+  test::on_threads(2, [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); });
+  const weights right = train("--batch-size 2 --max-steps 1 --optimizer sgd");
+  const double error = distance(weights_in("from-gpus"), right) / distance(train("--max-steps 0"), right);
+  CHECK(error > 1e-3);
+  CHECK(error < 2e-2);
+}
+
 TEST_CASE_FIXTURE(workplace,
                   "on stand-in GPUs, a sharded run that resumes at another world size gives the CPU's weights") {
   mlp::settings chosen;
