@@ -1,4 +1,6 @@
-# What bench/run makes of its measurements, each of which is {work, who, round, seconds}.
+# What bench/run makes of its measurements, each of which is {work, who, round, seconds} or an all-reduce's.
+
+include "all_reduce";
 
 def median: sort | .[length / 2 | floor];
 
@@ -10,11 +12,7 @@ def best_times:
 
 # The least speed-up that is our target on two ranks, or null. Within 1.25 times a floor is a speed-up of 0.8.
 def target:
-  if .work | startswith("all-reduce") then
-    if .peer == "memcpy" then (if .work | test("(25|100|418) MiB, library") then 0.8 else null end)
-    elif .work | contains("geometric mean") then (if .work | endswith("library") then 4.5 else 2 end)
-    elif .work | endswith("library") then 2.5
-    else 1 end
+  if .work | startswith("all-reduce") then all_reduce_target
   elif .work | startswith("GPU step") then (if .peer == "PyTorch DDP" and (.work | endswith("host time")) then 1 else null end)
   elif .work | startswith("GPU") then (if .peer == "PyTorch" then 1 else 0.9 end)
   else
@@ -34,18 +32,12 @@ def target:
     }["\(.work) / \(.peer)"]
   end;
 
-def with_geometric_means:
-  . + [("caller", "library") as $memory
-       | map(select(.peer == "Open MPI" and (.work | endswith($memory))) | .speed_up | log)
-       | select(length > 0)
-       | {work: "all-reduce, geometric mean, \($memory)", peer: "Open MPI", speed_up: (add / length | exp)}];
-
 def comparisons($ranks):
-  [best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
+  (map(select(.bytes)) | all_reduce_comparisons) +
+  [map(select(.work)) | best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
    | select($ours.seconds)
    | .value | del(.lockstep)
    | if length == 0 then $ours
      else to_entries[] | $ours + {peer: .key, peer_seconds: .value, speed_up: (.value / $ours.seconds)} end]
-  | with_geometric_means
   | map((if $ranks == 2 and .peer then target else null end) as $target
         | if $target then . + {target: $target, met: (.speed_up >= $target)} else . end);

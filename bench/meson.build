@@ -54,8 +54,8 @@ endif
 # Peers and floors.
 executable('memcpy_floor', 'memcpy_floor.cpp', dependencies: bench_dep)
 if have_mpi and mpi_dep.name() == 'ompi-c'
-  # At -O3, so that its scaling loop is vectorised.
-  executable('mpi_all_reduce', 'peers/mpi_all_reduce.cpp', dependencies: lockstep_mpi_dep, override_options: ['optimization=3'])
+  # Only so that it is checked with the rest. bench/run compiles its own for each MPI.
+  executable('mpi_all_reduce', 'peers/mpi_all_reduce.cpp', dependencies: lockstep_mpi_dep)
 endif
 
 if blas_dep.found()

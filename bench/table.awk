@@ -1,4 +1,5 @@
-# Lays out bench/run's comparisons. Fields, tab-separated: work, seconds, peer, peer's seconds, speed-up, target, met.
+# Lays out bench/run's comparisons. Fields, tab-separated: work, seconds, peer, peer's seconds, speed-up, target, met,
+# and for an all-reduce where the cores were.
 
 function duration(seconds) {
   if (seconds == "") return ""
@@ -9,11 +10,19 @@ function duration(seconds) {
 
 BEGIN {
   FS = "\t"
-  row = "%-40s %10s  %-20s %10s %9s %7s %s\n"
+  row = "%-46s %10s  %-20s %10s %9s %7s %s\n"
   printf row, "work", "lockstep", "peer", "its time", "speed-up", "target", ""
 }
 
 {
   verdict = $7 == "" ? "" : $7 == "true" ? "met" : "MISSED"
+  if ($8 == "mixed") {
+    verdict = verdict " *"
+    any_mixed = 1
+  }
   printf row, $1, duration($2), $3, duration($4), $5 == "" ? "" : sprintf("%.2f", $5), $6, verdict
+}
+
+END {
+  if (any_mixed) print "* The cores moved, and no placing of them was seen by all. More rounds make that less likely."
 }
