@@ -21,3 +21,5 @@ test(
   depends: [ucx_scenario, lockstep_run],
   suite: ['ucx', 'plain'],
 )
+
+test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, short_training], suite: ['ucx', 'plain'])

@@ -14,10 +14,6 @@
 
 namespace lockstep::detail {
 
-inline constexpr const char* ucx_hint =
-    "; UCX_NET_DEVICES must name a device that reaches the other hosts, UCX_TLS a transport that it has, and a "
-    "firewall must leave the ports of UCX_TCP_PORT_RANGE open";
-
 /// Thread-safe. It knows ranks by their numbers in the job. A request is null once it is done.
 class ucx_worker {
  public:
@@ -128,7 +124,7 @@ class ucx_worker {
 
   static void require(ucs_status_t status) {
     if (status != UCS_OK)
-      throw error(error_kind::system, concat("cannot start UCX: ", ucs_status_string(status), ucx_hint));
+      throw error(error_kind::system, concat("cannot start UCX: ", ucs_status_string(status), "; UCX_NET_DEVICES must name a device that is up, and UCX_TLS a transport that it has"));
   }
 
   /// Saying so spares UCX a search for GPU memory.
