@@ -31,6 +31,16 @@ TEST_CASE("a plan holds every element once, in buckets of one dtype and bounded 
   }
 }
 
+TEST_CASE("a first bucket in a hurry leaves without the large tensor that follows, unless it is nearly empty") {
+  const auto first_count = [](std::size_t early, bool hurries) {
+    const std::vector<planned_tensor> tensors{{400'000}, {early}};
+    return plan_buckets(tensors, reverse_order(2), 4 << 20, lockstep::detail::max_bucket_pieces, hurries)[0].count;
+  };
+  CHECK(first_count(131'072, true) == 131'072);
+  CHECK(first_count(131'072, false) == 262'144);
+  CHECK(first_count(1024, true) == 262'144);
+}
+
 TEST_CASE("every bucket of an arena is one run") {
   const std::vector<planned_tensor> tensors{{1000}, {7}, {333}, {2000}};
   std::vector<float> arena(3340);

@@ -154,12 +154,14 @@ class binding {
     } else if (!lost.empty()) {
       comm_.warn(lost);
     }
+    // Shards follow the plan, and programs may have stored their state by it.
+    const bool is_fixed = options.shard_optimizer || options.leaves != 0;
     std::size_t most_pieces = max_bucket_pieces;
     if constexpr (Device::kind != memory_kind::host) {
-      // One launch then packs a bucket. Shards follow the plan, and programs may have stored their state by it.
-      if (!options.shard_optimizer && options.leaves == 0) most_pieces = Device::slices_per_launch;
+      if (!is_fixed) most_pieces = Device::slices_per_launch;  // One launch then packs a bucket.
     }
-    return plan_buckets(model_.trained(), order, bucket_bytes_for(options, Device::kind), most_pieces);
+    return plan_buckets(model_.trained(), order, bucket_bytes_for(options, Device::kind), most_pieces,
+                        !is_fixed && Device::kind == memory_kind::host);
   }
 
   std::vector<shard> whole_parameters() const {

@@ -47,10 +47,11 @@ inline std::vector<std::size_t> reverse_order(std::size_t tensors) {
 }
 
 /// `order` lists every tensor once, as they become ready. The first bucket is at most 1 MiB, so that
-/// communication starts early. Tensors are split from their ends, at multiples of 64 elements.
+/// communication starts early. Tensors are split from their ends, at multiples of 64 elements. If it
+/// `hurries`, a first bucket that is a quarter full does not wait for part of a tensor.
 LOCKSTEP_DETAIL_COLD inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order,
                                                      std::size_t bucket_bytes,
-                                                     std::size_t most_pieces = max_bucket_pieces) {
+                                                     std::size_t most_pieces = max_bucket_pieces, bool hurries = false) {
   constexpr std::size_t first_bucket_bytes = std::size_t{1} << 20U;
   constexpr std::size_t split_multiple = 64;
   bucket_plan plan;
@@ -72,7 +73,8 @@ LOCKSTEP_DETAIL_COLD inline bucket_plan plan_buckets(span<const planned_tensor> 
     for (std::size_t left = tensor.count; left != 0;) {
       const std::size_t bytes = plan.empty() ? std::min(bucket_bytes, first_bucket_bytes) : bucket_bytes;
       const std::size_t capacity = std::max(bytes / size_of(tensor.type), split_multiple);
-      const std::size_t room = capacity - std::min(capacity, filling.count);
+      std::size_t room = capacity - std::min(capacity, filling.count);
+      if (hurries && plan.empty() && left > room && filling.count >= capacity / 4) room = 0;
       const std::size_t offset = left <= room ? 0 : std::min(left, round_up(left - room, split_multiple));
       if (offset != left) filling.pieces.push_back({index, offset, left - offset});
       filling.count += left - offset;
