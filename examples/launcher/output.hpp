@@ -89,7 +89,7 @@ class output_plan {
     if (leads && route.is_shown && !route.log && ::isatty(output.stream) != 0) return std::nullopt;
     if (is_copied && tags_.empty()) {
       route.tag = concat("[", role_, output.local_rank, "]:");
-    } else if (tags_ != "none" && !(leads && output.stream == STDOUT_FILENO)) {
+    } else if (tags_ != "none" && (!leads || output.stream != STDOUT_FILENO)) {
       route.tag = concat("[rank ", output.rank, "] ");
     }
     return route;

@@ -307,7 +307,7 @@ class launch_attempt {
       }
       // Once we have begun to end ranks, what they report is our own doing.
       // So is another launcher's ending of the ranks that ours wait for.
-      if (!told_ && !(failed_elsewhere_ && awaited_job() > 0))
+      if (!told_ && (!failed_elsewhere_ || awaited_job() == 0))
         outcome_.note_cause({text.data(), static_cast<std::size_t>(got)});
       begin_failure();
     }

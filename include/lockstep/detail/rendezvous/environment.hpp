@@ -132,8 +132,9 @@ class environment_reader {
   /// The shell of `srun -n 4 --pty bash` has the variables of task 0, but no other task runs what is typed there.
   /// Such a shell gives each command a process group of its own.
   bool is_slurm_task() const {
-    return has("SLURM_STEP_NUM_TASKS") && !(has("SLURM_PTY_PORT") && ::getpgrp() != ::getsid(0) &&
-                                            unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC)));
+    const bool is_typed =
+        has("SLURM_PTY_PORT") && ::getpgrp() != ::getsid(0) && unique_fd(::open("/dev/tty", O_RDONLY | O_CLOEXEC));
+    return has("SLURM_STEP_NUM_TASKS") && !is_typed;
   }
 
   /// The variable with the rank, or null, under a launcher that leaves the size to MPI: prterun, Cray's PALS, or
