@@ -28,6 +28,12 @@ TEST_CASE("a deadlock is named also where the program has started MPI and its th
   rows::check_named(job, {"deadlock: ranks wait"}, 3);
 }
 
+TEST_CASE("ranks that only MPI knows of do not each train alone") {
+  test::process job(rows::command("sound", 2), {"SCENARIO_STARTS_MPI=1", "SCENARIO_HIDES_LAUNCHER=1"});
+  CHECK(job.finish() == 1);
+  CHECK(test::lacks(job.errors(), {"has 2 ranks, but this is a job of one", "WORLD_SIZE"}) == "");
+}
+
 TEST_CASE("F2: a rank that stops inside one of MPI's blocking calls ends the job at the deadline") {
   std::list<test::process> jobs;
   for (const char* function : {"MPI_Init_thread", "MPI_Comm_dup", "MPI_Finalize"}) {

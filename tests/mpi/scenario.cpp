@@ -34,6 +34,9 @@ extern "C" int MPI_Finalize() {
 int main(int argc, char** argv) {
   // Only for scenarios that fail, so nothing finalises it.
   if (std::getenv("SCENARIO_STARTS_MPI") != nullptr) MPI_Init(&argc, &argv);
+  if (std::getenv("SCENARIO_HIDES_LAUNCHER") != nullptr) {
+    for (const char* name : {"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "PMIX_RANK"}) ::unsetenv(name);
+  }
   return scenario::main(argc, argv, [](lockstep::job& job) {
     // On one host MPI would carry nothing.
     if (job.local_size() == job.size()) test::play_hosts(job, "aba");

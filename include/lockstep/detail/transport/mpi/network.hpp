@@ -16,12 +16,15 @@
 
 namespace lockstep::detail {
 
-/// On every rank of the job, and blocks. Starts MPI if need be. Null in a job of one, which does not touch MPI.
+/// On every rank of the job, and blocks. Starts MPI if need be. Null in a job of one, which does not start it.
 inline std::shared_ptr<mpi_session> join_mpi(group& members, MPI_Comm borrowed, std::size_t largest_message) {
   if (largest_message == 0 || largest_message > INT_MAX) {
     throw error(error_kind::usage, concat("mpi::options::largest_message_bytes must be from 1 to ", INT_MAX));
   }
-  if (members.size() == 1) return nullptr;
+  if (members.size() == 1) {
+    mpi_session::require_no_other_ranks(members.job(), borrowed);
+    return nullptr;
+  }
   // A rank that is missing here costs the others an exception; inside MPI's start it would cost them their process.
   if (members.job().has_met()) members.broadcast(operation::connect, {}, {});
   auto session = mpi_session::join(members.job(), borrowed);

@@ -47,6 +47,20 @@ class mpi_session {
     return session;
   }
 
+  /// For a job of one, which does not start MPI. If the program has, MPI may know of a launcher that the job does not.
+  static void require_no_other_ranks(job_runtime& job, MPI_Comm ranks) {
+    int started = 0;
+    MPI_Initialized(&started);
+    if (started == 0 || mpi_is_finalized() || ranks == MPI_COMM_NULL || job.membership().ranks_are_threads()) return;
+    int size = 0;
+    check_mpi(job.monitor(), MPI_Comm_size(ranks, &size), "MPI_Comm_size");
+    if (size == 1) return;
+    job.monitor().raise(error(
+        error_kind::launch,
+        concat("the MPI communicator has ", size, " ranks, but this is a job of one, since no variable that lockstep ",
+               "knows describes them: export RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or pass MPI_COMM_SELF")));
+  }
+
   explicit mpi_session(job_runtime& job) : monitor_(job.monitor()) {
     int started = 0;
     MPI_Initialized(&started);
@@ -101,8 +115,8 @@ class mpi_session {
     const launch_environment& launch = job.membership().launch();
     if (!launch.under_mpirun() && launch.launcher != launcher_kind::slurm) {
       monitor_.raise(error(error_kind::launch,
-                           "CPU ranks on several hosts talk through MPI, and MPI did not start these: start the "
-                           "program with mpirun, or with srun --mpi=pmix"));
+                           "lockstep::mpi::connect needs ranks that MPI has started, and MPI did not start these: use "
+                           "lockstep::ucx::connect, or start the program with mpirun or with srun --mpi=pmix"));
     }
     int provided = 0;
     const mpi_watchdog deadline(monitor_, "MPI_Init_thread");
