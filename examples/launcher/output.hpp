@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/detail/launch/supervisor.hpp"
+#include "lockstep/detail/launch/attempt.hpp"
 
 namespace launcher {
 

@@ -38,6 +38,8 @@ ranks_meet() {
 host_0_may_say_localhost() {
   launchers_meet 20001 --master-addr localhost
   ranks_meet 20001 localhost
+  start 0 LOCKSTEP_TIMEOUT=0.1 RANK=0 WORLD_SIZE=2 MASTER_ADDR=localhost MASTER_PORT=20001 "$scenario" meet
+  ends 0 1 "set LOCAL_WORLD_SIZE"
 }
 
 host_0_may_give_no_address() {

@@ -31,9 +31,8 @@ class rendezvous {
     if (hosts_known ? launch_.local_size == launch_.size : names_loopback(launch_.master_address)) {
       if (launch_.port_was_chosen && launch_.rank == 0) require_free_port(launch_.master_address, launch_.master_port);
       if (launch_.launcher == launcher_kind::hydra) return meet_on_this_host(hydra_job_name());
-      return meet_on_this_host(
-          concat(launch_.job_name, "/", launch_.has_torch_variables() ? launch_.master_port : 0),
-          hosts_known ? "" : " (MASTER_ADDR is this host; if there are other hosts, set LOCAL_WORLD_SIZE on each)");
+      return meet_on_this_host(concat(launch_.job_name, "/", launch_.has_torch_variables() ? launch_.master_port : 0),
+                               hosts_known ? "" : loopback_hint);
     }
     return settle(launch_.store_holds_port ? meet_through_store() : meet_at_master());
   }
@@ -56,6 +55,9 @@ class rendezvous {
 
  private:
   using address_finder = std::function<std::vector<socket_address>(std::string& obstacle)>;
+
+  static constexpr const char* loopback_hint =
+      " (MASTER_ADDR leads only to this host; if there are others, set LOCAL_WORLD_SIZE on each)";
 
   /// Hydra gives no job id, but its proxy made every local rank's PMI socket, even behind a wrapper script.
   static std::string hydra_job_name() {
@@ -144,7 +146,8 @@ class rendezvous {
       return receive(listen_everywhere(launch_.master_port), place);
     }
     return receive(listen_at(addresses, launch_.master_address, launch_.master_port),
-                   concat(master(), " (", addresses.front().host(), ")", master_hint()));
+                   concat(master(), " (", addresses.front().host(), ")",
+                          !expects_other_hosts && addresses.front().loopback() ? loopback_hint : master_hint()));
   }
 
   /// A card is a word, a port, and hosts, with spaces between.
