@@ -9,7 +9,9 @@ if [[ ! $(command -v slurmd) || ! $(command -v slurmctld) || $(id -u) != 0 ]] ||
   exit 77
 fi
 # The nodes need names, and so an /etc/hosts of their own.
-[[ -n ${SLURM_TEST_INSIDE:-} ]] || SLURM_TEST_INSIDE=1 exec unshare -m "$0" "$@"
+if [[ -z ${SLURM_TEST_INSIDE:-} ]]; then
+  SLURM_TEST_INSIDE=1 exec unshare -m sh -c 'mount --bind "$(dirname "$0")/hosts" /etc/hosts && exec "$0" "$@"' "$0" "$@"
+fi
 # shellcheck source=tests/support/two_hosts.sh
 source "$(dirname "$0")/../support/two_hosts.sh"
 # shellcheck source=tests/launching/support.sh
@@ -18,8 +20,6 @@ trainer=("${@:3}")
 if ((${#trainer[@]})); then trainer[0]=$(realpath "$3"); fi
 cd "$work"
 
-printf '127.0.0.1 localhost\n192.0.2.1 first\n192.0.2.2 second\n' >hosts
-mount --bind hosts /etc/hosts
 export SLURM_CONF=$work/slurm.conf run scenario
 mkdir first second
 cat >"$SLURM_CONF" <<END
@@ -44,7 +44,7 @@ slurmctld -D >controller.log 2>&1 &
 daemons=($!)
 slurmd -D >first.log 2>&1 &
 daemons+=($!)
-nsenter -t "$other" -n -u slurmd -D >second.log 2>&1 &
+nsenter -t "$other" -n -u -m slurmd -D >second.log 2>&1 &
 daemons+=($!)
 trap 'kill "${daemons[@]}" "$other" && wait; rm -rf "$work"' EXIT
 timeout 120 srun -N 2 true || fail "Slurm did not start"
