@@ -1,5 +1,4 @@
 // The 8-bit wire on the host.
-#include "lockstep/detail/engine/int8_route.hpp"
 #include "support/allocation_count.hpp"
 #include "support/host_backend.hpp"
 #include "training/int8_suite.hpp"
@@ -25,23 +24,24 @@ TEST_CASE("an int8 step allocates nothing") {
   });
 }
 
-TEST_CASE("a host sends a byte for each element that others own, however many ranks it has") {
-  using namespace lockstep::detail;
-  const bucket whole{dtype::f32, dtype::f32, 12 * 2560, {{0, 0, 12 * 2560}}};
-  const host_list hosts{5, 6, 5, 5, 7, 5, 5, 6, 5, 5, 6, 5};
-  std::vector<int8_route> routes;
-  routes.reserve(hosts.size());
-  for (int rank = 0; rank < 12; ++rank) routes.emplace_back(whole, host_layout(hosts, rank), nullptr);
-  for (std::size_t owner = 0; owner < 12; ++owner) {
-    std::array<std::size_t, 8> from_host{};
-    for (std::size_t rank = 0; rank < 12; ++rank) {
-      const std::size_t sent = partition(routes[rank].bytes_sent).count(static_cast<int>(owner));
-      CHECK(sent == partition(routes[owner].bytes_received).count(static_cast<int>(rank)));
-      from_host[hosts[rank]] += sent;
-      if (hosts[rank] != hosts[owner]) CHECK(partition(routes[rank].floats_handed).count(static_cast<int>(owner)) == 0);
-    }
-    for (const std::size_t host : {5U, 6U, 7U}) CHECK(from_host[host] == (host == hosts[owner] ? 0 : 2600));
-  }
+TEST_CASE("an int8 step sends a quarter of fp32's bytes, however many ranks a host has") {
+  constexpr std::size_t count = 9 * 8 * 256;
+  const std::string letters = "abaacaaba";
+  const host_list hosts(letters.begin(), letters.end());
+  const auto sent_in = [&](int steps) {
+    const traffic sent = on_played_hosts(9, letters, [&](lockstep::host::communicator& world) {
+      int8_trial trial(world, {hosts, false, dtype::f32, 0, {count}});
+      for (int step = 0; step < steps; ++step)
+        CHECK(distance(trial.step(1), trial.exact(1, numbers(9, 1))) < 2 * half_code);
+    });
+    double total = 0;
+    for (const auto& pair : sent) total += static_cast<double>(pair.second);
+    return total;
+  };
+  const double total = sent_in(1) - sent_in(0);
+  // Each element goes to its owner from two hosts, and comes back to two.
+  CHECK(total > 4 * count);
+  CHECK(total < 4.4 * count);
 }
 
 TEST_CASE("the processor's fastest int8 path has the portable one's bits, from the least floats to the greatest") {

@@ -182,8 +182,8 @@ class binding {
     }
     if (comm_.size() == 1) return std::make_unique<local_reduction<Device>>(comm_.device(), totals_.numbers());
     if (options.wire_type == dtype::i8) {
-      if (const std::optional<host_layout> layout = find_wire(comm_, site)) {
-        return std::make_unique<int8_reduction<Device>>(comm_, exchange_, plan_, *layout,
+      if (const std::optional<host_map> hosts = find_wire(comm_, site)) {
+        return std::make_unique<int8_reduction<Device>>(comm_, exchange_, plan_, *hosts,
                                                         is_sharded_ ? &shard_map_ : nullptr, totals_.numbers());
       }
     }

@@ -18,7 +18,7 @@ namespace lockstep::detail {
 /// Collective, and blocks. What lies on either side of a wire: the group's hosts, or on a single host its GPUs.
 /// Nothing if the ranks share the memory that they compute in.
 template <class Device>
-LOCKSTEP_DETAIL_COLD std::optional<host_layout> find_wire(device_comm<Device>& comm, call_site site) {
+LOCKSTEP_DETAIL_COLD std::optional<host_map> find_wire(device_comm<Device>& comm, call_site site) {
   Device& device = comm.device();
   std::vector<std::uint64_t> hosts(static_cast<std::size_t>(comm.size()), comm.group().job().membership().host());
   const typename Device::memory memory = device.allocate(hosts.size() * sizeof hosts[0]);
@@ -34,7 +34,7 @@ LOCKSTEP_DETAIL_COLD std::optional<host_layout> find_wire(device_comm<Device>& c
     if (Device::kind == memory_kind::host) return std::nullopt;
     std::iota(hosts.begin(), hosts.end(), 0);
   }
-  return host_layout(hosts, comm.rank());
+  return host_map(hosts, comm.rank());
 }
 
 template <class Device>
@@ -42,16 +42,16 @@ class int8_reduction final : public bucket_reduction {
  public:
   /// With `shards`, each rank gets only its own, and a result is not rounded again.
   LOCKSTEP_DETAIL_COLD int8_reduction(device_comm<Device>& comm, bucket_exchange<Device>& exchange,
-                                      const bucket_plan& plan, const host_layout& layout, shard_map* shards,
+                                      const bucket_plan& plan, const host_map& hosts, const shard_map* shards,
                                       step_numbers* numbers)
       : comm_(comm),
         device_(comm.device()),
         exchange_(exchange),
         numbers_(numbers),
         scatters_(shards != nullptr),
-        neighbours_(layout.local_ranks() - 1),
-        other_hosts_(layout.hosts() - 1),
-        any_has_neighbours_(layout.hosts() < layout.ranks()),
+        neighbours_(hosts.local().size() - 1),
+        other_hosts_(hosts.hosts() - 1),
+        any_has_neighbours_(hosts.hosts() < static_cast<std::size_t>(comm.size())),
         loads_(comm.group().job()) {
     routes_.reserve(plan.size());
     error_offsets_.push_back(0);
@@ -61,10 +61,11 @@ class int8_reduction final : public bucket_reduction {
       if (scatters_) exchange.prepare(each.count, each.value_type);  // for `gather_weights`
       uses_exchange_ = uses_exchange_ || is_exact || scatters_;
 
-      const int8_route& route = routes_.emplace_back(is_exact ? bucket{} : each, layout, shards);
+      const int8_route& route =
+          routes_.emplace_back(is_exact ? bucket{} : each, hosts, comm.rank(), comm.size(), shards);
       const std::size_t rounded = route.relayed.blocks + (scatters_ ? 0 : route.owned.blocks);
       error_offsets_.push_back(error_offsets_.back() + rounded * int8_block::length);
-      slices_.reserve(each.pieces.size() + layout.ranks());
+      slices_.reserve(each.pieces.size() + static_cast<std::size_t>(comm.size()));
     }
     handed_ = allocate_for(&int8_route::floats_handed, sizeof(float));
     taken_ = allocate_for(&int8_route::floats_taken, sizeof(float));

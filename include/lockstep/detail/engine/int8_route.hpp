@@ -8,62 +8,19 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 #include <vector>
 
 #include "lockstep/detail/device/int8_block.hpp"
 #include "lockstep/detail/engine/shard_map.hpp"
+#include "lockstep/detail/transport/hierarchy/host_map.hpp"
 
 namespace lockstep::detail {
 
-/// The hosts of a group, as one of its ranks sees them.
-class host_layout {
- public:
-  /// `hosts` has a word for each rank, which is equal for the ranks of one host.
-  LOCKSTEP_DETAIL_COLD host_layout(span<const std::uint64_t> hosts, int rank)
-      : rank_(static_cast<std::size_t>(rank)), seats_(hosts.size()) {
-    std::vector<std::size_t> firsts;  // the lowest rank of each host
-    for (std::size_t each = 0; each < hosts.size(); ++each) {
-      std::size_t host = 0;
-      while (host < firsts.size() && hosts[firsts[host]] != hosts[each]) ++host;
-      if (host == firsts.size()) firsts.push_back(each);
-      if (host == sizes_.size()) sizes_.push_back(0);
-      seats_[each] = sizes_[host]++;
-      hosts_.push_back(host);
-    }
-  }
-
-  std::size_t rank() const noexcept { return rank_; }
-  std::size_t ranks() const noexcept { return hosts_.size(); }
-  std::size_t hosts() const noexcept { return sizes_.size(); }
-  std::size_t local_ranks() const noexcept { return sizes_[hosts_[rank_]]; }
-  bool is_local(std::size_t other) const noexcept { return hosts_[other] == hosts_[rank_]; }
-
-  /// The parts of other hosts' ranks that a rank relays, rising. A host's ranks take them in turn.
-  LOCKSTEP_DETAIL_COLD std::vector<std::size_t> relayed_by(std::size_t relay) const {
-    std::vector<std::size_t> owners;
-    for (std::size_t owner = 0, turn = 0; owner < ranks(); ++owner) {
-      if (hosts_[owner] != hosts_[relay] && turn++ % sizes_[hosts_[relay]] == seats_[relay]) owners.push_back(owner);
-    }
-    return owners;
-  }
-
-  /// For each rank, 1 if it relays this rank's part, else 0.
-  LOCKSTEP_DETAIL_COLD std::vector<std::size_t> own_relays() const {
-    std::vector<std::size_t> turns(hosts(), rank_);
-    for (std::size_t each = 0; each < rank_; ++each) --turns[hosts_[each]];
-    std::vector<std::size_t> relays(ranks());
-    for (std::size_t each = 0; each < ranks(); ++each)
-      relays[each] = !is_local(each) && turns[hosts_[each]] % sizes_[hosts_[each]] == seats_[each] ? 1 : 0;
-    return relays;
-  }
-
- private:
-  std::size_t rank_;
-  std::vector<std::size_t> hosts_;  // of each rank, from 0
-  std::vector<std::size_t> seats_;  // of each rank, among those of its host
-  std::vector<std::size_t> sizes_;  // of each host
-};
+/// A host's ranks take the parts of all other ranks in turn. Gives the index among `host` of `owner`'s relay.
+inline std::size_t relay_index(const std::vector<int>& host, int owner) noexcept {
+  const auto passed_over = std::lower_bound(host.begin(), host.end(), owner) - host.begin();
+  return static_cast<std::size_t>(owner - passed_over) % host.size();
+}
 
 /// Parts of a bucket. A piece's `tensor` is its index among the bucket's pieces.
 struct bucket_parts : bucket {
@@ -92,34 +49,44 @@ struct int8_route {
   std::vector<std::size_t> bytes_gathered{0};  ///< Equal for all owners, as NCCL likes them.
 
   /// `shards` is null unless each rank is to get only its shard.
-  LOCKSTEP_DETAIL_COLD int8_route(const bucket& planned, const host_layout& layout, shard_map* shards) {
+  LOCKSTEP_DETAIL_COLD int8_route(const bucket& planned, const host_map& hosts, int rank, int ranks,
+                                  const shard_map* shards) {
+    const auto owners = static_cast<std::size_t>(ranks);
     std::size_t blocks = 0;
     for (const bucket_piece& piece : planned.pieces) blocks += int8_blocks_for(piece.count);
-    const std::size_t blocks_each = divide_rounding_up(blocks, layout.ranks());
-    const std::vector<bucket_parts> parts = shards != nullptr
-                                                ? cut(planned, layout.ranks(), shards->stride(planned.count), 1)
-                                                : cut(planned, layout.ranks(), blocks_each, int8_block::length);
+    const std::size_t blocks_each = divide_rounding_up(blocks, owners);
+    const std::vector<bucket_parts> parts = shards != nullptr ? cut(planned, owners, shards->stride(planned.count), 1)
+                                                              : cut(planned, owners, blocks_each, int8_block::length);
+    const auto part_of = [&](int owner) -> const bucket_parts& { return parts[static_cast<std::size_t>(owner)]; };
+    const auto relays = [&](int local, int owner) {
+      return hosts.local_rank(owner) < 0 && hosts.local()[relay_index(hosts.local(), owner)] == local;
+    };
+    const auto add_relayed = [&](int local, bucket_parts& to) {
+      for (int owner = 0; owner < ranks; ++owner) {
+        if (relays(local, owner)) to.add(part_of(owner));
+      }
+    };
+    add_relayed(rank, relayed);
+    owned = part_of(rank);
 
-    owned = parts[layout.rank()];
-    std::vector<std::size_t> blocks_sent(layout.ranks());
-    for (const std::size_t owner : layout.relayed_by(layout.rank())) {
-      relayed.add(parts[owner]);
-      blocks_sent[owner] = parts[owner].blocks;
+    std::vector<std::size_t> blocks_from(owners);
+    for (std::size_t distance = 1; distance < hosts.hosts(); ++distance) {
+      const std::vector<int>& host = hosts.ahead(distance);
+      blocks_from[static_cast<std::size_t>(host[relay_index(host, rank)])] = owned.blocks;
     }
-    const std::vector<std::size_t> relays = layout.own_relays();
     const auto append = [](std::vector<std::size_t>& offsets, std::size_t count) {
       offsets.push_back(offsets.back() + count);
     };
-    for (std::size_t peer = 0; peer < layout.ranks(); ++peer) {
-      const bool is_neighbour = layout.is_local(peer) && peer != layout.rank();
+    for (int peer = 0; peer < ranks; ++peer) {
+      const bool is_neighbour = hosts.local_rank(peer) >= 0 && peer != rank;
       if (is_neighbour) {
-        for (const std::size_t owner : layout.relayed_by(peer)) handed.add(parts[owner]);
-        handed.add(parts[peer]);
+        add_relayed(peer, handed);
+        handed.add(part_of(peer));
       }
       floats_handed.push_back(handed.count);
       append(floats_taken, is_neighbour ? relayed.count + owned.count : 0);
-      append(bytes_sent, blocks_sent[peer] * sizeof(int8_block));
-      append(bytes_received, relays[peer] * owned.blocks * sizeof(int8_block));
+      append(bytes_sent, relays(rank, peer) ? part_of(peer).blocks * sizeof(int8_block) : 0);
+      append(bytes_received, blocks_from[static_cast<std::size_t>(peer)] * sizeof(int8_block));
       append(bytes_gathered, shards != nullptr ? 0 : blocks_each * sizeof(int8_block));
     }
   }
