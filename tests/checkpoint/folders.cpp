@@ -5,7 +5,9 @@
 #include <memory>
 #include <thread>
 
+#include "lockstep/detail/checkpoint/saved_state.hpp"
 #include "support.hpp"
+#include "support/internals.hpp"
 
 namespace checkpoint_test {
 namespace {
@@ -266,6 +268,46 @@ TEST_CASE("state of each rank's own needs one folder to be saved, but not to be 
     CHECK(rows == right);
     CHECK(generator.size() == rank + 1);
   });
+}
+
+TEST_CASE("a rank that has the files sends each other rank its own state, and a copy needs no such help") {
+  const test::scratch_folder folder;
+  const auto with_state = [&](int ranks, const std::string& homes, bool saves) {
+    std::vector<std::uint64_t> collectives(homes.size());
+    run(ranks, [&](auto& world, std::size_t rank) {
+      const std::string right(rank * 3, static_cast<char>('a' + rank));
+      std::string generator = saves ? right : "old";
+      lockstep::checkpoint state(world, folder / homes.substr(rank, 1));
+      state.add_rank_state("generator", generator);
+      if (saves) return state.save();
+      state.load();
+      CHECK(generator == (rank < 5 ? right : "old"));
+      collectives[rank] = test::log_of(world).collectives();
+    });
+    return collectives[0];
+  };
+  with_state(5, "aaaaa", true);
+  std::filesystem::copy(folder / "a", folder / "b", std::filesystem::copy_options::recursive);
+  const std::uint64_t relayed = with_state(2, "xa", false);
+  CHECK(with_state(6, "xxxabx", false) == relayed);
+  CHECK(with_state(3, "xab", false) == relayed);
+  CHECK(with_state(3, "bab", false) < relayed);
+}
+
+TEST_CASE("a rank reads its part without opening the files of ranks that are far from it") {
+  const test::scratch_folder folder;
+  run(8, [&](auto& world, std::size_t rank) {
+    floats part{static_cast<float>(rank)};
+    lockstep::checkpoint state(world, folder.path());
+    state.add_part({"w", part}, 8, rank);
+    state.save();
+  });
+  const auto saved = lockstep::detail::manifest::read(folder / "checkpoint.json");
+  for (const std::size_t rank : {0U, 1U, 2U, 6U, 7U}) std::filesystem::remove(saved.file_path(folder.path(), rank + 1));
+  floats part(2);
+  lockstep::detail::saved_state(saved, folder.path(), 2, 4)
+      .read("w", lockstep::detail::part_layout::range(4, 2), reinterpret_cast<std::byte*>(part.data()), 0, 2);
+  CHECK(part == floats{4, 5});
 }
 
 TEST_CASE("a save in the background holds the state of its call, and commits by itself") {

@@ -59,11 +59,13 @@ TEST_CASE("a save in the background holds the GPUs' tensors as their stream had 
 
 TEST_CASE("tensors reach every GPU when only rank 0 sees the folder") {
   const test::scratch_folder folder;
-  standin_backend::run(1, [&](gpu_world& world) {
+  standin_backend::run(2, [&](gpu_world& world) {
     gpu_array<float> shared(counting(large, 0));
     gpu_array<float> whole(counting(6, 10));
     int step = 41;
+    std::string generator = std::to_string(world.rank().value());
     lockstep::checkpoint state(world, folder / "host0");
+    state.add_rank_state("generator", generator);
     state.add({"shared", shared});
     state.add({"part", whole});
     state.add_value("step", step);
@@ -77,7 +79,10 @@ TEST_CASE("tensors reach every GPU when only rank 0 sees the folder") {
     state.add({"shared", shared});
     state.add_part({"part", part}, 6, 2 * static_cast<std::uint64_t>(world.rank().value()));
     state.add_value("step", step);
+    std::string generator = world.rank() == 2 ? "2" : "lost";
+    state.add_rank_state("generator", generator);
     CHECK(state.load().has_value());
+    CHECK(generator == std::to_string(world.rank().value()));
     CHECK(shared.read() == counting(large, 0));
     CHECK(part.read() == counting(2, 10 + 2 * test::rank_of(world)));
     CHECK(step == 41);

@@ -44,6 +44,41 @@ TEST_CASE("a chain of waits that ends at a rank that computes is no deadlock, an
   CHECK(test::contains(job.beat(700), "rank 2: is running but has not arrived"));
 }
 
+TEST_CASE("a pipeline that waits for its last stage is no deadlock until that stage waits for the first") {
+  constexpr int stages = 200;
+  simulated_job job(stages);
+  for (int rank = 0; rank + 1 < stages; ++rank)
+    post(job, static_cast<std::size_t>(rank), {{operation::receive, rank + 1}});
+  CHECK(job.beat_for(1) == "");
+  post(job, stages - 1, {{operation::receive, 0}});
+  CHECK(test::contains(job.beat_for(1), "and so on, round 200 ranks"));
+}
+
+TEST_CASE("a member that can move does not hide a later one that cannot, nor does that one hold up earlier calls") {
+  for (const bool closes_cycle : {false, true}) {
+    simulated_job job(5);
+    const auto three = job.group_of({0, 1, 2}, "A");
+    // Rank 1 has yet to make the first call, and waits for rank 4, which computes. Rank 2 has yet to make the second.
+    simulated_job::enter(job.group_of({1, 4}, "B"), 1);
+    for (const std::size_t rank : {0U, 2U}) simulated_job::enter(three, rank);
+    three[2]->leave();
+    if (closes_cycle) simulated_job::enter(three, 0);
+    simulated_job::enter(job.group_of({0, 2}, "C"), 2);
+    CHECK(test::contains(job.beat_for(1), "rank 0 waits for rank 2") == closes_cycle);
+  }
+}
+
+TEST_CASE("a heartbeat tells of a send in as few bytes in a large group as in a small one") {
+  const auto bytes_in_group_of = [](int size) {
+    std::atomic<std::uint64_t> serials{0};
+    call_log log({1, size, 0}, "", serials);
+    call made{{0, 8, 0, 1, operation::send}, {"pipe.cpp", 9}, 0, 1};
+    log.enter({&made, 1});
+    return encode_status({{log.report().value()}, 0, {}}).size();
+  };
+  CHECK(bytes_in_group_of(4096) == bytes_in_group_of(2));
+}
+
 TEST_CASE("a thread that could still make the call leaves a cycle to the deadline") {
   simulated_job job(2);
   job.enter(0, 8);

@@ -40,6 +40,67 @@ TEST_CASE("control messages reach every rank, empty and large ones too") {
   }
 }
 
+TEST_CASE("a gather may come to more than one message holds, and a scatter gives each member its own") {
+  test::on_threads(3, [](job& member) {
+    const side_channel everyone(member);
+    const auto rank = static_cast<std::size_t>(member.rank().value());
+    const std::string own(std::size_t{22} << 20U, "abc"[rank]);
+    dealt_texts dealt{{}, {2, 0, 0}};
+    for (const std::string& part : everyone.group().gather(operation::exchange, {}, own)) {
+      dealt.texts.push_back(concat(part.back(), part.size() >> 20U));
+    }
+    CHECK(everyone.group().scatter(operation::exchange, {}, dealt) == (rank == 0 ? "c22" : "a22"));
+  });
+}
+
+TEST_CASE("a split's plan gives each member those of its colour in the order of their keys, whatever the choices") {
+  for (std::uint64_t seed = 0; seed < 50; ++seed) {
+    constexpr std::size_t size = 13;
+    const std::array<int, 4> values{INT32_MIN, -1, 0, INT32_MAX};
+    const auto colour = [&](std::size_t member) { return values[fold(seed, member) % (1 + seed % 4)]; };
+    const auto key = [&](std::size_t member) { return values[fold(~seed, member) % (1 + seed % 3)]; };
+    std::vector<std::string> choices;
+    for (std::size_t member = 0; member < size; ++member) choices.push_back(encode_choice(colour(member), key(member)));
+    const dealt_texts plan = plan_split(choices);
+    for (std::size_t member = 0; member < size; ++member) {
+      std::vector<std::size_t> expected;
+      for (const int value : values) {
+        for (std::size_t other = 0; other < size; ++other) {
+          if (colour(other) == colour(member) && key(other) == value) expected.push_back(other);
+        }
+      }
+      CHECK((decode_members(plan.texts.at(plan.of_member[member])) == expected));
+    }
+  }
+}
+
+TEST_CASE("rank 0 stays until a rank that has left hangs up, and names one that never does") {
+  for (const bool hangs_up : {true, false}) {
+    notifier mute;
+    mute.silent = true;
+    fd_pair ends = make_socket_pair();
+    control_link other(std::move(ends.first));
+    other.send(message_kind::leaving, "\1");
+    std::vector<control_link> links(2);
+    links[1] = control_link(std::move(ends.second));
+    monitor first(0, 2, hangs_up ? 600 : 1, mute);
+    first.start(std::move(links));
+    std::atomic<bool> has_left{false};
+    std::thread leaving([&] {
+      first.leave(true);
+      has_left = true;
+    });
+    if (hangs_up) {
+      pause_for(0.8);
+      CHECK(!has_left);
+      other.close();
+    }
+    leaving.join();
+    REQUIRE(first.failed() == !hangs_up);
+    if (!hangs_up) CHECK(test::contains(first.cause().as_error().what(), "rank 1: has not answered"));
+  }
+}
+
 TEST_CASE("every rank gets its own copy of rank 0's descriptor") {
   fd_pair pipe = make_pipe();
   test::on_threads(3, [&](job& member) {
@@ -147,10 +208,10 @@ TEST_CASE("verify_calls passes equal calls, and returns on no rank otherwise") {
   CHECK(passed == 3);
 }
 
-TEST_CASE("an exchange whose parts come to more than 64 MiB is refused before the last has arrived") {
+TEST_CASE("an exchange whose parts come to more than its limit is refused before the last has arrived") {
   const auto body = [](job& member) {
     const side_channel everyone(member);
-    if (member.rank() != 2) everyone.all_gather(std::string(std::size_t{33} << 20U, 'x'));
+    if (member.rank() != 2) everyone.all_gather(std::string(std::size_t{39} << 20U, 'x'));
     wait_for([&] { return monitor_of(member).failed(); });
   };
   CHECK(test::contains(test::message_of([&] { test::on_threads(3, body); }), "more than 64 MiB"));

@@ -193,6 +193,18 @@ TEST_CASE("of two processes with one RANK, the second is turned away") {
   CHECK(first.get().links.size() == 3);
 }
 
+TEST_CASE("rank 0 raises a soft limit on descriptors that its ranks would fill") {
+  rlimit before{};
+  ::getrlimit(RLIMIT_NOFILE, &before);
+  const rlimit low{100, before.rlim_max};
+  ::setrlimit(RLIMIT_NOFILE, &low);
+  rank_hello own;
+  own.size = 200;
+  CHECK_NOTHROW(reception({}, own, "here"));
+  CHECK(::sysconf(_SC_OPEN_MAX) == 300);
+  ::setrlimit(RLIMIT_NOFILE, &before);
+}
+
 TEST_CASE("a job on one host hangs up on another user" * doctest::skip(::geteuid() != 0)) {
   const socket_address address = unix_address(concat("lockstep-test-", random_word()));
   std::vector<unique_fd> listeners;

@@ -31,7 +31,15 @@ class side_channel {
     return group_->broadcast(lockstep::detail::operation::exchange, {}, text);
   }
   std::vector<std::string> all_gather(const std::string& text = {}) const {
-    return group_->all_gather(lockstep::detail::operation::exchange, {}, text);
+    const auto join = [](const std::vector<std::string>& parts) {
+      lockstep::detail::wire_writer out;
+      for (const std::string& part : parts) out.put_text(part);
+      return std::string(out.bytes());
+    };
+    const std::string joined = group_->decide(lockstep::detail::operation::exchange, {}, text, join);
+    std::vector<std::string> parts;
+    for (lockstep::detail::wire_reader in(joined); !in.done();) parts.emplace_back(in.get_text());
+    return parts;
   }
   lockstep::detail::group& group() const noexcept { return *group_; }
 

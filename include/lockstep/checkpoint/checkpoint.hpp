@@ -64,7 +64,7 @@ class checkpoint {
   /// Local; it touches no file. Throws a usage error if `keep` is 0.
   template <class Transport>
   checkpoint(const communicator<Transport>& world, std::string folder, const checkpoint_options& options = {})
-      : session_(open(detail::access::state(world), broadcast_of(world), std::move(folder), options)) {}
+      : session_(open(detail::access::state(world), mover_of(world), std::move(folder), options)) {}
 
   /// A tensor that is the same on every rank. Rank 0's is saved, as it is then, with a warning if another rank's
   /// differs. `load` makes an empty one fit, if its traits have `create`.
@@ -135,12 +135,15 @@ class checkpoint {
 
  private:
   template <class Transport>
-  static detail::byte_broadcast broadcast_of(const communicator<Transport>& world) {
-    return [world](const tensor_view& bytes, int root) { world.broadcast(bytes, global_rank(root)); };
+  static detail::byte_mover mover_of(const communicator<Transport>& world) {
+    return [world](const tensor_view& bytes, int from, int to) {
+      if (to == detail::to_all_members) return world.broadcast(bytes, global_rank(from));
+      return world.rank() == from ? world.send(bytes, global_rank(to)) : world.receive(bytes, global_rank(from));
+    };
   }
 
   static std::shared_ptr<detail::checkpoint_session> open(std::shared_ptr<detail::any_comm> comm,
-                                                          detail::byte_broadcast broadcast, std::string folder,
+                                                          detail::byte_mover mover, std::string folder,
                                                           const checkpoint_options& options);
   [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
   void insert(detail::state_entry entry);

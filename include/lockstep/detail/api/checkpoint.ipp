@@ -82,10 +82,10 @@ LOCKSTEP_DETAIL_API std::optional<checkpoint_contents> checkpoint::contents(deta
 }
 
 LOCKSTEP_DETAIL_API std::shared_ptr<detail::checkpoint_session> checkpoint::open(std::shared_ptr<detail::any_comm> comm,
-                                                                                 detail::byte_broadcast broadcast,
+                                                                                 detail::byte_mover mover,
                                                                                  std::string folder,
                                                                                  const checkpoint_options& options) {
-  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(broadcast), std::move(folder),
+  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(mover), std::move(folder),
                                                       options.keep, options.require_finite);
 }
 

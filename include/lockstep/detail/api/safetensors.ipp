@@ -36,13 +36,12 @@ inline void load_weights_together(any_comm& comm, const std::string& path, std::
   // No rank changes a tensor before all have accepted their files.
   team.all_do([&] { loader.emplace(path, std::move(requests), team.gpu()); });
   std::vector<std::string> warnings;
-  const std::vector<std::string> has_warnings = team.together([&] {
+  // The ranks mostly have the same to say, so only the lowest that has anything says it.
+  const auto first = team.first_answer([&] {
     warnings = loader->load();
     return std::string(warnings.empty() ? "" : "yes");
   });
-  // The ranks mostly have the same to say, so only the lowest that has anything says it.
-  const auto first = std::find(has_warnings.begin(), has_warnings.end(), "yes");
-  if (static_cast<std::size_t>(first - has_warnings.begin()) != team.rank()) return;
+  if (!first || first->member != team.rank()) return;
   for (const std::string& warning : warnings) {
     comm.monitor().warn(concat("warning: rank ", comm.group().job_rank().value(), ": ", warning));
   }

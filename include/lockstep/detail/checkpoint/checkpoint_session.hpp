@@ -18,9 +18,9 @@ namespace lockstep::detail {
 /// Copies of a checkpoint share one.
 class checkpoint_session {
  public:
-  checkpoint_session(std::shared_ptr<any_comm> comm, byte_broadcast broadcast, std::string folder, std::size_t keep,
+  checkpoint_session(std::shared_ptr<any_comm> comm, byte_mover mover, std::string folder, std::size_t keep,
                      bool require_finite)
-      : comm_(std::move(comm)), broadcast_(std::move(broadcast)) {
+      : comm_(std::move(comm)), mover_(std::move(mover)) {
     while (folder.size() > 1 && folder.back() == '/') folder.pop_back();
     if (keep == 0) comm_->refuse("the checkpoint ", folder, " must keep at least 1 save");
     history_.folder = std::move(folder);
@@ -86,7 +86,7 @@ class checkpoint_session {
     std::optional<std::size_t> world_size;
     save_finder finder(team, history_, /*reads_all=*/true);
     finder.run([&](found_save& found) {
-      missing_ = state_loader(team, state, found, history_, comm_->memory(), broadcast_).run();
+      missing_ = state_loader(team, state, found, history_, comm_->memory(), mover_).run();
       world_size = found.saved.world_size();
       remember(found, finder);
       if (team.rank() == 0) announce(found, finder);
@@ -133,7 +133,7 @@ class checkpoint_session {
         if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);
       });
     } catch (const error&) {
-      history_.obstacles.clear();  // A disk may be mounted by the next time.
+      history_.obstacle.reset();  // A disk may be mounted by the next time.
       throw;
     }
     return plan;
@@ -168,8 +168,8 @@ class checkpoint_session {
 
   /// A program may have rearranged the state itself, or cleared it.
   void warn_of_changed_shards(const file_team& team, const rank_state& state) {
-    const std::set<std::string> names = team.unite(changed_shards(state));
-    if (names.empty() || team.rank() != 0) return;
+    const std::set<std::string> names = team.unite_on_first(changed_shards(state));
+    if (names.empty()) return;
     history_.marks.held.insert(history_.sound_save);
     history_.warn_once(
         comm_->monitor(), "shards", names, concat("the checkpoint ", history_.folder, " saves "),
@@ -180,8 +180,8 @@ class checkpoint_session {
   /// A program may mean to start such an entry afresh, so it is not restored; but neither is it lost.
   void warn_of_late_entries(const file_team& team, const rank_state& state, const save_plan& plan) {
     if (history_.loaded_names.empty()) return;
-    const std::set<std::string> late = team.unite(plan.never_loaded(state, history_.loaded_names));
-    if (late.empty() || team.rank() != 0) return;
+    const std::set<std::string> late = team.unite_on_first(plan.never_loaded(state, history_.loaded_names));
+    if (late.empty()) return;
     if (history_.loaded_from_own_folder) history_.marks.held.insert(history_.loaded_save);
     history_.warn_once(comm_->monitor(), "late", late, concat("the checkpoint ", history_.folder, " holds "),
                        concat(", added only after load() and so not restored. Add before load(), where an empty tensor "
@@ -210,7 +210,7 @@ class checkpoint_session {
   }
 
   std::shared_ptr<any_comm> comm_;
-  byte_broadcast broadcast_;
+  byte_mover mover_;
   folder_history history_;
   std::set<std::string> missing_;
   std::string place_;

@@ -4,6 +4,7 @@
 #include <exception>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -63,35 +64,53 @@ class file_team {
     if (group_.log().identity().is_from_split()) all_do([] {});
   }
 
-  /// Runs `work` on every rank, and gives each all the answers. If it throws anywhere, all throw the lowest rank's
-  /// error, so the ranks stay in step and the caller may train on.
-  std::vector<std::string> together(const std::function<std::string()>& work) const {
-    std::vector<std::string> answers = group_.all_gather(operation::exchange, context_, outcome_of(work));
-    for (std::size_t peer = 0; peer < answers.size(); ++peer) answers[peer] = answer_in(std::move(answers[peer]), peer);
-    return answers;
+  /// Runs `work` on every rank, and gives each what `judge` makes of all the answers on rank 0. If either throws, all
+  /// throw the lowest rank's error, so the ranks stay in step and the caller may train on.
+  std::string decide(const std::function<std::string()>& work,
+                     const std::function<std::string(std::vector<std::string>&)>& judge) const {
+    const auto judge_or_blame = [&](std::vector<std::string>& outcomes) {
+      for (std::size_t peer = 0; peer < outcomes.size(); ++peer) {
+        if (outcomes[peer].front() != '+') return wire_writer().put(peer).bytes() + outcomes[peer];
+        outcomes[peer].erase(0, 1);
+      }
+      return wire_writer().put(std::size_t{0}).bytes() + outcome_of([&] { return judge(outcomes); });
+    };
+    const std::string verdict = group_.decide(operation::exchange, context_, outcome_of(work), judge_or_blame);
+    return answer_in(verdict.substr(sizeof(std::size_t)), wire_reader(verdict).get<std::size_t>());
   }
 
-  /// The same without answers, so that the traffic grows only linearly with the ranks.
+  /// The same without answers.
   void all_do(const std::function<void()>& work) const {
-    const std::vector<std::string> outcomes = gather(outcome_of([&] {
+    const auto without_answer = [&] {
       work();
       return std::string();
-    }));
-    wire_writer failure;
-    for (std::size_t peer = 0; peer < outcomes.size() && failure.bytes().empty(); ++peer) {
-      if (outcomes[peer].front() != '+') failure.put(peer).put_text(outcomes[peer]);
-    }
-    const std::string verdict = group_.broadcast(operation::exchange, context_, failure.bytes());
-    if (verdict.empty()) return;
-    wire_reader in(verdict);
-    const auto peer = in.get<std::size_t>();
-    answer_in(std::string(in.get_text()), peer);
+    };
+    decide(without_answer, [](std::vector<std::string>&) { return std::string(); });
+  }
+
+  struct member_answer {
+    std::size_t member = 0;
+    std::string text;
+  };
+
+  /// Runs `work` on every rank, and gives each the lowest rank's answer that is not empty.
+  std::optional<member_answer> first_answer(const std::function<std::string()>& work) const {
+    const std::string found = decide(work, [](std::vector<std::string>& answers) {
+      for (std::size_t peer = 0; peer < answers.size(); ++peer) {
+        if (!answers[peer].empty()) return wire_writer().put(peer).bytes() + answers[peer];
+      }
+      return std::string();
+    });
+    if (found.empty()) return std::nullopt;
+    return member_answer{wire_reader(found).get<std::size_t>(), found.substr(sizeof(std::size_t))};
   }
 
   /// Runs `work` on one rank, and gives every rank its answer or its error.
   std::string ask(std::size_t member, const std::function<std::string()>& work) const {
-    if (member != 0) return together([&] { return rank() == member ? work() : std::string(); })[member];
-    return answer_in(group_.broadcast(operation::exchange, context_, rank() == 0 ? outcome_of(work) : ""), 0);
+    if (member == 0)
+      return answer_in(group_.broadcast(operation::exchange, context_, rank() == 0 ? outcome_of(work) : ""), 0);
+    return decide([&] { return rank() == member ? work() : std::string(); },
+                  [&](std::vector<std::string>& answers) { return std::move(answers[member]); });
   }
 
   std::string ask_first(const std::function<std::string()>& work) const { return ask(0, work); }
@@ -101,6 +120,11 @@ class file_team {
     return group_.gather(operation::exchange, context_, mine);
   }
 
+  /// Gives each rank what rank 0 has dealt to it.
+  std::string scatter(const dealt_texts& on_first) const {
+    return group_.scatter(operation::exchange, context_, on_first);
+  }
+
   /// Gives rank 0 the sum, and the others 0.
   std::uint64_t sum_on_first(std::uint64_t mine) const {
     std::uint64_t sum = 0;
@@ -108,18 +132,22 @@ class file_team {
     return sum;
   }
 
-  /// Gives every rank the names that any has. Most ranks have only rank 0's, so they send only the rest.
+  /// Gives rank 0 the names that any rank has, and the others none.
+  std::set<std::string> unite_on_first(const std::set<std::string>& mine) const {
+    std::set<std::string> all;
+    for (const std::string& part : gather(encode_names(mine))) all.merge(decode_names(part));
+    return all;
+  }
+
+  /// Gives them to every rank. Most ranks have only rank 0's, so they send only the rest.
   std::set<std::string> unite(const std::set<std::string>& mine) const {
     std::set<std::string> all = decode_names(ask_first([&] { return encode_names(mine); }));
     std::set<std::string> others;
     for (const std::string& name : mine) {
       if (all.count(name) == 0) others.insert(name);
     }
-    const std::vector<std::string> parts = gather(encode_names(others));
-    all.merge(decode_names(ask_first([&] {
-      for (const std::string& part : parts) others.merge(decode_names(part));
-      return encode_names(others);
-    })));
+    others = unite_on_first(others);
+    all.merge(decode_names(ask_first([&] { return encode_names(others); })));
     return all;
   }
 

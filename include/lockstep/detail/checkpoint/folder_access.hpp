@@ -42,9 +42,8 @@ class folder_access {
       return try_to_take() ? own->own_name() : busy_mark + lock->holder();
     });
     if (holder.front() != busy_mark) return own->note_holder(holder);
-    const std::vector<std::string> known =
-        team_.together([&] { return own->is_of_this_job(holder.substr(1)) ? "y" : ""; });
-    if (std::count(known.begin(), known.end(), "y") != 0) return own->note_holder(holder.substr(1));
+    if (team_.first_answer([&] { return own->is_of_this_job(holder.substr(1)) ? "y" : ""; }))
+      return own->note_holder(holder.substr(1));
     own->note_holder(team_.ask_first([&] {
       // A job that has just been killed may take a moment to go.
       for (int attempt = 0; attempt < 10; ++attempt) {
@@ -60,27 +59,28 @@ class folder_access {
 
   /// Finds out, once, which ranks can write in rank 0's folder, whatever they call it.
   void find_obstacles() {
-    if (!history_.obstacles.empty()) return;
+    if (history_.obstacle) return;
     const std::string probe = team_.ask_first([&] {
       const std::string name = concat(probe_prefix, random_word());
       if (::mkdir(concat(folder(), "/", name).c_str(), 0777) != 0) throw_file_error("write in the folder", folder());
       return name;
     });
     const std::string path = concat(folder(), "/", probe);
-    history_.obstacles = team_.together([&] {
-      if (::access(path.c_str(), W_OK | X_OK) == 0) return std::string();
-      const int code = errno;
-      const std::string own = concat("its folder ", folder(), " on ", this_host_name());
-      if (code != ENOENT && code != ENOTDIR) return concat("it cannot write in ", own, ": ", errno_text(code));
-      return concat(own, " is not the one that rank ", team_.job_rank(0).value(), " sees");
-    });
+    const std::string obstacle = team_.rank() == 0 ? "" : obstacle_to(path);
+    const std::vector<std::string> marks = team_.gather(obstacle.empty() ? "" : "y");
+    history_.obstacle = obstacle;
+    history_.cut_off.clear();
+    if (!obstacle.empty()) history_.cut_off.insert(team_.rank());
+    for (std::size_t rank = 0; rank < marks.size(); ++rank) {
+      if (!marks[rank].empty()) history_.cut_off.insert(rank);
+    }
     if (team_.rank() == 0) ::rmdir(path.c_str());
   }
 
   /// Local. Throws if this rank has something of its own to save, and nowhere to save it.
   void require_shared_folder(const std::string& own_state) const {
-    const std::string& obstacle = history_.obstacles[team_.rank()];
-    if (obstacle.empty() || team_.rank() == 0) return;
+    const std::string obstacle = history_.obstacle.value_or("");
+    if (obstacle.empty()) return;
     throw error(
         error_kind::data,
         concat("cannot save \"", own_state, "\", of which each rank has its own: ", obstacle,
@@ -112,6 +112,14 @@ class folder_access {
   static constexpr const char* probe_prefix = ".probe-";
 
   const std::string& folder() const noexcept { return history_.folder; }
+
+  std::string obstacle_to(const std::string& probe) const {
+    if (::access(probe.c_str(), W_OK | X_OK) == 0) return {};
+    const int code = errno;
+    const std::string own = concat("its folder ", folder(), " on ", this_host_name());
+    if (code != ENOENT && code != ENOTDIR) return concat("it cannot write in ", own, ": ", errno_text(code));
+    return concat(own, " is not the one that rank ", team_.job_rank(0).value(), " sees");
+  }
 
   /// On rank 0, as the job gets the lock: deals with what the last job left, before anything else needs the room.
   void take_over() {

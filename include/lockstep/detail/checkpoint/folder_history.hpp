@@ -36,8 +36,9 @@ struct folder_history {
   bool loaded_from_own_folder = false;
   std::set<std::string> loaded_names;  ///< All that the loaded save holds, until it is saved over.
   save_marks marks;
-  /// For each rank, why it cannot write in rank 0's folder, or nothing. It is empty until that has been tried.
-  std::vector<std::string> obstacles;
+  /// Why this rank cannot write in rank 0's folder, or an empty text. Nothing until that has been tried.
+  std::optional<std::string> obstacle;
+  std::set<std::uint64_t> cut_off;  ///< The other ranks that have one. Only rank 0 knows of more than itself.
 
   /// Those of `names` that have not yet been warned of under this topic.
   std::set<std::string> first_time(const char* topic, const std::set<std::string>& names) {

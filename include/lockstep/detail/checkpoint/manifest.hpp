@@ -45,7 +45,7 @@ auto read_saved_file(const std::string& path, const Read& read) {
 struct sealed_json {
   static constexpr int version = 1;
   static constexpr const char* format = "lockstep-checkpoint";
-  /// The text goes to every rank in one exchange.
+  /// The text must fit in one exchange.
   static constexpr std::size_t largest = 64'000'000;
 
   static std::string text_of(nlohmann::json content) {

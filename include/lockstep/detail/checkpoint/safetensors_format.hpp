@@ -61,6 +61,7 @@ class safetensors_reader {
   }
 
   const std::string& path() const noexcept { return file_.path(); }
+  std::uint64_t file_size() const noexcept { return file_.size(); }
   const std::map<std::string, entry>& entries() const noexcept { return entries_; }
   const file_metadata& metadata() const noexcept { return metadata_; }
 

@@ -15,7 +15,7 @@ namespace lockstep::detail {
 
 /// A save that is ready to be read. All but `files` and `pin` is the same on every rank.
 struct found_save {
-  manifest saved;
+  manifest saved;           ///< Only the source has every file's length and checksum.
   std::size_t source = 0;   ///< The rank in whose folder it lies.
   bool is_relayed = false;  ///< Some rank cannot read it, so the source reads for all.
   strides_by_name layouts;
@@ -57,6 +57,19 @@ class save_finder {
 
   bool is_source() const noexcept { return team_.rank() == source_; }
 
+  /// What another rank needs for `is_file`.
+  static std::string identity_of(const std::string& path) {
+    return wire_writer().put_text(this_host_name()).put_text(stamp_of(path)).put_text(stamp_of(path, false)).bytes();
+  }
+
+  static bool is_file(const std::string& path, std::string_view identity) {
+    wire_reader in(identity);
+    const bool same_host = in.get_text() == this_host_name();
+    const std::string_view with_inode = in.get_text();
+    const std::string own = stamp_of(path, same_host);
+    return !own.empty() && own == (same_host ? with_inode : in.get_text());
+  }
+
   bool is_overtaken() const {
     return !team_.ask(source_, [&] { return stamp_of(manifest::path_in(folder_)) == stamp_ ? "" : "y"; }).empty();
   }
@@ -94,20 +107,23 @@ class save_finder {
       stamp_ = stamp_of(manifest::path_in(folder_));
       return std::to_string(kept_.emplace(folder_).newest());
     };
-    const std::vector<std::string> newest = team_.together([&] {
+    const std::string of_first = team_.ask_first([&] { return identity_of(manifest::path_in(folder_)); });
+    const auto look_if_own = [&] {
       try {
-        return team_.rank() == 0 ? "0" : look();
+        return team_.rank() == 0 || is_file(manifest::path_in(folder_), of_first) ? "0" : look();
       } catch (const error&) {
         return std::string("0");  // A folder that this rank cannot read matters only if it is rank 0's too.
       }
+    };
+    const std::string choice = team_.decide(look_if_own, [&](std::vector<std::string>& newest) {
+      newest[0] = look();
+      std::size_t best = 0;
+      for (std::size_t rank = 1; rank < newest.size(); ++rank) {
+        if (std::stoull(newest[rank]) > std::stoull(newest[best])) best = rank;
+      }
+      return std::string(wire_writer().put(kept_->newest()).put(best).bytes());
     });
-    newest_of_first_ = std::stoull(team_.ask_first(look));
-    std::uint64_t best = newest_of_first_;
-    for (std::size_t rank = 1; rank < newest.size(); ++rank) {
-      if (std::stoull(newest[rank]) <= best) continue;
-      best = std::stoull(newest[rank]);
-      source_ = rank;
-    }
+    wire_reader(choice).read(newest_of_first_).read(source_);
     if (source_ == 0) return;
     warnings_.push_back(concat("rank ", team_.job_rank(source_).value(),
                                " has a newer checkpoint in its folder than rank ", team_.job_rank(0).value(),
@@ -137,53 +153,102 @@ class save_finder {
       });
     });
     if (!trouble.empty()) return trouble;
-    const std::string text = team_.ask(source_, [&] { return found.saved.text(); });
-    if (!is_source()) found.saved = manifest::parse(text, manifest::path_in(folder_));
+    share_outline(found.saved);
     trouble = verify(found);
     if (trouble.empty()) index(found);
     return trouble;
   }
 
+  /// Gives the other ranks the manifest without its list of files, which grows with the ranks.
+  void share_outline(manifest& saved) const {
+    const std::string told = team_.ask(source_, [&] {
+      manifest outline = saved;
+      outline.files.resize(1);
+      return std::string(wire_writer().put_text(outline.text()).put(saved.files.size()).bytes());
+    });
+    if (is_source()) return;
+    wire_reader in(told);
+    saved = manifest::parse(std::string(in.get_text()), manifest::path_in(folder_));
+    saved.files.resize(in.get<std::size_t>());
+  }
+
+  static std::string encode_files(const manifest& saved) {
+    wire_writer out;
+    for (const file_digest& file : saved.files) out.put(file.bytes).put(file.crc);
+    return out.bytes();
+  }
+
+  /// Whether this rank's own folder has a sound copy of a save, whose list of files has this hash.
+  bool has_copy(std::uint64_t save, std::uint64_t files_hash) const {
+    try {
+      const manifest own = kept_saves(folder_).manifest_of(save);
+      if (fold_text(0, encode_files(own)) != files_hash) return false;
+      for (std::size_t file = 0; file < own.files.size(); ++file) own.verify(folder_, file, reads_all_);
+      return true;
+    } catch (const error&) {
+      return false;
+    }
+  }
+
+  /// What a rank finds in its folder. In the source's answer, its list of files follows.
+  enum class sight : std::uint8_t { same_files, copy, nothing };
+
+  /// On rank 0. Tells each rank whether the save must be relayed, and which files it is to check against what.
+  dealt_texts deal_files(const std::vector<std::string>& sights) const {
+    dealt_texts dealt;
+    if (sights.empty()) return dealt;
+    bool is_relayed = false;
+    std::vector<std::size_t> checkers;
+    for (std::size_t rank = 0; rank < sights.size(); ++rank) {
+      const auto seen = wire_reader(sights[rank]).get<sight>();
+      is_relayed = is_relayed || seen == sight::nothing;
+      if (seen == sight::same_files) checkers.push_back(rank);
+      dealt.of_member.push_back(rank);
+    }
+    dealt.texts.assign(sights.size(), wire_writer().put(is_relayed).bytes());
+    wire_reader files(std::string_view(sights[source_]).substr(sizeof(sight)));
+    for (std::size_t file = 0; !files.done(); ++file) {
+      const file_digest listed{files.get<std::uint64_t>(), files.get<std::uint32_t>()};
+      dealt.texts[checkers[file % checkers.size()]] +=
+          wire_writer().put(file).put(listed.bytes).put(listed.crc).bytes();
+    }
+    return dealt;
+  }
+
   /// The ranks that see the source's very files share the work. Another rank may have a copy, which it checks alone.
   std::string verify(found_save& found) const {
-    const manifest& saved = found.saved;
+    manifest& saved = found.saved;
     const std::string path = saved.file_path(folder_, 0);
+    const std::string files = is_source() ? encode_files(saved) : "";
     const std::string source = team_.ask(source_, [&] {
-      return wire_writer().put_text(this_host_name()).put_text(stamp_of(path)).put_text(stamp_of(path, false)).bytes();
+      return std::string(wire_writer().put(fold_text(0, files)).put_text(identity_of(path)).bytes());
     });
-    const std::vector<std::string> sights = team_.together([&] {
-      wire_reader in(source);
-      const bool same_host = in.get_text() == this_host_name();
-      const std::string_view with_inode = in.get_text();
-      const std::string own = stamp_of(path, same_host);
-      if (is_source() || (!own.empty() && own == (same_host ? with_inode : in.get_text()))) return "same";
-      try {
-        for (std::size_t file = 0; file < saved.files.size(); ++file) saved.verify(folder_, file, reads_all_);
-        return "copy";
-      } catch (const error&) {
-        return "none";
-      }
-    });
-    found.is_relayed = std::count(sights.begin(), sights.end(), "none") != 0;
-    const auto own = sights.begin() + static_cast<std::ptrdiff_t>(team_.rank());
-    const auto first = static_cast<std::size_t>(std::count(sights.begin(), own, "same"));
-    const auto step = static_cast<std::size_t>(std::count(sights.begin(), sights.end(), "same"));
-    const std::vector<std::string> troubles = team_.together([&] {
+    wire_reader of_source(source);
+    const auto files_hash = of_source.get<std::uint64_t>();
+    sight seen = sight::same_files;
+    if (!is_source() && !is_file(path, of_source.get_text())) {
+      seen = has_copy(saved.save, files_hash) ? sight::copy : sight::nothing;
+    }
+    const std::string share = team_.scatter(deal_files(team_.gather(wire_writer().put(seen).bytes() + files)));
+    wire_reader in(share);
+    found.is_relayed = in.get<bool>();
+    const auto trouble = team_.first_answer([&] {
       return damage_in([&] {
-        for (std::size_t file = first; *own == "same" && file < saved.files.size(); file += step) {
+        while (!in.done()) {
+          const auto file = in.get<std::size_t>();
+          saved.files.at(file) = {in.get<std::uint64_t>(), in.get<std::uint32_t>()};
           saved.verify(folder_, file, reads_all_);
         }
       });
     });
-    for (const std::string& trouble : troubles) {
-      if (!trouble.empty()) return trouble;
-    }
-    return {};
+    return trouble ? trouble->text : "";
   }
 
   void index(found_save& found) const {
     team_.all_do([&] {
-      if (is_source() || (reads_all_ && !found.is_relayed)) found.files.emplace(found.saved, folder_);
+      if (is_source() || (reads_all_ && !found.is_relayed))
+        found.files.emplace(found.saved, folder_, team_.rank(), team_.size());
+      if (is_source()) found.files->check_all();
     });
     const std::string facts = team_.ask(source_, [&] {
       wire_writer out;

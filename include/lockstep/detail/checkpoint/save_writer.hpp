@@ -50,7 +50,7 @@ class save_writer {
 
   const monitor& out() const noexcept { return team_.members().monitor(); }
   /// Such a rank has nothing of its own, and rank 0 writes its empty file.
-  bool is_cut_off(std::size_t rank) const { return rank != 0 && !history_.obstacles[rank].empty(); }
+  bool is_cut_off(std::size_t rank) const { return history_.cut_off.count(rank) != 0; }
 
   /// A new save is worth more than those that are older than one which is known to be sound, or that a load passed
   /// over for it.

@@ -17,13 +17,18 @@
 
 namespace lockstep::detail {
 
-/// It has one file open at a time: a job may have almost as many ranks as rank 0 may have descriptors.
+/// It has one file open at a time: a job may have almost as many ranks as rank 0 may have descriptors. It reads only
+/// the headers that it needs, or N ranks would open N files each.
 class saved_state {
  public:
-  saved_state(const manifest& saved, std::string folder)
-      : saved_(saved), folder_(std::move(folder)), blobs_(saved.files.size()) {
-    for (std::size_t file = 0; file < saved.files.size(); ++file) index(file);
-    for (const auto& tensor : saved.tensors) {
+  /// For one of `ranks` ranks, whose parts most likely lie as far through the files as it does through the ranks.
+  saved_state(const manifest& saved, std::string folder, std::size_t rank, std::size_t ranks)
+      : saved_(saved), folder_(std::move(folder)), home_(1 + rank * saved.world_size() / ranks) {}
+
+  /// Reads every header, and throws unless the files hold what the manifest lists. The next two need this.
+  void check_all() {
+    while (index_next()) continue;
+    for (const auto& tensor : saved_.tensors) {
       std::uint64_t sum = 0;
       for (const piece& each : pieces_[tensor.first]) sum += each.place.fingerprint();
       if (sum != part_layout::range(0, tensor.second.size()).fingerprint()) refuse(0, tensor.first);
@@ -46,7 +51,7 @@ class saved_state {
   std::set<std::string> blob_keys() const {
     std::set<std::string> keys;
     for (const auto& of_file : blobs_) {
-      for (const auto& blob : of_file) keys.insert(blob.first);
+      for (const auto& blob : of_file.second) keys.insert(blob.first);
     }
     return keys;
   }
@@ -54,6 +59,8 @@ class saved_state {
   /// Those of `keys` that a rank saved.
   std::map<std::string, std::string> blobs_of(std::size_t rank, const std::set<std::string>& keys) {
     std::map<std::string, std::string> found;
+    if (keys.empty()) return found;
+    index(rank + 1);
     for (const auto& blob : blobs_[rank + 1]) {
       if (keys.count(blob.first) != 0)
         found[blob.first] = open(rank + 1).text(blob.second.offset, blob.second.place.size());
@@ -64,7 +71,13 @@ class saved_state {
   /// Copies elements [first, first + count) of the part `wanted` into `to`.
   void read(const std::string& name, const part_layout& wanted, std::byte* to, std::size_t first, std::size_t count) {
     const std::size_t width = saved_.tensors.at(name).width();
-    for (const piece& from : pieces_.at(name)) copy_overlap(from, width, wanted, to, first, count);
+    const std::vector<piece>& known = pieces_[name];
+    for (std::size_t next = 0, copied = 0; copied < count; ++next) {
+      while (next == known.size()) {
+        if (!index_next()) refuse(0, name);
+      }
+      copied += copy_overlap(known[next], width, wanted, to, first, count);
+    }
   }
 
   std::string read_whole(const std::string& name) {
@@ -93,9 +106,19 @@ class saved_state {
                                          name, "\" as checkpoint.json lists it"));
   }
 
+  /// The shared file, and then the ranks' files by their distance from `home_`, round the ends. False after the last.
+  bool index_next() {
+    if (turns_ >= saved_.files.size()) return false;
+    const std::size_t turn = turns_++;
+    const std::size_t ranks = saved_.world_size();
+    index(turn == 0 ? 0 : 1 + (home_ - 1 + (turn % 2 == 0 ? turn / 2 : ranks - turn / 2)) % ranks);
+    return true;
+  }
+
   void index(std::size_t file) {
+    if (!blobs_.try_emplace(file).second) return;
     const safetensors_reader reader(saved_.file_path(folder_, file));
-    std::uint64_t data_offset = saved_.files[file].bytes;
+    std::uint64_t data_offset = reader.file_size();
     for (const auto& each : reader.entries()) data_offset -= each.second.end - each.second.begin;
     for (const auto& each : reader.entries()) {
       const tensor_form& form = each.second.form;
@@ -129,9 +152,11 @@ class saved_state {
     return {values[0], values[1], values[2], values[3]};
   }
 
-  void copy_overlap(const piece& from, std::size_t width, const part_layout& wanted, std::byte* to, std::size_t first,
-                    std::size_t count) {
-    if (!may_overlap(from.place, wanted)) return;
+  /// Gives how many elements it has copied.
+  std::size_t copy_overlap(const piece& from, std::size_t width, const part_layout& wanted, std::byte* to,
+                           std::size_t first, std::size_t count) {
+    if (!may_overlap(from.place, wanted)) return 0;
+    std::size_t copied = 0;
     const std::uint64_t last = from.place.count_before(wanted.place_of(first + count - 1) + 1);
     for (std::uint64_t begin = from.place.count_before(wanted.place_of(first)); begin < last;) {
       const std::uint64_t end = std::min<std::uint64_t>(last, begin + file_chunk_bytes / width);
@@ -140,15 +165,19 @@ class saved_state {
       for_each_overlap(from.place, begin, end, wanted,
                        [&](std::uint64_t source, std::uint64_t target, std::uint64_t n) {
                          std::memcpy(to + (target - first) * width, &buffer_[(source - begin) * width], n * width);
+                         copied += n;
                        });
       begin = end;
     }
+    return copied;
   }
 
   manifest saved_;
   std::string folder_;
+  std::size_t home_;
+  std::size_t turns_ = 0;
   std::map<std::string, std::vector<piece>> pieces_;
-  std::vector<std::map<std::string, piece>> blobs_;  // by file
+  std::map<std::size_t, std::map<std::string, piece>> blobs_;  // of each file whose header has been read
   std::optional<input_file> open_;
   std::size_t open_index_ = 0;
   std::vector<std::byte> buffer_;

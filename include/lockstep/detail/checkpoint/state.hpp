@@ -58,8 +58,9 @@ struct named_source {
   bool is_handle = false;  ///< A copy of it allocates nothing, so the program may have added one that does not last.
 };
 
-/// A communicator's broadcast of host memory from one of its members.
-using byte_broadcast = std::function<void(const tensor_view& bytes, int root)>;
+/// Moves host memory over a communicator, from one of its members to another or to all. Only those call it.
+using byte_mover = std::function<void(const tensor_view& bytes, int from, int to)>;
+inline constexpr int to_all_members = -1;
 
 enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state };
 

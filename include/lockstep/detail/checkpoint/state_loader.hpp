@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <exception>
 #include <map>
 #include <set>
 #include <string>
@@ -37,14 +38,14 @@ inline std::string reorder(std::string bytes, const tensor_form& form, const ten
 class state_loader {
  public:
   state_loader(const file_team& team, const rank_state& state, found_save& found, folder_history& history,
-               memory_kind memory, const byte_broadcast& broadcast)
+               memory_kind memory, const byte_mover& mover)
       : team_(team),
         state_(state),
         found_(found),
         saved_(found.saved),
         history_(history),
         memory_(memory),
-        broadcast_(broadcast) {}
+        mover_(mover) {}
 
   /// Collective. Gives the optional entries that the save lacks, in whole or in part.
   std::set<std::string> run() {
@@ -88,12 +89,19 @@ class state_loader {
   std::string description() const { return "the checkpoint " + history_.folder; }
 
   void warn(const char* topic, const std::set<std::string>& own, const char* text) {
-    const std::set<std::string> names = team_.unite(own);
-    if (team_.rank() == 0) history_.warn_once(team_.members().monitor(), topic, names, description() + " loads ", text);
+    const std::set<std::string> names = team_.unite_on_first(own);
+    history_.warn_once(team_.members().monitor(), topic, names, description() + " loads ", text);
   }
 
-  /// Gives every rank the bytes that `read` gives on the source. A GPU's communicator stages them, so they go in
-  /// chunks.
+  /// From the source. A GPU's communicator stages the bytes, so they go in chunks.
+  void move(void* bytes, std::size_t size, int to) const {
+    for (std::size_t done = 0; done < size; done += file_chunk_bytes) {
+      mover_(host_view(static_cast<std::byte*>(bytes) + done, std::min(file_chunk_bytes, size - done), dtype::u8),
+             static_cast<int>(found_.source), to);
+    }
+  }
+
+  /// Gives every rank the bytes that `read` gives on the source.
   std::string fetch(const std::function<std::string()>& read) const {
     std::string bytes;
     const std::size_t size = std::stoull(team_.ask(found_.source, [&] {
@@ -101,10 +109,7 @@ class state_loader {
       return std::to_string(bytes.size());
     }));
     team_.all_do([&] { bytes.resize(size); });
-    for (std::size_t done = 0; done < size; done += file_chunk_bytes) {
-      broadcast_(host_view(&bytes[done], std::min(file_chunk_bytes, size - done), dtype::u8),
-                 static_cast<int>(found_.source));
-    }
+    move(bytes.data(), size, to_all_members);
     return bytes;
   }
 
@@ -118,18 +123,46 @@ class state_loader {
       });
     }
     const std::set<std::string> wanted = team_.unite(keys);
-    for (std::size_t rank = 0; rank < ranks && !wanted.empty(); ++rank) {
-      const std::string bytes = fetch([&] {
-        wire_writer out;
-        for (const auto& blob : found_.files->blobs_of(rank, wanted)) out.put_text(blob.first).put_text(blob.second);
-        return out.bytes();
-      });
-      for (wire_reader in(bytes); rank == team_.rank() && !in.done();) {
-        const std::string key(in.get_text());
-        const std::string_view value = in.get_text();
-        if (keys.count(key) != 0) blobs_[key] = value;
-      }
+    if (wanted.empty()) return;
+    const std::string bytes = relay_blobs(wanted, ranks);
+    for (wire_reader in(bytes); !in.done();) {
+      const std::string key(in.get_text());
+      const std::string_view value = in.get_text();
+      if (keys.count(key) != 0) blobs_[key] = value;
     }
+  }
+
+  /// The source sends each of the first `ranks` ranks its own. Once a read has failed it sends nothing, and all throw.
+  std::string relay_blobs(const std::set<std::string>& wanted, std::size_t ranks) const {
+    std::string own;
+    std::exception_ptr failure;
+    for (std::size_t rank = 0; rank < ranks; ++rank) {
+      const bool is_source = team_.rank() == found_.source;
+      if (!is_source && team_.rank() != rank) continue;
+      std::string bytes;
+      try {
+        if (is_source && !failure) bytes = encode_blobs(found_.files->blobs_of(rank, wanted));
+      } catch (const std::exception&) {
+        failure = std::current_exception();
+      }
+      if (rank != found_.source) {
+        std::uint64_t size = bytes.size();
+        move(&size, sizeof size, static_cast<int>(rank));
+        bytes.resize(size);
+        move(bytes.data(), size, static_cast<int>(rank));
+      }
+      if (rank == team_.rank()) own = std::move(bytes);
+    }
+    team_.all_do([&] {
+      if (failure) std::rethrow_exception(failure);
+    });
+    return own;
+  }
+
+  static std::string encode_blobs(const std::map<std::string, std::string>& blobs) {
+    wire_writer out;
+    for (const auto& blob : blobs) out.put_text(blob.first).put_text(blob.second);
+    return out.bytes();
   }
 
   void check() {
@@ -331,7 +364,7 @@ class state_loader {
   const manifest& saved_;
   folder_history& history_;
   memory_kind memory_;
-  const byte_broadcast& broadcast_;
+  const byte_mover& mover_;
   std::vector<target> targets_;
   std::vector<std::pair<std::size_t, tensor_view>> to_make_;
   std::map<std::string, std::string> blobs_;

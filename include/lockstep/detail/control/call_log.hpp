@@ -94,19 +94,27 @@ class call_log {
   LOCKSTEP_DETAIL_COLD std::optional<group_status> report() {
     const std::lock_guard lock(mutex_);
     if (!std::exchange(has_news_, false)) return std::nullopt;
-    group_status status = status_with_last(calls_ - std::exchange(reported_, calls_));
+    std::vector<std::uint64_t> started = messages_;
+    group_status status = status_with_last(calls_ - std::exchange(reported_, calls_), started);
+    reported_messages_.resize(started.size());
+    for (std::size_t index = 0; index < started.size(); ++index) {
+      if (started[index] != reported_messages_[index]) status.messages.push_back({index, started[index]});
+    }
+    reported_messages_.swap(started);
     if (!std::exchange(has_reported_label_, true)) status.label = label_;
     return status;
   }
 
-  /// The state now, with up to `most` of the latest calls.
+  /// The state now, with up to `most` of the latest calls, and without the counts of messages.
   LOCKSTEP_DETAIL_COLD group_status peek(std::size_t most) const {
     const std::lock_guard lock(mutex_);
-    return status_with_last(most);
+    std::vector<std::uint64_t> started = messages_;
+    return status_with_last(most, started);
   }
 
  private:
-  LOCKSTEP_DETAIL_COLD group_status status_with_last(std::uint64_t most) const {
+  /// Takes the messages that have not started out of `counts`.
+  LOCKSTEP_DETAIL_COLD group_status status_with_last(std::uint64_t most, std::vector<std::uint64_t>& counts) const {
     group_status status;
     status.identity = identity_;
     status.closed = closed_;
@@ -116,26 +124,26 @@ class call_log {
     member_progress& progress = status.progress;
     progress.collectives = progress.started_collectives = collectives_;
     progress.numbered_collectives = numbered_;
-    progress.started_messages = messages_;
     progress.gpu = gpu_;
     if (in_flight_) {
-      rewind_to(*in_flight_, held_back_, progress);
+      rewind_to(*in_flight_, held_back_, progress, counts);
     } else if (waiting_thread_ != 0) {
       progress.waiting_thread = waiting_thread_;
-      rewind_to(ring_[calls_ % capacity], false, progress);
+      rewind_to(ring_[calls_ % capacity], false, progress, counts);
     }
     return status;
   }
 
   /// Finds the calls that were posted with `current`, and takes those that have not started out of the counts.
-  LOCKSTEP_DETAIL_COLD void rewind_to(const logged_call& current, bool held_back, member_progress& progress) const {
+  LOCKSTEP_DETAIL_COLD void rewind_to(const logged_call& current, bool held_back, member_progress& progress,
+                                      std::vector<std::uint64_t>& counts) const {
     for (std::uint64_t at = calls_; at > 0 && calls_ - at < capacity; --at) {
       const logged_call& each = ring_[at % capacity];
       if (each.batch < current.batch) break;
       if (each.batch == current.batch && !held_back) {
         progress.waiting.push_back(each);
       } else if (each.message_number != 0) {
-        --count_of(each.made, progress.started_messages);
+        --count_of(each.made, counts);
       }
     }
     if (progress.waiting.empty() && !held_back) progress.waiting.push_back(current);  // It has left the ring.
@@ -158,7 +166,8 @@ class call_log {
   std::uint64_t collectives_ = 0;
   std::uint64_t numbered_ = 0;
   std::uint64_t running_hash_ = 0;
-  std::vector<std::uint64_t> messages_;
+  std::vector<std::uint64_t> messages_;  // by `message_count_index`; empty before the first
+  std::vector<std::uint64_t> reported_messages_;
   int waiting_thread_ = 0;
   int gpu_ = -1;
   std::optional<logged_call> in_flight_;

@@ -1,5 +1,5 @@
 // The hub of the control connections, on a thread of rank 0. It relays the exchanges of every group, and
-// decides which cause of a failure came first.
+// decides which cause of a failure came first. What it does for one message must not grow with the ranks.
 #pragma once
 
 #include <algorithm>
@@ -9,36 +9,47 @@
 #include <vector>
 
 #include "lockstep/detail/control/diagnosis.hpp"
-#include "lockstep/detail/control/link.hpp"
+#include "lockstep/detail/control/exchange.hpp"
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/control/path_claims.hpp"
+#include "lockstep/detail/control/ready_set.hpp"
 
 namespace lockstep::detail {
 
 constexpr double heartbeat_seconds = 0.1;
 
+/// Beyond 1,024 ranks heartbeats come less often, so that rank 0 gets no more of them, but still ten in a timeout.
+constexpr double heartbeat_seconds_for(int ranks, double timeout) noexcept {
+  return std::max(heartbeat_seconds, std::min(heartbeat_seconds * ranks / 1024, timeout / 10));
+}
+
 class coordinator {
  public:
   /// `links[r]` leads to rank r's monitor, rank 0's included.
   coordinator(std::vector<control_link> links, double timeout, notifier out)
-      : members_(links.size()), diagnosis_(static_cast<int>(links.size()), timeout), notifier_(out) {
-    for (std::size_t rank = 0; rank < links.size(); ++rank) members_[rank].link = std::move(links[rank]);
+      : members_(links.size()),
+        ready_(links.size()),
+        diagnosis_(static_cast<int>(links.size()), timeout),
+        notifier_(out),
+        beat_seconds_(heartbeat_seconds_for(static_cast<int>(links.size()), timeout)),
+        unanswered_(links.size()),
+        connected_(links.size()) {
+    for (std::size_t rank = 0; rank < links.size(); ++rank) {
+      members_[rank].link = std::move(links[rank]);
+      ready_.watch(members_[rank].link.interest(), rank);
+      note_backlog(rank);
+    }
   }
 
-  /// Returns once every rank has left or has been told why the job failed.
+  /// Returns once every rank has left and hung up, or has been told why the job failed.
   LOCKSTEP_DETAIL_COLD void serve() noexcept {
     try {
-      while (!cause_ && left_ < members_.size()) {
-        listen(next_beat_ - now_);
+      while (!cause_ && connected_ != 0) {
+        // The clock takes a longer gap for a suspension.
+        listen(std::min(next_beat_ - now_, 0.5));
         examine();
       }
-      if (cause_) {
-        announce_failure();
-      } else {
-        send_to_all(message_kind::released);
-      }
-      // Closing a socket with unread data resets it, and the other end could lose our last message.
-      listen_until(0.5, [](const member& m) { return !m.link.open(); });
+      if (cause_) announce_failure();
     } catch (const std::exception& failure) {
       notifier_.warn(concat("the coordinator on rank 0 stopped: ", failure.what()));
     }
@@ -54,55 +65,67 @@ class coordinator {
     control_link link;
     std::string exit_data;
     bool answered = false;
+    bool released = false;
+    bool is_backlogged = false;  ///< As `ready_` has it.
   };
 
-  /// A group's exchange, while some members have yet to contribute.
-  struct pending_exchange {
-    std::vector<std::string> parts;  // by index in the group
-    std::vector<int> ranks;          // those that have contributed
-    std::uint64_t running_hash = 0;
-    unique_fd descriptor;
-    int first_member = -1;
-    std::size_t bytes = 0;
-  };
+  void note_backlog(std::size_t rank) {
+    member& m = members_[rank];
+    if (std::exchange(m.is_backlogged, m.link.backlogged()) != m.link.backlogged())
+      ready_.watch(m.link.interest(), rank);
+  }
 
-  void send_to_all(message_kind kind, std::string_view body = {}) {
-    for (member& m : members_) m.link.send(kind, body);
+  void send(std::size_t rank, const control_frame& frame) {
+    members_[rank].link.send(frame);
+    note_backlog(rank);
+  }
+
+  void send_to_all(const control_frame& frame) {
+    for (std::size_t rank = 0; rank < members_.size(); ++rank) send(rank, frame);
   }
 
   LOCKSTEP_DETAIL_COLD void listen(double seconds) {
-    watched_.clear();
-    for (const member& m : members_) watched_.push_back(m.link.interest());
-    poll_for(watched_.data(), watched_.size(), seconds);
+    const std::vector<std::uint64_t>& ranks = ready_.wait(seconds);
     now_ = clock_.now();
-    for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-      if (watched_[rank].revents != 0) drain(static_cast<int>(rank), members_[rank]);
+    for (const std::uint64_t rank : ranks) drain(static_cast<int>(rank), members_[rank]);
+  }
+
+  /// Until `missing` is 0, or has not fallen for `seconds`.
+  void listen_for(const std::size_t& missing, double seconds) {
+    now_ = clock_.now();
+    for (double end = now_ + seconds; missing != 0 && now_ < end;) {
+      const std::size_t before = missing;
+      listen(end - now_);
+      if (missing != before) end = now_ + seconds;
     }
   }
 
-  void listen_until(double seconds, bool (*done)(const member&)) {
-    for (const double end = now_ + seconds; now_ < end && !std::all_of(members_.begin(), members_.end(), done);) {
-      listen(end - now_);
-    }
+  void note_answer(member& from) noexcept {
+    if (!std::exchange(from.answered, true)) --unanswered_;
   }
 
   LOCKSTEP_DETAIL_COLD void drain(int rank, member& from) {
+    if (!from.link.open()) return;
     from.link.flush();
     try {
       while (auto message = from.link.receive()) handle(rank, from, *message);
     } catch (const error& failure) {
       accuse(fault_of(failure, rank));
     }
-    if (from.link.open() || diagnosis_.has_left(rank)) return;
+    if (from.link.open()) return note_backlog(static_cast<std::size_t>(rank));
+    --connected_;
+    diagnosis_.mark_hung_up(rank);
+    if (diagnosis_.has_left(rank)) return;
     diagnosis_.mark_lost(rank);
     // NCCL or MPI may notice a death first, and report it as their own failure.
     if (cause_ && cause_->kind == error_kind::system && !from.answered && cause_->rank != rank) cause_.reset();
+    note_answer(from);
     accuse(fault{error_kind::rank_lost, rank, death_causes, true});
   }
 
-  LOCKSTEP_DETAIL_COLD void handle(int rank, member& from, control_message& message) {
+  LOCKSTEP_DETAIL_COLD void handle(int rank, member& from, const control_message& message) {
     switch (message.kind) {
-      case message_kind::last_status: from.answered = true; [[fallthrough]];
+      case message_kind::last_status: note_answer(from); [[fallthrough]];
       case message_kind::status: accuse(diagnosis_.observe(rank, decode_status(message.body, files_), now_)); break;
       case message_kind::own_fault: accuse(decode_fault(message.body)); break;
       case message_kind::contribution: contribute(rank, message); break;
@@ -114,59 +137,25 @@ class coordinator {
         wire_reader::require(!diagnosis_.has_left(rank));
         from.exit_data = message.body.substr(1);
         diagnosis_.mark_left(rank);
+        note_answer(from);
         ++left_;
-        from.answered = true;
-        accuse(diagnosis_.find_early_exit());
-        if (!cause_ && !waits_for_all) from.link.send(message_kind::released);
+        if (!waits_for_all) hurried_.push_back(static_cast<std::size_t>(rank));
         break;
       }
       default: wire_reader::require(false);
     }
   }
 
-  LOCKSTEP_DETAIL_COLD void contribute(int rank, control_message& message) {
+  LOCKSTEP_DETAIL_COLD void contribute(int rank, const control_message& message) {
     wire_reader in(message.body);
     const group_identity group = decode_identity(in);
     wire_reader::require(static_cast<std::size_t>(group.size) <= members_.size());
     pending_exchange& exchange = exchanges_[group.id];
-    const auto running_hash = in.get<std::uint64_t>();
-    const auto shape = in.get<exchange_shape>();
-    if (exchange.parts.empty()) {
-      const auto size = static_cast<std::size_t>(group.size);
-      exchange = {std::vector<std::string>(size), {}, running_hash, {}};
-    }
-    wire_reader::require(exchange.parts.size() == static_cast<std::size_t>(group.size));
-    // The heartbeats have found any difference that they hold; this covers calls that fell out of a log.
-    if (running_hash != exchange.running_hash) {
-      accuse(fault{error_kind::mismatch, -1,
-                   concat("rank ", exchange.ranks[0], " and rank ", rank, " made different calls before this one")});
-    }
-    const std::string_view part = in.get_text();
-    // Before it is kept, or every rank could leave that much here.
-    exchange.bytes += sizeof(std::uint64_t) + part.size();
-    if (exchange.bytes > largest_control_message - sizeof group.id) {
-      return accuse(fault{error_kind::usage, -1, "the ranks' set-up messages come to more than 64 MiB"});
-    }
-    exchange.parts[static_cast<std::size_t>(group.index)] = part;
-    exchange.ranks.push_back(rank);
-    if (group.index == 0) exchange.first_member = rank;
-    if (message.descriptor) exchange.descriptor = std::move(message.descriptor);
-    if (exchange.ranks.size() < exchange.parts.size()) return;
-    answer(group.id, exchange, shape);
+    accuse(exchange.add(rank, group, in));
+    if (cause_ || !exchange.is_complete()) return;
+    exchange.answer(group.id,
+                    [&](int to, const control_frame& outcome) { send(static_cast<std::size_t>(to), outcome); });
     exchanges_.erase(group.id);
-  }
-
-  LOCKSTEP_DETAIL_COLD void answer(std::uint64_t group, const pending_exchange& exchange, exchange_shape shape) {
-    wire_writer outcome;
-    const std::string no_parts = outcome.put(group).bytes();
-    const std::size_t parts = shape == exchange_shape::broadcast ? 1 : exchange.parts.size();
-    for (std::size_t index = 0; index < parts; ++index) outcome.put_text(exchange.parts[index]);
-    if (cause_) return;
-    for (const int rank : exchange.ranks) {
-      const bool hears = shape != exchange_shape::gather || rank == exchange.first_member;
-      members_[static_cast<std::size_t>(rank)].link.send(message_kind::outcome, hears ? outcome.bytes() : no_parts,
-                                                         exchange.descriptor.get());
-    }
   }
 
   /// The first cause stands: later ones are usually its effects. But heartbeats show only that two calls differ, so
@@ -179,24 +168,43 @@ class coordinator {
   }
 
   LOCKSTEP_DETAIL_COLD void examine() {
-    if (now_ < next_beat_) return;
-    next_beat_ = now_ + heartbeat_seconds;
+    const bool beats = now_ >= next_beat_;
+    // The search covers all ranks, so in a large job those that leave together share one.
+    if (left_ != examined_ && (beats || left_ == members_.size() || 16 * (left_ - examined_) >= members_.size())) {
+      examined_ = left_;
+      accuse(diagnosis_.find_early_exit());
+      if (!cause_) release_those_who_left();
+    }
+    // Rank 0 stays until the others have hung up. Till then one may yet stall, or its link be down for a moment.
+    if (!cause_ && left_ == members_.size() && connected_ <= 1) release(0);
+    if (!beats) return;
+    next_beat_ = now_ + beat_seconds_;
     accuse(diagnosis_.examine(now_));
+    const control_frame plain(message_kind::heartbeat, wire_writer().put(false).bytes());
+    const control_frame wanting_threads(message_kind::heartbeat, wire_writer().put(true).bytes());
     for (std::size_t rank = 0; rank < members_.size(); ++rank) {
-      control_link& link = members_[rank].link;
-      const bool wants_threads = diagnosis_.needs_threads_of(static_cast<int>(rank));
-      if (!link.backlogged()) link.send(message_kind::heartbeat, wire_writer().put(wants_threads).bytes());
+      if (members_[rank].link.backlogged()) continue;
+      send(rank, diagnosis_.needs_threads_of(static_cast<int>(rank)) ? wanting_threads : plain);
     }
     if (cause_) return;
     if (const auto warning = diagnosis_.warning(now_)) notifier_.warn(*warning);
+  }
+
+  void release_those_who_left() {
+    for (const std::size_t rank : std::exchange(hurried_, {})) release(rank);
+    for (std::size_t rank = 1; left_ == members_.size() && rank < left_; ++rank) release(rank);
+  }
+
+  void release(std::size_t rank) {
+    if (!std::exchange(members_[rank].released, true)) send(rank, {message_kind::released, {}});
   }
 
   LOCKSTEP_DETAIL_COLD void announce_failure() {
     // A bad file or argument is explained by its message; a list of calls would only bury it.
     const error_kind kind = cause_->kind;
     if (kind != error_kind::data && kind != error_kind::usage && kind != error_kind::launch) {
-      send_to_all(message_kind::status_request);
-      listen_until(0.25, [](const member& m) { return m.answered || !m.link.open(); });
+      send_to_all({message_kind::status_request, {}});
+      listen_for(unanswered_, 0.25);
       for (std::size_t rank = 0; rank < members_.size(); ++rank) {
         if (!members_[rank].answered) diagnosis_.mark_lost(static_cast<int>(rank));
       }
@@ -206,20 +214,28 @@ class coordinator {
     }
     // Before any rank can exit, since another launcher may then end this process.
     notifier_.tell(cause_->as_error().what(), true);
-    send_to_all(message_kind::job_failed, encode_fault(*cause_));
+    send_to_all({message_kind::job_failed, encode_fault(*cause_)});
+    // Closing a socket with unread data resets it, and the other end could lose our last message.
+    listen_for(connected_, 0.5);
   }
 
   std::vector<member> members_;
   std::vector<std::string> exit_data_;
-  std::vector<pollfd> watched_;
+  ready_set ready_;
   file_names files_;
   path_claims claims_;
   diagnosis diagnosis_;
   notifier notifier_;
   awake_clock clock_;
+  double beat_seconds_;
   double now_ = 0;
   double next_beat_ = 0;
+  // Counts of ranks.
+  std::size_t unanswered_;
+  std::size_t connected_;
   std::size_t left_ = 0;
+  std::size_t examined_ = 0;          // of those that have left
+  std::vector<std::size_t> hurried_;  // they have left, and need not wait for the rest
   std::optional<fault> cause_;
   std::map<std::uint64_t, pending_exchange> exchanges_;
 };

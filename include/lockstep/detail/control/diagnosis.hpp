@@ -35,6 +35,10 @@ class diagnosis {
       member.rank = rank;
       member.closed = news.closed;
       member.progress = std::move(news.progress);
+      for (const message_count& each : news.messages) {
+        wire_reader::require(each.index < 2 * group.members.size());
+        member.started_messages[each.index] = each.started;
+      }
       sender.history.add(news.calls, group.label);
       for (const logged_call& each : news.calls) {
         if (!found && each.made.signature.sequence != 0) found = compare(group, rank, each);
@@ -44,6 +48,7 @@ class diagnosis {
   }
 
   void mark_left(int rank) { job_.rank(rank).left = true; }
+  void mark_hung_up(int rank) { job_.rank(rank).hung_up = true; }
   void mark_lost(int rank) { job_.rank(rank).lost = true; }
   bool has_left(int rank) const { return job_.rank(rank).left; }
 
@@ -236,7 +241,7 @@ class diagnosis {
 
   LOCKSTEP_DETAIL_COLD std::optional<fault> find_stall(double now, double limit) const {
     int quietest = 0;
-    const auto silence = [&](int rank) { return has_left(rank) ? 0 : now - job_.rank(rank).heard; };
+    const auto silence = [&](int rank) { return job_.rank(rank).hung_up ? 0 : now - job_.rank(rank).heard; };
     for (int rank = 1; rank < size(); ++rank) {
       if (silence(rank) > silence(quietest)) quietest = rank;
     }
@@ -250,14 +255,23 @@ class diagnosis {
     if (longest != nullptr && silence(quietest) < std::min(limit, std::max(limit / 2, 1.0)))
       return stall_of(*longest, waiters);
     return fault{error_kind::timeout, quietest,
-                 concat("has not answered for ", seconds_text(silence(quietest)), ": ", silence_causes), true};
+                 concat("has not answered for ", seconds_text(silence(quietest)),
+                        has_left(quietest) ? ", as it was leaving the job: " : ": ", silence_causes),
+                 true};
   }
 
-  static std::vector<int> ranks_holding_up(const waiter& held_up) {
+  /// In the group's order.
+  LOCKSTEP_DETAIL_COLD static std::vector<int> ranks_holding_up(const waiter& held_up) {
+    const std::vector<member_view>& members = held_up.group->members;
+    std::vector<std::size_t> indices = held_up.late_peers();
+    for (std::size_t index = 0; held_up.is_in_collective() && index < members.size(); ++index) {
+      if (members[index].is_late_for(held_up.calls()[0], held_up.index)) indices.push_back(index);
+    }
+    sort_for_set_up(indices);
     std::vector<int> late;
-    for (std::size_t index = 0; index < held_up.group->members.size(); ++index) {
-      const int rank = held_up.group->members[index].rank;
-      if (rank >= 0 && held_up.held_up_by(index) != nullptr) late.push_back(rank);
+    for (const std::size_t index : indices) {
+      const int rank = members[index].rank;
+      if (rank >= 0 && (late.empty() || late.back() != rank)) late.push_back(rank);
     }
     return late;
   }
@@ -275,16 +289,23 @@ class diagnosis {
     // A rank that itself waits is a victim, so the search goes on to those that hold it up, in any group.
     std::vector<int> seen(job_.ranks.size());
     std::vector<int> suspects = late;
+    const std::vector<std::vector<std::size_t>> waits_of_rank = job_.by_rank(waiters);
+    // Those that are late for a group's collective are late for its later ones too, so most waits add nobody.
+    std::map<std::uint64_t, std::uint64_t> furthest_followed;
     for (std::size_t next = 0; next < suspects.size(); ++next) {
       const int rank = suspects[next];
       if (std::exchange(seen[static_cast<std::size_t>(rank)], 1) != 0) continue;
-      bool waits = false;
-      for (const waiter& each : waiters) {
-        if (each.rank() != rank) continue;
-        waits = true;
+      const std::vector<std::size_t>& waits = waits_of_rank[static_cast<std::size_t>(rank)];
+      for (const std::size_t at : waits) {
+        const waiter& each = waiters[at];
+        if (each.is_in_collective()) {
+          std::uint64_t& furthest = furthest_followed[reinterpret_cast<std::uintptr_t>(each.group)];
+          if (each.sequence() <= furthest) continue;
+          furthest = each.sequence();
+        }
         for (const int further : ranks_holding_up(each)) suspects.push_back(further);
       }
-      if (waits) continue;
+      if (!waits.empty()) continue;
       return {error_kind::timeout, rank, next < late.size() ? text : concat(text, ", and so indirectly for this rank")};
     }
     if (suspected_cycle_.empty()) return {error_kind::timeout, late[0], text};

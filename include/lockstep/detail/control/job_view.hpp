@@ -15,6 +15,7 @@ struct member_view {
   int rank = -1;  ///< In the job; -1 until it is known.
   bool closed = false;
   member_progress progress;
+  std::map<std::uint64_t, std::uint64_t> started_messages;  ///< By `message_count_index`.
   double waiting_since = 0;
 
   bool waits() const noexcept { return !progress.waiting.empty(); }
@@ -22,8 +23,9 @@ struct member_view {
   /// Whether this member has yet to start its side of a call that member `caller` is in.
   bool is_late_for(const logged_call& awaited, std::size_t caller) const noexcept {
     if (awaited.message_number == 0) return progress.started_collectives < awaited.made.signature.sequence;
-    const std::size_t answer = message_count_index(caller, awaited.made.signature.kind != operation::send);
-    return answer >= progress.started_messages.size() || progress.started_messages[answer] < awaited.message_number;
+    const auto answers =
+        started_messages.find(message_count_index(caller, awaited.made.signature.kind != operation::send));
+    return answers == started_messages.end() || answers->second < awaited.message_number;
   }
 };
 
@@ -45,6 +47,7 @@ struct rank_view {
   call_history history;
   double heard = 0;
   bool left = false;
+  bool hung_up = false;
   bool lost = false;
   int rank_thread = 0;
   std::optional<thread_census> threads;
@@ -66,6 +69,19 @@ struct waiter {
       if (concerned && group->members[other].is_late_for(awaited, index)) return &awaited;
     }
     return nullptr;
+  }
+
+  bool is_in_collective() const noexcept { return calls()[0].message_number == 0; }
+  std::uint64_t sequence() const noexcept { return calls()[0].made.signature.sequence; }
+
+  /// The members that hold up its sends and receives, in the order of those.
+  LOCKSTEP_DETAIL_COLD std::vector<std::size_t> late_peers() const {
+    std::vector<std::size_t> late;
+    for (const logged_call& awaited : calls()) {
+      const auto peer = static_cast<std::size_t>(awaited.made.root);
+      if (awaited.message_number != 0 && group->members[peer].is_late_for(awaited, index)) late.push_back(peer);
+    }
+    return late;
   }
 
   LOCKSTEP_DETAIL_COLD std::string describe(const logged_call& awaited) const {
@@ -93,6 +109,14 @@ struct job_view {
       }
     }
     return all;
+  }
+
+  /// For each rank, its places in `waiters`.
+  LOCKSTEP_DETAIL_COLD std::vector<std::vector<std::size_t>> by_rank(const std::vector<waiter>& waiters) const {
+    std::vector<std::vector<std::size_t>> places(ranks.size());
+    for (std::size_t at = 0; at < waiters.size(); ++at)
+      places[static_cast<std::size_t>(waiters[at].rank())].push_back(at);
+    return places;
   }
 };
 

@@ -4,8 +4,8 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <cstring>
 #include <list>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -39,12 +39,47 @@ enum class message_kind : std::uint32_t {
 struct control_message {
   message_kind kind{};
   std::string body;
-  unique_fd descriptor;
 };
 
 /// The most that a stranger may send, and the most that a member of the job may.
 constexpr std::size_t largest_hello = std::size_t{16} << 10U;
 constexpr std::size_t largest_control_message = std::size_t{64} << 20U;
+
+/// A message as it travels. Copies share the bytes, so one that waits on many links is held once.
+class control_frame {
+ public:
+  struct head {
+    message_kind kind;
+    std::uint32_t size;
+  };
+
+  control_frame(message_kind kind, std::string_view body)
+      : bytes_(std::make_shared<std::string>(
+            concat(wire_writer().put(head{kind, static_cast<std::uint32_t>(body.size())}).bytes(), body))) {}
+
+  const std::string& bytes() const noexcept { return *bytes_; }
+
+ private:
+  std::shared_ptr<std::string> bytes_;
+};
+
+/// Whole messages that a link has taken or given, in both directions together.
+struct link_traffic {
+  // Heartbeats and statuses are left out of these, since their number depends on the time that has passed.
+  std::uint64_t messages = 0;
+  std::uint64_t bytes = 0;
+  std::uint64_t heartbeat_bytes = 0;
+
+  void add(const control_frame::head& message) noexcept {
+    const std::uint64_t size = sizeof message + message.size;
+    if (message.kind == message_kind::status || message.kind == message_kind::heartbeat) {
+      heartbeat_bytes += size;
+    } else {
+      ++messages;
+      bytes += size;
+    }
+  }
+};
 
 class control_link {
  public:
@@ -61,31 +96,32 @@ class control_link {
 
   void set_limit(std::size_t limit) noexcept { limit_ = limit; }
   bool backlogged() const noexcept { return !outbox_.empty(); }
+  const link_traffic& traffic() const noexcept { return traffic_; }
   pollfd interest() const noexcept {
     return {socket_.get(), static_cast<short>(backlogged() ? POLLIN | POLLOUT : POLLIN), 0};
   }
 
-  /// What the socket does not take now waits for `flush`. A descriptor is copied, over a Unix socket only.
-  void send(message_kind kind, std::string_view body = {}, int descriptor = -1) {
+  /// What the socket does not take now waits for `flush`.
+  void send(const control_frame& frame) {
     if (!open()) return;
-    wire_writer head;
-    head.put(frame_head{kind, static_cast<std::uint32_t>(body.size())});
-    outbox_.push_back({concat(head.bytes(), body), 0, descriptor < 0 ? unique_fd() : duplicate_fd(descriptor)});
+    traffic_.add(wire_reader(frame.bytes()).get<control_frame::head>());
+    outbox_.push_back({frame, 0});
     flush();
   }
+  void send(message_kind kind, std::string_view body = {}) { send(control_frame(kind, body)); }
 
   LOCKSTEP_DETAIL_COLD void flush() noexcept {
     while (backlogged()) {
       outgoing& next = outbox_.front();
-      const ssize_t sent = send_some(next);
+      const std::string_view rest = std::string_view(next.frame.bytes()).substr(next.sent);
+      const ssize_t sent = ::send(socket_.get(), rest.data(), rest.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
       if (sent < 0) {
         // A broken socket stays open, since the other end's last message may still be unread.
         if (errno != EAGAIN && errno != EINTR) outbox_.clear();
         return;
       }
-      next.descriptor.reset();
       next.sent += static_cast<std::size_t>(sent);
-      if (next.sent == next.bytes.size()) outbox_.pop_front();
+      if (next.sent == next.frame.bytes().size()) outbox_.pop_front();
     }
   }
 
@@ -99,6 +135,7 @@ class control_link {
     incoming_.body.resize(head_.size);
     if (!fill(incoming_.body.data(), head_.size, body_filled_)) return std::nullopt;
     incoming_.kind = head_.kind;
+    traffic_.add(head_);
     head_filled_ = body_filled_ = 0;
     return std::exchange(incoming_, {});
   }
@@ -116,59 +153,19 @@ class control_link {
   }
 
  private:
-  struct frame_head {
-    message_kind kind;
-    std::uint32_t size;
-  };
-
   struct outgoing {
-    std::string bytes;
+    control_frame frame;
     std::size_t sent;
-    unique_fd descriptor;
   };
-
-  /// One run of bytes, with room for one descriptor.
-  struct packet {
-    iovec bytes;
-    msghdr header{};
-    alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> room{};
-
-    packet(char* data, std::size_t size, bool with_descriptor) noexcept : bytes{data, size} {
-      header.msg_iov = &bytes;
-      header.msg_iovlen = 1;
-      if (!with_descriptor) return;
-      header.msg_control = room.data();
-      header.msg_controllen = CMSG_LEN(sizeof(int));
-    }
-  };
-
-  LOCKSTEP_DETAIL_COLD ssize_t send_some(outgoing& next) noexcept {
-    packet out(next.bytes.data() + next.sent, next.bytes.size() - next.sent, static_cast<bool>(next.descriptor));
-    if (cmsghdr* rights = CMSG_FIRSTHDR(&out.header)) {
-      const int fd = next.descriptor.get();
-      rights->cmsg_level = SOL_SOCKET;
-      rights->cmsg_type = SCM_RIGHTS;
-      rights->cmsg_len = CMSG_LEN(sizeof fd);
-      std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
-    }
-    return ::sendmsg(socket_.get(), &out.header, MSG_DONTWAIT | MSG_NOSIGNAL);
-  }
 
   LOCKSTEP_DETAIL_COLD bool fill(char* data, std::size_t size, std::size_t& filled) noexcept {
     while (open() && filled < size) {
-      packet in(data + filled, size - filled, true);
-      const ssize_t got = ::recvmsg(socket_.get(), &in.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+      const ssize_t got = ::recv(socket_.get(), data + filled, size - filled, MSG_DONTWAIT);
       if (got <= 0) {
         if (got == 0 || (errno != EAGAIN && errno != EINTR)) close();
         return false;
       }
       filled += static_cast<std::size_t>(got);
-      cmsghdr* rights = CMSG_FIRSTHDR(&in.header);
-      if (rights != nullptr && rights->cmsg_level == SOL_SOCKET && rights->cmsg_type == SCM_RIGHTS) {
-        int fd = -1;
-        std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
-        incoming_.descriptor.reset(fd);
-      }
     }
     return open();
   }
@@ -176,7 +173,8 @@ class control_link {
   unique_fd socket_;
   std::size_t limit_ = 0;
   std::list<outgoing> outbox_;
-  frame_head head_{};
+  link_traffic traffic_;
+  control_frame::head head_{};
   std::size_t head_filled_ = 0;
   std::size_t body_filled_ = 0;
   control_message incoming_;

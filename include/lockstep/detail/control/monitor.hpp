@@ -39,6 +39,12 @@ class monitor {
 
   double timeout_seconds() const noexcept { return timeout_; }
 
+  /// Between this rank and the coordinator, since it called on rank 0.
+  link_traffic traffic() const {
+    const std::lock_guard lock(mutex_);
+    return link_.traffic();
+  }
+
   /// Also once the job has ended, and in a forked child: whenever no call can succeed.
   bool failed() const noexcept { return failed_.load(std::memory_order_acquire); }
 
@@ -55,7 +61,7 @@ class monitor {
     std::unique_lock lock(mutex_);
     if (halted_by_ && !own_fault_ && !first_cause_) return *halted_by_;
     if (std::this_thread::get_id() != watcher_) {
-      changed_.wait_for(lock, std::chrono::seconds(2 * answer_wait_seconds),
+      changed_.wait_for(lock, std::chrono::seconds(2 * answer_wait_seconds()),
                         [this] { return first_cause_.has_value(); });
     }
     return first_cause_ ? *first_cause_ : *own_fault_;
@@ -141,9 +147,9 @@ class monitor {
   }
 
   /// For the call that `log` has entered last, in a group of more than one. Blocks until the coordinator has every
-  /// member's part. Its answer holds the group's id, then the parts that this member is to hear.
-  LOCKSTEP_DETAIL_COLD control_message exchange(const call_log& log, exchange_shape shape, std::string_view part,
-                                                int descriptor) {
+  /// member's part, and gives the parts that this member is to hear.
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> exchange(const call_log& log, exchange_shape shape,
+                                                         std::string_view part) {
     std::unique_lock lock(mutex_);
     if (!failed()) {
       if (!started_) {
@@ -153,14 +159,9 @@ class monitor {
       }
       wire_writer out;
       out.put(log.identity()).put(log.last().running_hash).put(shape).put_text(part);
-      post(message_kind::contribution, out.bytes(), descriptor);
-      for (;; changed_.wait(lock)) {
-        for (auto each = outcomes_.begin(); each != outcomes_.end(); ++each) {
-          if (wire_reader(each->body).get<std::uint64_t>() != log.identity().id) continue;
-          control_message outcome = std::move(*each);
-          outcomes_.erase(each);
-          return outcome;
-        }
+      post(message_kind::contribution, out.bytes());
+      for (std::vector<std::string> parts;; changed_.wait(lock)) {
+        if (take_outcome(log.identity().id, parts)) return parts;
         if (first_cause_) break;
       }
     }
@@ -186,7 +187,23 @@ class monitor {
 
  private:
   /// How long a rank that has reported a fault waits for the first cause before it takes its own for that.
-  static constexpr int answer_wait_seconds = 2;
+  int answer_wait_seconds() const noexcept { return 2 + size_ / 1024; }
+
+  /// With the mutex held. Appends the parts that have arrived for a group, and says whether those are all.
+  LOCKSTEP_DETAIL_COLD bool take_outcome(std::uint64_t group, std::vector<std::string>& parts) {
+    for (auto each = outcomes_.begin(); each != outcomes_.end();) {
+      wire_reader in(each->body);
+      if (in.get<std::uint64_t>() != group) {
+        ++each;
+        continue;
+      }
+      const bool continues = in.get<bool>();
+      while (!in.done()) parts.emplace_back(in.get_text());
+      each = outcomes_.erase(each);
+      if (!continues) return true;
+    }
+    return false;
+  }
 
   /// With the mutex held.
   LOCKSTEP_DETAIL_COLD std::string status() {
@@ -202,9 +219,9 @@ class monitor {
   }
 
   /// With the mutex held. A status goes first, so that the coordinator judges the message on current facts.
-  void post(message_kind kind, std::string_view body, int descriptor = -1) {
+  void post(message_kind kind, std::string_view body) {
     link_.send(message_kind::status, status());
-    link_.send(kind, body, descriptor);
+    link_.send(kind, body);
     if (link_.backlogged()) ::eventfd_write(wake_.get(), 1);
   }
 
@@ -257,7 +274,7 @@ class monitor {
     }
   }
 
-  LOCKSTEP_DETAIL_COLD void exchange_messages(double now, bool beat) {
+  LOCKSTEP_DETAIL_COLD void exchange_messages(double now, bool ticks) {
     link_.flush();
     while (auto message = link_.receive()) {
       heard_ = now;
@@ -265,12 +282,16 @@ class monitor {
       handle(*message);
       if (first_cause_ || released_) return;
     }
-    if (beat && !link_.backlogged()) link_.send(message_kind::status, status());
+    if (ticks && now >= next_status_ && !link_.backlogged()) {
+      // Less half a tick, so that a job which is small enough sends one at every tick.
+      next_status_ = now + heartbeat_seconds_for(size_, timeout_) - heartbeat_seconds / 2;
+      link_.send(message_kind::status, status());
+    }
     if (!halted_by_) running_at_ = now;
     if (!own_fault_) healthy_at_ = now;
     if (!own_fault_ && now - running_at_ > 1) post(message_kind::own_fault, encode_fault(*(own_fault_ = halted_by_)));
     if (!link_.open()) return lose_coordinator(error_kind::rank_lost, death_causes);
-    if (now - healthy_at_ > answer_wait_seconds) return settle(*own_fault_, true);
+    if (now - healthy_at_ > answer_wait_seconds()) return settle(*own_fault_, true);
     if (now - heard_ < patience_for(timeout_)) return;
     const std::string silence = concat("has not answered for ", seconds_text(now - heard_), ": ", silence_causes);
     if (now - heard_ >= timeout_) return lose_coordinator(error_kind::timeout, silence + deadline_hint);
@@ -331,6 +352,7 @@ class monitor {
   std::optional<fault> first_cause_;
   std::list<control_message> outcomes_;
   double heard_ = 0;
+  double next_status_ = 0;
   double running_at_ = 0;
   double healthy_at_ = 0;
   bool warned_ = false;

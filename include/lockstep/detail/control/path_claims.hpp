@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/control/wire.hpp"
 
 namespace lockstep::detail {
@@ -36,12 +37,13 @@ class path_claims {
     const path_claim added = path_claim::decode(bytes);
     if (known_.size() == most_claims) known_.pop_front();
     known_.emplace_back(std::string_view(bytes));
+    std::vector<int> ranks = added.ranks;
+    sort_for_set_up(ranks);
+    const auto is_shared = [&](int rank) { return std::binary_search(ranks.begin(), ranks.end(), rank); };
     for (const std::string& each : known_) {
       if (wire_reader(each).get_text() != added.path) continue;
       const path_claim earlier = path_claim::decode(each);
-      const std::vector<int>& ranks = added.ranks;
-      if (std::find_first_of(ranks.begin(), ranks.end(), earlier.ranks.begin(), earlier.ranks.end()) != ranks.end())
-        continue;
+      if (std::any_of(earlier.ranks.begin(), earlier.ranks.end(), is_shared)) continue;
       const std::string text = concat(earlier.group_label, " and ", added.group_label, " both save to ", added.path,
                                       "; give each group its own, such as with its colour in the name");
       if (added.is_fatal && added.host == earlier.host) throw error(error_kind::usage, text);

@@ -36,17 +36,22 @@ struct logged_call {
   std::uint64_t message_number = 0;  ///< From 1, over the sends to its peer, or the receives from it.
 };
 
-/// Where `member_progress` counts the sends to a member, or the receives from it.
+/// Where a member counts the sends to a member, or the receives from it.
 constexpr std::size_t message_count_index(std::size_t peer, bool sent) noexcept { return 2 * peer + (sent ? 0 : 1); }
+
+/// How many of a member's sends to one peer, or receives from it, have started.
+struct message_count {
+  std::uint64_t index = 0;  ///< A `message_count_index`.
+  std::uint64_t started = 0;
+};
 
 /// How far a member has come in a group. On a GPU, a call starts later than the host makes it.
 struct member_progress {
   std::uint64_t collectives = 0;
   std::uint64_t numbered_collectives = 0;
   std::uint64_t started_collectives = 0;
-  std::vector<std::uint64_t> started_messages;  ///< By `message_count_index`; empty before the first.
-  std::vector<logged_call> waiting;             ///< One collective, or sends and receives posted together.
-  int waiting_thread = 0;                       ///< 0 if it is the GPU that waits.
+  std::vector<logged_call> waiting;  ///< One collective, or sends and receives posted together.
+  int waiting_thread = 0;            ///< 0 if it is the GPU that waits.
   int gpu = -1;
 };
 
@@ -56,6 +61,7 @@ struct group_status {
   std::string label;
   bool closed = false;
   member_progress progress;
+  std::vector<message_count> messages;  ///< Those that have changed: all would grow with the group.
   std::vector<logged_call> calls;
 };
 
@@ -65,9 +71,6 @@ struct rank_status {
   int rank_thread = 0;
   std::optional<thread_census> threads;  ///< When the coordinator has asked.
 };
-
-/// Who hears what in an exchange.
-enum class exchange_shape : std::uint8_t { broadcast, all_gather, gather };
 
 /// Keeps other ranks' file names alive, since a `call_site` only points at one.
 class file_names {
@@ -125,7 +128,7 @@ LOCKSTEP_DETAIL_COLD inline std::string encode_status(const rank_status& status)
     out.put(group.identity).put_text(group.label).put(group.closed);
     out.put(progress.collectives).put(progress.numbered_collectives);
     out.put(progress.started_collectives).put(progress.waiting_thread).put(progress.gpu);
-    out.put_list(progress.started_messages);
+    out.put_list(group.messages);
     encode_calls(progress.waiting, out);
     encode_calls(group.calls, out);
   }
@@ -147,7 +150,7 @@ LOCKSTEP_DETAIL_COLD inline rank_status decode_status(std::string_view bytes, fi
         .read(progress.numbered_collectives)
         .read(progress.started_collectives);
     in.read(progress.waiting_thread).read(progress.gpu);
-    progress.started_messages = in.get_list<std::uint64_t>();
+    group.messages = in.get_list<message_count>();
     progress.waiting = decode_calls(in, group.identity.size, files);
     group.calls = decode_calls(in, group.identity.size, files);
     status.groups.push_back(std::move(group));

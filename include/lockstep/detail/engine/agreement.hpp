@@ -44,32 +44,38 @@ LOCKSTEP_DETAIL_COLD inline std::string describe_lost_gradients(const bound_mode
 LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::string& lines, const std::string& warning,
                                                    call_site site) {
   const call_context context{purpose::set_up, site};
-  std::vector<std::string> hashes = members.all_gather(
-      operation::exchange, context, wire_writer().put(fold_text(0, lines)).bytes() + (warning.empty() ? "-" : "w"));
-  int first_to_warn = -1;
-  for (int member = members.size(); member-- > 0;) {
-    std::string& said = hashes[static_cast<std::size_t>(member)];
-    if (said.back() == 'w') first_to_warn = member;
-    said.pop_back();
-  }
-  if (first_to_warn == members.rank()) warn_as(members, warning);
-  int odd = 1;
-  while (odd < members.size() && hashes[static_cast<std::size_t>(odd)] == hashes[0]) ++odd;
+  const std::string own = wire_writer().put(fold_text(0, lines)).bytes() + (warning.empty() ? "-" : "w");
+  const std::string verdict = members.decide(operation::exchange, context, own, [&](std::vector<std::string>& hashes) {
+    int first_to_warn = -1;
+    for (int member = members.size(); member-- > 0;) {
+      std::string& said = hashes[static_cast<std::size_t>(member)];
+      if (said.back() == 'w') first_to_warn = member;
+      said.pop_back();
+    }
+    int odd = 1;
+    while (odd < members.size() && hashes[static_cast<std::size_t>(odd)] == hashes[0]) ++odd;
+    return std::string(wire_writer().put(first_to_warn).put(odd).bytes());
+  });
+  wire_reader in(verdict);
+  if (in.get<int>() == members.rank()) warn_as(members, warning);
+  const int odd = in.get<int>();
   if (odd == members.size()) return;
 
+  const auto describe_difference = [&](const std::vector<std::string>& all) {
+    const char* usual = all[0].c_str();
+    const char* differing = all[static_cast<std::size_t>(odd)].c_str();
+    while (std::string_view(usual) == differing) {
+      const std::size_t length = std::string_view(usual).size() + 1;
+      usual += length;
+      differing += length;
+    }
+    return concat("has ", differing, ", where rank ", members.job_rank(0).value(), " has ", usual, members.suffix(),
+                  "; every rank must add the same tensors in the same order, with the same options");
+  };
   const bool is_shown = members.rank() == 0 || members.rank() == odd;
-  const std::vector<std::string> all = members.all_gather(operation::exchange, context, is_shown ? lines : "");
-  const char* usual = all[0].c_str();
-  const char* differing = all[static_cast<std::size_t>(odd)].c_str();
-  while (std::string_view(usual) == differing) {
-    const std::size_t length = std::string_view(usual).size() + 1;
-    usual += length;
-    differing += length;
-  }
   members.monitor().raise(
       error(error_kind::mismatch, members.job_rank(odd),
-            concat("has ", differing, ", where rank ", members.job_rank(0).value(), " has ", usual, members.suffix(),
-                   "; every rank must add the same tensors in the same order, with the same options")));
+            members.decide(operation::exchange, context, is_shown ? lines : "", describe_difference)));
 }
 
 }  // namespace lockstep::detail

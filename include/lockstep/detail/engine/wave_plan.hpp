@@ -69,21 +69,11 @@ class wave_planner {
     std::vector<bucket_route> routes = choose_wires(wire_type);
     wire_writer own;
     for (std::size_t index = 0; index < plan_.size(); ++index) own.put(describe_home(index, routes[index]));
-    const std::vector<std::string> all =
-        comm_.group().all_gather(operation::exchange, {purpose::set_up, site}, own.bytes());
-    bool has_warned = comm_.rank() != 0;
-    for (std::size_t index = 0; index < plan_.size(); ++index) {
-      const auto home_at = [&](std::size_t member) {
-        return load_unaligned<std::uint64_t>(&all[member][index * sizeof(std::uint64_t)]);
-      };
-      std::size_t odd = 1;
-      while (odd < all.size() && home_at(odd) == home_at(0)) ++odd;
-      const bool differs = odd < all.size();
-      settle(differs ? scattered : home_at(0), routes[index]);
-      const bool is_wasted =
-          differs ? std::max(home_at(0), home_at(odd)) >= partly_pooled : home_at(0) == partly_pooled;
-      if (is_wasted && !std::exchange(has_warned, true)) warn_of_packing(index, differs ? odd : 0);
-    }
+    const std::string agreed =
+        comm_.group().decide(operation::exchange, {purpose::set_up, site}, own.bytes(),
+                             [&](const std::vector<std::string>& all) { return common_homes(all); });
+    wire_reader homes(agreed);
+    for (bucket_route& route : routes) settle(homes.get<std::uint64_t>(), route);
     make_room_for_totals(routes);
     join_into_waves(plan_, routes);
     return routes;
@@ -94,6 +84,25 @@ class wave_planner {
   static constexpr std::uint64_t scattered = 0;
   static constexpr std::uint64_t one_run = 1;
   static constexpr std::uint64_t partly_pooled = 2;
+
+  /// On the first member. A bucket whose home differs between members is scattered.
+  LOCKSTEP_DETAIL_COLD std::string common_homes(const std::vector<std::string>& all) {
+    wire_writer homes;
+    bool has_warned = false;
+    for (std::size_t index = 0; index < plan_.size(); ++index) {
+      const auto home_at = [&](std::size_t member) {
+        return load_unaligned<std::uint64_t>(&all[member][index * sizeof(std::uint64_t)]);
+      };
+      std::size_t odd = 1;
+      while (odd < all.size() && home_at(odd) == home_at(0)) ++odd;
+      const bool differs = odd < all.size();
+      homes.put(differs ? scattered : home_at(0));
+      const bool is_wasted =
+          differs ? std::max(home_at(0), home_at(odd)) >= partly_pooled : home_at(0) == partly_pooled;
+      if (is_wasted && !std::exchange(has_warned, true)) warn_of_packing(index, differs ? odd : 0);
+    }
+    return homes.bytes();
+  }
 
   /// The first wave is scaled before the total weight is known, which fp16 lacks the range for. It is also scaled
   /// twice, which would cost bf16 gradients a bit of their few.

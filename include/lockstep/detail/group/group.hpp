@@ -3,21 +3,22 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "lockstep/detail/base/slice.hpp"
-#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/group/job_runtime.hpp"
+#include "lockstep/detail/group/split_plan.hpp"
 
 namespace lockstep::detail {
 
 /// For one thread at a time. Once the job has ended, its exchanges throw.
 ///
 /// An exchange is a collective like any other: it is numbered, compared across the members and under the deadline.
-/// It goes through rank 0, blocks, and throws if the job fails. Its parts may come to 64 MiB.
+/// It goes through rank 0, blocks, and throws if the job fails. Each part may have 64 MiB.
 class group {
  public:
   /// Of all the job's ranks. Every rank makes its groups of this kind in the same order. It does not block.
@@ -43,23 +44,17 @@ class group {
     if (!monitor().is_forked()) log_->close();
   }
 
-  /// An exchange. Gives the members of this colour, ordered by key and then as they are here.
+  /// Two exchanges. Gives the members of this colour, ordered by key and then as they are here.
   LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site) {
-    const std::vector<std::string> choices =
-        all_gather(operation::split, {purpose::user, site}, wire_writer().put(colour).put(key).bytes());
-    std::vector<keyed_index> order;
-    for (std::size_t index = 0; index < choices.size(); ++index) {
-      wire_reader in(choices[index]);
-      if (in.get<int>() != colour) continue;
-      order.push_back({static_cast<std::uint64_t>(std::int64_t{in.get<int>()} - INT32_MIN), index});
-    }
-    sort_for_set_up(order);
+    const call_context context{purpose::user, site};
+    const std::vector<std::string> choices = gather(operation::split, context, encode_choice(colour, key));
+    const std::vector<std::size_t> order = decode_members(scatter(operation::exchange, context, plan_split(choices)));
     group_identity identity;
     identity.id = fold(fold(identity_.id, ++splits_), static_cast<std::uint64_t>(colour)) | group_identity::split_bit;
     identity.size = static_cast<int>(order.size());
     std::vector<int> members(order.size());
     for (std::size_t index = 0; index < order.size(); ++index) {
-      members[index] = members_[order[index].index];
+      members[index] = members_.at(order[index]);
       if (job_rank() == members[index]) identity.index = static_cast<int>(index);
     }
     const std::string label =
@@ -116,22 +111,28 @@ class group {
     job_->announce(setting, gpus_present);
   }
 
-  /// An exchange. Gives every member's part, in order.
-  LOCKSTEP_DETAIL_COLD std::vector<std::string> all_gather(operation kind, const call_context& context,
-                                                           std::string_view mine) {
-    return parts_of(exchange(kind, context, exchange_shape::all_gather, mine, -1));
-  }
-
   /// An exchange. Gives the first member every part, and the others none.
   LOCKSTEP_DETAIL_COLD std::vector<std::string> gather(operation kind, const call_context& context,
                                                        std::string_view mine) {
-    return parts_of(exchange(kind, context, exchange_shape::gather, mine, -1));
+    return exchange(kind, context, exchange_shape::gather, mine);
   }
 
   /// An exchange. Gives the first member's part.
   LOCKSTEP_DETAIL_COLD std::string broadcast(operation kind, const call_context& context, std::string_view mine) {
-    return parts_of(exchange(kind, context, exchange_shape::broadcast, rank() == 0 ? mine : std::string_view(), -1))
-        .at(0);
+    return exchange(kind, context, exchange_shape::broadcast, rank() == 0 ? mine : std::string_view()).at(0);
+  }
+
+  /// An exchange. Gives each member the text that the first has dealt to it.
+  LOCKSTEP_DETAIL_COLD std::string scatter(operation kind, const call_context& context, const dealt_texts& on_first) {
+    std::string own = exchange(kind, context, exchange_shape::scatter, rank() == 0 ? on_first.encode() : "").at(0);
+    return size() == 1 ? on_first.texts.at(on_first.of_member.at(0)) : own;
+  }
+
+  /// Two exchanges. Gives every member what `judge` makes of all the parts, on the first.
+  LOCKSTEP_DETAIL_COLD std::string decide(operation kind, const call_context& context, std::string_view mine,
+                                          const std::function<std::string(std::vector<std::string>&)>& judge) {
+    std::vector<std::string> parts = gather(kind, context, mine);
+    return broadcast(kind, context, rank() == 0 ? judge(parts) : "");
   }
 
   /// Tells the coordinator that this group writes at an absolute path. Another group that has no rank in common with it
@@ -143,19 +144,6 @@ class group {
 
   /// An exchange. Returns once all members are known to have made the same calls up to here.
   void verify_calls(call_site site) { broadcast(operation::check, {purpose::user, site}, {}); }
-
-  /// An exchange, on one host only. The first member keeps its descriptor, and every member gets a copy of its own.
-  LOCKSTEP_DETAIL_COLD unique_fd share_descriptor(int fd_on_first) {
-    if (size() == 1) return duplicate_fd(fd_on_first);
-    unique_fd copy =
-        exchange(operation::connect, {}, exchange_shape::broadcast, {}, rank() == 0 ? fd_on_first : -1).descriptor;
-    if (!copy) {
-      monitor().raise(error(error_kind::system,
-                            "did not receive the descriptor of its shared memory: the ranks are on different hosts, or "
-                            "this one has too many open files (ulimit -n), of which each live group takes one"));
-    }
-    return copy;
-  }
 
   /// An exchange, once for each group, between ranks that are threads. Every member gets the first member's object.
   LOCKSTEP_DETAIL_COLD std::shared_ptr<void> share_object(std::shared_ptr<void> object_on_first) {
@@ -171,25 +159,17 @@ class group {
   }
 
  private:
-  LOCKSTEP_DETAIL_COLD control_message exchange(operation kind, const call_context& context, exchange_shape shape,
-                                                std::string_view mine, int descriptor) {
+  LOCKSTEP_DETAIL_COLD std::vector<std::string> exchange(operation kind, const call_context& context,
+                                                         exchange_shape shape, std::string_view mine) {
     monitor().throw_if_failed();
-    if (size() == 1) return {message_kind::outcome, wire_writer().put(identity_.id).put_text(mine).bytes(), {}};
-    if (mine.size() > largest_control_message - 64) {
+    if (size() == 1) return {std::string(mine)};
+    if (mine.size() > largest_exchange_part) {
       monitor().raise(error(error_kind::usage, "a set-up message is larger than 64 MiB"));
     }
     // The count keeps exchanges of different shapes from matching.
     call made = call_of(context, kind, {nullptr, static_cast<std::size_t>(shape), dtype::u8});
     const logged_scope logged(*this, {&made, 1});
-    return monitor().exchange(*log_, shape, mine, descriptor);
-  }
-
-  LOCKSTEP_DETAIL_COLD static std::vector<std::string> parts_of(const control_message& outcome) {
-    wire_reader in(outcome.body);
-    in.get<std::uint64_t>();
-    std::vector<std::string> parts;
-    while (!in.done()) parts.emplace_back(in.get_text());
-    return parts;
+    return monitor().exchange(*log_, shape, mine);
   }
 
   const std::shared_ptr<job_runtime> job_;

@@ -47,10 +47,7 @@ LOCKSTEP_DETAIL_COLD inline std::size_t most_common(const std::vector<std::strin
 /// Collective, and blocks. Fails the job unless all members give the same `own`, which describes `what`.
 LOCKSTEP_DETAIL_COLD inline void require_same_text(group& members, std::string_view what, const std::string& own,
                                                    call_site site) {
-  const call_context context{purpose::user, site};
-  const std::vector<std::string> all = members.gather(operation::exchange, context, own);
-  wire_writer verdict;
-  if (!all.empty()) {
+  const auto judge = [&](const std::vector<std::string>& all) {
     const std::size_t usual = most_common(all);
     std::vector<int> odd;
     std::size_t first = 0;
@@ -59,14 +56,14 @@ LOCKSTEP_DETAIL_COLD inline void require_same_text(group& members, std::string_v
       if (odd.empty()) first = index;
       odd.push_back(members.job_rank(static_cast<int>(index)).value());
     }
-    if (!odd.empty()) {
-      verdict.put(odd[0]).put_text(concat("differs from rank ", members.job_rank(static_cast<int>(usual)).value(),
-                                          " in ", what, members.suffix(), ": it has ", all[first], ", and that has ",
-                                          all[usual], odd.size() > 1 ? concat(" (", name_ranks(odd), " differ)") : "",
-                                          "; give every rank the same"));
-    }
-  }
-  const std::string told = members.broadcast(operation::exchange, context, verdict.bytes());
+    if (odd.empty()) return std::string();
+    const std::string text =
+        concat("differs from rank ", members.job_rank(static_cast<int>(usual)).value(), " in ", what, members.suffix(),
+               ": it has ", all[first], ", and that has ", all[usual],
+               odd.size() > 1 ? concat(" (", name_ranks(odd), " differ)") : "", "; give every rank the same");
+    return std::string(wire_writer().put(odd[0]).put_text(text).bytes());
+  };
+  const std::string told = members.decide(operation::exchange, {purpose::user, site}, own, judge);
   if (told.empty()) return;
   wire_reader in(told);
   const global_rank guilty(in.get<int>());

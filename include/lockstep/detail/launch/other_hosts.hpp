@@ -37,13 +37,13 @@ class other_hosts {
         if (note(*message) && is_first_) send(*message);
       }
       if (links_[i].open() || std::exchange(has_left_[i], 1) != 0) continue;
-      tell({message_kind::last_status, concat("the launcher of host ", is_first_ ? i + 1 : 0, " has gone"), {}});
+      tell({message_kind::last_status, concat("the launcher of host ", is_first_ ? i + 1 : 0, " has gone")});
     }
   }
 
   /// The first failure on any host, or nothing.
   const std::string& failure() const noexcept { return failure_; }
-  void tell_failure(const std::string& text) { tell({message_kind::job_failed, text.substr(0, longest_text), {}}); }
+  void tell_failure(const std::string& text) { tell({message_kind::job_failed, text.substr(0, longest_text)}); }
 
   /// Why ranks wait in vain for the job that is their `nth` to join, or nothing. A lost link may be the network's
   /// doing, so it counts only against the first.
@@ -52,10 +52,10 @@ class other_hosts {
     return nth == 1 ? loss_ : "";
   }
   /// A rank has ended after it joined so many jobs.
-  void tell_absence(int joins, const std::string& text) { tell({message_kind::status, concat(joins, " ", text), {}}); }
+  void tell_absence(int joins, const std::string& text) { tell({message_kind::status, concat(joins, " ", text)}); }
 
   /// Says that this host has nothing more to tell. Host 0 speaks for all, so it is the last to call this.
-  void leave() { send({message_kind::leaving, {}, {}}); }
+  void leave() { send({message_kind::leaving, {}}); }
   bool have_left() const noexcept { return std::find(has_left_.begin(), has_left_.end(), 0) == has_left_.end(); }
 
  private:

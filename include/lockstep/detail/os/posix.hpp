@@ -68,8 +68,6 @@ inline unique_fd checked_fd(int fd, const char* action) {
   throw error(error_kind::system, concat("cannot ", action, ": ", errno_text(code)));
 }
 
-inline unique_fd duplicate_fd(int fd) { return checked_fd(::fcntl(fd, F_DUPFD_CLOEXEC, 3), "copy a descriptor"); }
-
 struct fd_pair {
   unique_fd first;   ///< A pipe's reading end.
   unique_fd second;  ///< A pipe's writing end.

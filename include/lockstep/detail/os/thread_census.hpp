@@ -18,10 +18,6 @@ struct thread_census {
   std::vector<int> idle;    ///< Those that only another thread can wake, such as a pool of OpenMP, BLAS or a loader.
 };
 
-inline bool has_thread(const std::vector<int>& threads, int thread) noexcept {
-  return std::count(threads.begin(), threads.end(), thread) != 0;
-}
-
 /// The system call in which a thread is blocked. Its number is -1 if the thread runs, or if the kernel does not say.
 struct blocking_call {
   long number = -1;

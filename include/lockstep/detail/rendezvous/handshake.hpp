@@ -4,12 +4,13 @@
 #include <sys/resource.h>
 
 #include <functional>
-#include <list>
+#include <map>
 #include <string>
 #include <vector>
 
 #include "lockstep/detail/control/fault.hpp"
 #include "lockstep/detail/control/link.hpp"
+#include "lockstep/detail/control/ready_set.hpp"
 #include "lockstep/detail/os/socket.hpp"
 #include "lockstep/detail/os/threads.hpp"
 #include "lockstep/detail/rendezvous/roster.hpp"
@@ -17,7 +18,7 @@
 namespace lockstep::detail {
 
 /// Changes whenever a control message does.
-constexpr std::string_view protocol_greeting = "lockstep control 2";
+constexpr std::string_view protocol_greeting = "lockstep control 3";
 
 struct meeting {
   std::vector<control_link> links;  ///< As `monitor::start` takes them.
@@ -33,6 +34,15 @@ inline bool same_token(std::string_view given, std::string_view expected) noexce
   return difference == 0;
 }
 
+/// Linux's usual soft limit of 1,024 descriptors is far below its hard one. If `count` more would crowd the program,
+/// this raises it by as many. Gives whether they can fit at all.
+LOCKSTEP_DETAIL_COLD inline bool make_room_for_descriptors(std::size_t count) noexcept {
+  rlimit files{};
+  if (::getrlimit(RLIMIT_NOFILE, &files) != 0 || files.rlim_cur / 2 >= count) return true;
+  const rlimit raised{std::min<rlim_t>(files.rlim_cur + count, files.rlim_max), files.rlim_max};
+  return (::setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised : files).rlim_cur >= count;
+}
+
 /// Rank 0's side. Nothing that a stranger sends, or fails to send, holds it up.
 class reception {
  public:
@@ -40,12 +50,15 @@ class reception {
       : listeners_(std::move(listeners)),
         roster_(static_cast<std::size_t>(own.size)),
         links_(roster_.size()),
+        ready_(roster_.size() + listeners_.size()),
+        next_key_(roster_.size() + listeners_.size()),
         place_(std::move(place)) {
     roster_[0] = own;
-    if (rlimit files{};
-        ::getrlimit(RLIMIT_NOFILE, &files) == 0 && files.rlim_cur < roster_.size() + listeners_.size()) {
+    if (!make_room_for_descriptors(roster_.size() + listeners_.size())) {
       throw error(error_kind::system, concat("cannot connect to ", own.size, " ranks: ", errno_text(EMFILE)));
     }
+    for (std::size_t i = 0; i < listeners_.size(); ++i)
+      ready_.watch({listeners_[i].get(), POLLIN, 0}, roster_.size() + i);
   }
 
   LOCKSTEP_DETAIL_COLD meeting admit_all(double timeout) {
@@ -87,20 +100,19 @@ class reception {
   }
 
   LOCKSTEP_DETAIL_COLD void attend(double seconds) {
-    std::vector<pollfd> watched;
-    watched.reserve(links_.size() + listeners_.size() + callers_.size());
-    for (const control_link& link : links_) watched.push_back(link.interest());
-    for (const unique_fd& listener : listeners_) watched.push_back({listener.get(), POLLIN, 0});
-    for (const control_link& caller : callers_) watched.push_back(caller.interest());
-    poll_for(watched.data(), watched.size(), seconds);
-    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
-      // An admitted rank says nothing until it is welcomed.
-      if (watched[rank].revents == 0 || (!links_[rank].receive() && links_[rank].open())) continue;
-      throw error(error_kind::rank_lost, global_rank(static_cast<int>(rank)), "died while the job was starting");
+    for (const std::uint64_t key : ready_.wait(seconds)) {
+      if (key < links_.size()) {
+        // An admitted rank says nothing until it is welcomed.
+        if (!links_[key].receive() && links_[key].open()) continue;
+        throw error(error_kind::rank_lost, global_rank(static_cast<int>(key)), "died while the job was starting");
+      }
+      if (key < links_.size() + listeners_.size()) {
+        greet(listeners_[key - links_.size()].get());
+      } else if (const auto caller = callers_.find(key); caller != callers_.end()) {
+        interview(caller->second);
+        if (!caller->second.open()) callers_.erase(caller);
+      }
     }
-    for (control_link& caller : callers_) interview(caller);
-    callers_.remove_if([](const control_link& caller) { return !caller.open(); });
-    for (const unique_fd& listener : listeners_) greet(listener.get());
   }
 
   /// One at a time, so that callers are heard between newcomers. A rank that is pushed out calls again.
@@ -108,10 +120,12 @@ class reception {
     unique_fd socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
     const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE);
     if (exhausted && callers_.empty()) checked_fd(-1, "accept another rank");
-    if (exhausted || (socket && callers_.size() >= roster_.size() + most_strangers)) callers_.pop_front();
+    if (exhausted || (socket && callers_.size() >= roster_.size() + most_strangers)) callers_.erase(callers_.begin());
     if (!socket || is_other_user(socket.get())) return;
     set_socket_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
-    callers_.emplace_back(std::move(socket), largest_hello).send(message_kind::greeting, protocol_greeting);
+    control_link& caller = callers_[next_key_] = control_link(std::move(socket), largest_hello);
+    ready_.watch(caller.interest(), next_key_++);
+    caller.send(message_kind::greeting, protocol_greeting);
   }
 
   LOCKSTEP_DETAIL_COLD void interview(control_link& caller) {
@@ -133,6 +147,7 @@ class reception {
     const auto rank = static_cast<std::size_t>(hello.rank);
     caller.set_limit(largest_control_message);
     caller.send(message_kind::admitted);
+    ready_.watch(caller.interest(), rank);
     links_[rank] = std::exchange(caller, {});
     roster_[rank] = std::move(hello);
     ++admitted_;
@@ -152,7 +167,9 @@ class reception {
   std::vector<unique_fd> listeners_;
   std::vector<rank_hello> roster_;
   std::vector<control_link> links_;
-  std::list<control_link> callers_;
+  ready_set ready_;  // its keys count through the ranks, the listeners and the callers
+  std::uint64_t next_key_;
+  std::map<std::uint64_t, control_link> callers_;
   std::size_t admitted_ = 1;
   std::string place_;
   std::string last_refusal_;

@@ -108,11 +108,13 @@ LOCKSTEP_DETAIL_COLD inline std::size_t ranks_beyond(const breakdown& job, std::
 
 /// The rank that was the only one at work for over `pause` in steps that last `seconds` in all, or -1.
 LOCKSTEP_DETAIL_COLD inline int rank_pausing_alone(const breakdown& job, double pause, double seconds) noexcept {
+  std::vector<std::size_t> pausing(job.records[0].samples.size());
+  for (std::size_t index = 0; index < pausing.size(); ++index) pausing[index] = ranks_beyond(job, index, pause);
   for (std::size_t rank = 0; rank < job.records.size(); ++rank) {
     const std::vector<step_sample>& own = job.records[rank].samples;
     double alone = 0;
     for (std::size_t index = 0; index < own.size(); ++index) {
-      if (work_in(own[index]) > pause && ranks_beyond(job, index, pause) == 1) alone += own[index].total;
+      if (work_in(own[index]) > pause && pausing[index] == 1) alone += own[index].total;
     }
     if (alone >= seconds) return static_cast<int>(rank);
   }

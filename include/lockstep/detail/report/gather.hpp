@@ -6,17 +6,35 @@
 #include <vector>
 
 #include "lockstep/detail/base/bits.hpp"
+#include "lockstep/detail/base/sort.hpp"
 #include "lockstep/detail/group/any_comm.hpp"
 #include "lockstep/detail/report/rank_record.hpp"
 #include "lockstep/detail/report/summary.hpp"
 
 namespace lockstep::detail::reporting {
 
+/// Every rank gets the report, so it must not grow with them. The files have every group.
+inline constexpr std::size_t most_groups_in_report = 16;
+
+/// The places of the groups with the longest steps, in ascending order.
+LOCKSTEP_DETAIL_COLD inline std::vector<std::size_t> slowest_of(const std::vector<breakdown>& groups) {
+  std::vector<keyed_index> by_time(groups.size());
+  // Numbers that are not negative compare as their bits do.
+  for (std::size_t at = 0; at < groups.size(); ++at)
+    by_time[at] = {~bit_cast<std::uint64_t>(groups[at].mean.total), at};
+  sort_for_set_up(by_time);
+  std::vector<std::size_t> places(std::min(groups.size(), most_groups_in_report));
+  for (std::size_t at = 0; at < places.size(); ++at) places[at] = by_time[at].index;
+  sort_for_set_up(places);
+  return places;
+}
+
 LOCKSTEP_DETAIL_COLD inline step_report report_on(const std::vector<breakdown>& groups) {
   std::vector<finding> findings;
   std::string summary;
   double step_seconds = 0;
-  for (const breakdown& each : groups) {
+  for (const std::size_t place : slowest_of(groups)) {
+    const breakdown& each = groups[place];
     std::vector<finding> own = verdict::on(each);
     summary += concat(summary.empty() ? "" : "\n", summary_of(each, own));
     step_seconds = std::max(step_seconds, each.mean.total);
@@ -24,6 +42,10 @@ LOCKSTEP_DETAIL_COLD inline step_report report_on(const std::vector<breakdown>& 
       if (groups.size() > 1) found.text += in_group(each.label());
       findings.push_back(std::move(found));
     }
+  }
+  if (groups.size() > most_groups_in_report) {
+    summary += concat("\nand ", counted(groups.size() - most_groups_in_report, "group"),
+                      " whose steps are no longer; the files of LOCKSTEP_REPORT have them all");
   }
   return access::make<step_report>(std::move(findings), std::move(summary), step_seconds);
 }

@@ -1,7 +1,7 @@
 // Sends a rank's records to others as bytes, and sorts what has arrived into groups.
 #pragma once
 
-#include <algorithm>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -28,15 +28,12 @@ LOCKSTEP_DETAIL_COLD inline std::string encode(const record_list& records, bool 
 /// A rank of the job that never set training up gets an empty record. A split group that lacks a member is left out.
 LOCKSTEP_DETAIL_COLD inline std::vector<breakdown> break_down_groups(const std::vector<std::string>& parts) {
   std::vector<std::vector<rank_record>> groups;
-  std::vector<std::uint64_t> ids;
+  std::map<std::uint64_t, std::size_t> place_of_id;
   for (const std::string& part : parts) {
     for (wire_reader in(part); !in.done();) {
       const group_identity identity = decode_identity(in);
-      const auto place = static_cast<std::size_t>(std::find(ids.begin(), ids.end(), identity.id) - ids.begin());
-      if (place == groups.size()) {
-        ids.push_back(identity.id);
-        groups.emplace_back(static_cast<std::size_t>(identity.size));
-      }
+      const std::size_t place = place_of_id.emplace(identity.id, groups.size()).first->second;
+      if (place == groups.size()) groups.emplace_back(static_cast<std::size_t>(identity.size));
       rank_record& record = groups[place].at(static_cast<std::size_t>(identity.index));
       record.group = identity;
       record.group_label = in.get_text();

@@ -106,14 +106,16 @@ class nccl_connection {
       if (result != ncclSuccess) fail(result, "start-up");
       mine.append(reinterpret_cast<const char*>(&id), sizeof id);
     }
-    const std::vector<std::string> all = members.all_gather(operation::connect, {}, mine);
-    for (std::size_t rank = 1; rank < all.size(); ++rank) {
-      if (all[rank][0] == all[0][0]) continue;
-      monitor_.raise(
-          error(error_kind::mismatch, members.job_rank(static_cast<int>(rank)),
-                "differs from rank 0 in whether it lends an NCCL communicator; lend one on all ranks or on none"));
-    }
-    if (owned_) std::memcpy(&id, &all[0][1], sizeof id);
+    const std::string told = members.decide(operation::connect, {}, mine, [&](const std::vector<std::string>& all) {
+      for (std::size_t rank = 1; rank < all.size(); ++rank) {
+        if (all[rank][0] == all[0][0]) continue;
+        monitor_.raise(
+            error(error_kind::mismatch, members.job_rank(static_cast<int>(rank)),
+                  "differs from rank 0 in whether it lends an NCCL communicator; lend one on all ranks or on none"));
+      }
+      return all[0];
+    });
+    if (owned_) std::memcpy(&id, &told[1], sizeof id);
     return id;
   }
 

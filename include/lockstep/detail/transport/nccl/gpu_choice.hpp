@@ -4,6 +4,7 @@
 #include <nccl.h>
 
 #include <array>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -71,17 +72,29 @@ inline int node_of_gpu(int gpu) {
   return -1;
 }
 
-/// An exchange. Fills `host` with the ranks on this one, and returns which of them this is.
+/// Two exchanges. Fills `host` with the ranks on this one, and returns which of them this is.
 LOCKSTEP_DETAIL_COLD inline std::size_t gather_host(group& ranks, const gpu_rank& own, std::vector<gpu_rank>& host) {
   const std::uint64_t here = introduce(ranks.membership().launch()).host;
   wire_writer out;
-  out.put(here).put_text(format_cpu_list(own.usable)).put(own.node).put(own.cores).put(own.chosen_threads);
-  const std::vector<std::string> parts = ranks.all_gather(operation::connect, {}, out.bytes());
+  out.put(here)
+      .put(ranks.rank())
+      .put_text(format_cpu_list(own.usable))
+      .put(own.node)
+      .put(own.cores)
+      .put(own.chosen_threads);
+  dealt_texts by_host;
+  std::map<std::uint64_t, std::size_t> place_of_host;
+  for (const std::string& part : ranks.gather(operation::connect, {}, out.bytes())) {
+    const std::size_t place =
+        place_of_host.emplace(wire_reader(part).get<std::uint64_t>(), place_of_host.size()).first->second;
+    by_host.texts.resize(place_of_host.size());
+    by_host.texts[place].append(part, sizeof here);
+    by_host.of_member.push_back(place);
+  }
+  const std::string neighbours = ranks.scatter(operation::connect, {}, by_host);
   std::size_t self = 0;
-  for (std::size_t rank = 0; rank < parts.size(); ++rank) {
-    wire_reader in(parts[rank]);
-    if (in.get<std::uint64_t>() != here) continue;
-    if (static_cast<int>(rank) == ranks.rank()) self = host.size();
+  for (wire_reader in(neighbours); !in.done();) {
+    if (in.get<int>() == ranks.rank()) self = host.size();
     host.push_back({parse_cpu_list(in.get_text()), in.get<int>(), in.get<int>(), in.get<int>()});
   }
   return self;
