@@ -20,3 +20,5 @@ test(
 )
 
 test('mpi two hosts', find_program('two_hosts.sh'), args: [mpi_scenario, short_training], suite: ['mpi', 'plain'])
+
+test('link down as a job ends', find_program('../failure/link_down.sh'), args: [mpi_scenario, 'briefly'], suite: ['mpi', 'plain'])

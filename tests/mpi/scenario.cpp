@@ -1,6 +1,7 @@
 #include "failure/scenarios.hpp"
 #include "lockstep/mpi/communicator.hpp"
 #include "support/played_hosts.hpp"
+#include "mpi/endings.hpp"
 
 namespace {
 
@@ -32,6 +33,7 @@ extern "C" int MPI_Finalize() {
 // NOLINTEND(readability-identifier-naming)
 
 int main(int argc, char** argv) {
+  if (const auto status = scenario::play_ending(argc, argv)) return *status;
   // Only for scenarios that fail, so nothing finalises it.
   if (std::getenv("SCENARIO_STARTS_MPI") != nullptr) MPI_Init(&argc, &argv);
   if (std::getenv("SCENARIO_HIDES_LAUNCHER") != nullptr) {

@@ -112,17 +112,6 @@ inline std::string own_executable() {
   return named ? path.data() : self;
 }
 
-/// MPICH's launcher lets a job run on when a rank fails outside MPI, so one that is busy or stopped would stay for
-/// ever. This asks it to end them, once those that can have had a moment to unwind.
-inline void abort_through_hydra() noexcept {
-  if (taken_ranks().own_variables().text("PMI_RANK").empty()) return;  // A forked child inherits exit handlers.
-  const auto fd = static_cast<int>(parse_integer(environment_reader().text("PMI_FD")).value_or(-1));
-  std::fflush(nullptr);
-  pause_for(1);
-  constexpr std::string_view request = "cmd=abort exitcode=1\n";
-  ::send(fd, request.data(), request.size(), MSG_NOSIGNAL);
-}
-
 /// Output that a full disk has swallowed must not pass for success. A pipe that its reader has closed may.
 LOCKSTEP_DETAIL_COLD inline int checked_for_lost_output(int status) {
   struct stat facts{};

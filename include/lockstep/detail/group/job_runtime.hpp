@@ -10,6 +10,7 @@
 
 #include "lockstep/detail/group/exit_hooks.hpp"
 #include "lockstep/detail/group/membership.hpp"
+#include "lockstep/detail/group/mpi_exit.hpp"
 #include "lockstep/detail/group/rank_origin.hpp"
 #include "lockstep/detail/os/sigterm.hpp"
 #include "lockstep/detail/rendezvous/larger_job.hpp"
@@ -41,7 +42,12 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
       membership_.assign(guess);
     } else {
       origin.out.tell_joining(launch.rank, true);
-      join(rendezvous(launch, monitor_.timeout_seconds()).meet());
+      try {
+        join(rendezvous(launch, monitor_.timeout_seconds()).meet());
+      } catch (const error& failure) {
+        stuck_rank_guard_.note_failure(failure.kind());
+        throw;
+      }
       origin.out.tell_joining(launch.rank, false);
     }
   }
@@ -112,6 +118,7 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   LOCKSTEP_DETAIL_COLD void leave(bool stops = false) noexcept {
     if (monitor_.is_forked()) return;
     exit_hooks_.leave(monitor_, membership_.rank(), stops || !membership_.single_host());
+    stuck_rank_guard_.note_leaving();
     sigterm_.stop();
   }
 
@@ -149,6 +156,7 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   const std::shared_ptr<thread_handover> handover_;
   sigterm_catcher sigterm_;
   detail::monitor monitor_;
+  stuck_rank_guard stuck_rank_guard_{monitor_, membership_.launch()};
   detail::recorder recorder_;
   detail::exit_hooks exit_hooks_;
   std::atomic<std::uint64_t> connections_{0};

@@ -3,10 +3,9 @@
 
 #include <sys/eventfd.h>
 
-#include <cstdio>
 #include <thread>
 
-#include "lockstep/detail/control/monitor.hpp"
+#include "lockstep/detail/group/mpi_exit.hpp"
 
 namespace lockstep::detail {
 
@@ -43,9 +42,7 @@ class mpi_watchdog {
                 concat("has waited ", seconds_text(clock.now()), " in ", function,
                        ": another rank is stopped or has not called it, or the network is down", deadline_hint)));
     }
-    if (returns_within(grace_seconds)) return;
-    std::fflush(stdout);
-    ::_exit(1);
+    if (!returns_within(grace_seconds)) exit_from_mpi();
   }
 
   unique_fd returned_;
