@@ -16,6 +16,13 @@ endforeach
 
 executable('input_limits', 'input_limits.cpp', dependencies: [bench_dep, lockstep_checkpoint_compiled_dep])
 
+executable(
+  'control_plane',
+  'control_plane.cpp',
+  include_directories: '../tests',
+  dependencies: [bench_dep, lockstep_checkpoint_compiled_dep],
+)
+
 if have_mpi
   executable('slow_link', 'slow_link.cpp', dependencies: [bench_dep, lockstep_mpi_compiled_dep])
 endif

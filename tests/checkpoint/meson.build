@@ -12,6 +12,7 @@ if json_dep.found()
       'checkpoint.cpp',
       'entries.cpp',
       'folders.cpp',
+      'large_job.cpp',
       'outliving.cpp',
       'processes.cpp',
       'restless_tensors.cpp',
