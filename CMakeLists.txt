@@ -27,7 +27,7 @@ include(GNUInstallDirs)
 # Libraries and programs.
 
 set(binaries lockstep-compiled)
-foreach(part checkpoint mpi)
+foreach(part checkpoint mpi ucx)
   if(TARGET lockstep-${part}-compiled)
     list(APPEND binaries lockstep-${part}-compiled)
   endif()
@@ -90,6 +90,11 @@ if(TARGET lockstep::mpi)
              CFLAGS -DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX LIBS ${MPI_CXX_LINK_FLAGS} ${MPI_CXX_LIBRARIES})
   install_pc(lockstep-mpi-compiled "lockstep-mpi, compiled once"
              REQUIRES lockstep-compiled lockstep-mpi LIBS "-L\${libdir}" -llockstep-mpi)
+endif()
+if(TARGET lockstep::ucx)
+  install_pc(lockstep-ucx "The UCX transport of lockstep" REQUIRES lockstep ucx)
+  install_pc(lockstep-ucx-compiled "lockstep-ucx, compiled once"
+             REQUIRES lockstep-compiled lockstep-ucx LIBS "-L\${libdir}" -llockstep-ucx)
 endif()
 if(TARGET lockstep::cuda)
   get_filename_component(nccl_dir "${NCCL_LIBRARY}" DIRECTORY)

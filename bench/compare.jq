@@ -1,6 +1,8 @@
-# What bench/run makes of its measurements, each of which is {work, who, round, seconds} or an all-reduce's.
+# What bench/run makes of its measurements, each of which is {work, who, round, seconds}, an all-reduce's, or a
+# line of bench/two-hosts.
 
 include "all_reduce";
+include "two_hosts";
 
 def median: sort | .[length / 2 | floor];
 
@@ -13,6 +15,7 @@ def best_times:
 # The least speed-up that is our target on two ranks, or null. Within 1.25 times a floor is a speed-up of 0.8.
 def target:
   if .work | startswith("all-reduce") then all_reduce_target
+  elif .work | startswith("two hosts") then two_hosts_target
   elif .work | startswith("GPU step") then (if .peer == "PyTorch DDP" and (.work | endswith("host time")) then 1 else null end)
   elif .work | startswith("GPU") then (if .peer == "PyTorch" then 1 else 0.9 end)
   else
@@ -34,7 +37,7 @@ def target:
 
 def comparisons($ranks):
   (map(select(.bytes)) | all_reduce_comparisons) +
-  [map(select(.work)) | best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
+  [map(select(.work), (select(.way) | two_hosts_times)) | best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
    | select($ours.seconds)
    | .value | del(.lockstep)
    | if length == 0 then $ours

@@ -98,7 +98,7 @@ prepare_machine() {
   local missing=()
   logs=${logs:-$build_dir/gpu-logs}
   build_dir=$root/build/gpu
-  meson_options=(-Dcuda=enabled -Dmpi=disabled -Dwerror=false)
+  meson_options=(-Dcuda=enabled -Dmpi=disabled -Ducx=disabled -Dwerror=false)
   find_cards
   mkdir -p "$build_dir/libraries"
   export LIBRARY_PATH=$build_dir/libraries${LIBRARY_PATH:+:$LIBRARY_PATH}

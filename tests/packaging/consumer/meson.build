@@ -1,7 +1,7 @@
 project('consumer', 'cpp', default_options: ['cpp_std=c++17', 'debug=false'])
 
 executable('with_lockstep', 'with_lockstep.cpp', 'with_headers.cpp', dependencies: dependency('lockstep'))
-foreach part : ['checkpoint', 'mpi', 'cuda']
+foreach part : ['checkpoint', 'mpi', 'ucx', 'cuda']
   part_dep = dependency('lockstep-' + part, required: false)
   if part_dep.found()
     executable('with_' + part, 'with_' + part + '.cpp', 'with_headers.cpp', dependencies: part_dep)
@@ -10,7 +10,7 @@ endforeach
 
 # Separate compilation. These are built only on request.
 executable('consumer', 'main.cpp', 'with_compiled.cpp', dependencies: dependency('lockstep-compiled'), build_by_default: false)
-foreach part : ['checkpoint', 'mpi']
+foreach part : ['checkpoint', 'mpi', 'ucx']
   part_dep = dependency('lockstep-' + part + '-compiled', required: false)
   if part_dep.found()
     executable(part, part + '.cpp', 'with_compiled.cpp', dependencies: part_dep, build_by_default: false)
