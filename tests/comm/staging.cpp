@@ -72,7 +72,7 @@ TEST_CASE("slices are reduced and gathered in several pieces, with uneven owners
 
       data.fill(own);
       make(detail::operation::all_reduce,
-           [&](const detail::call& made) { fused.all_reduce_slices(made, data.slices, 1); });
+           [&](const detail::call& made) { fused.all_reduce_slices(made, data.slices, 1, made.signature.type); });
       CHECK(data.differences_from(sum) == 0);
 
       std::vector<std::size_t> offsets{0, 150'003, 150'020};
@@ -81,7 +81,7 @@ TEST_CASE("slices are reduced and gathered in several pieces, with uneven owners
       const detail::partition owners(offsets);
       data.fill(own);
       make(detail::operation::reduce_scatter,
-           [&](const detail::call& made) { fused.reduce_scatter_slices(made, data.slices, owners, 1); });
+           [&](const detail::call& made) { fused.reduce_scatter_slices(made, data.slices, owners, 1, made.signature.type); });
       CHECK(data.differences_from(
                 [&](std::size_t i) { return i >= offsets[rank] && i < offsets[rank + 1] ? sum(i) : own(i); }) == 0);
       make(detail::operation::all_gather,
