@@ -34,6 +34,9 @@ enum class message_kind : std::uint32_t {
   outcome,
   job_failed,
   released,
+  // Between launchers, which also send `job_failed` and `leaving`.
+  rank_absent,
+  launcher_lost,
 };
 
 struct control_message {

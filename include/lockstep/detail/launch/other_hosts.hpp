@@ -37,7 +37,7 @@ class other_hosts {
         if (note(*message) && is_first_) send(*message);
       }
       if (links_[i].open() || std::exchange(has_left_[i], 1) != 0) continue;
-      tell({message_kind::last_status, concat("the launcher of host ", is_first_ ? i + 1 : 0, " has gone")});
+      tell({message_kind::launcher_lost, concat("the launcher of host ", is_first_ ? i + 1 : 0, " has gone")});
     }
   }
 
@@ -52,7 +52,7 @@ class other_hosts {
     return nth == 1 ? loss_ : "";
   }
   /// A rank has ended after it joined so many jobs.
-  void tell_absence(int joins, const std::string& text) { tell({message_kind::status, concat(joins, " ", text)}); }
+  void tell_absence(int joins, const std::string& text) { tell({message_kind::rank_absent, concat(joins, " ", text)}); }
 
   /// Says that this host has nothing more to tell. Host 0 speaks for all, so it is the last to call this.
   void leave() { send({message_kind::leaving, {}}); }
@@ -64,7 +64,7 @@ class other_hosts {
   /// Whether it is news.
   LOCKSTEP_DETAIL_COLD bool note(const control_message& message) {
     const std::string& text = message.body;
-    if (message.kind == message_kind::status) {
+    if (message.kind == message_kind::rank_absent) {
       const std::size_t space = text.find(' ');
       const long long joins = parse_integer(std::string_view(text).substr(0, space)).value_or(-1);
       if (joins < 0 || (!absence_.empty() && joins >= absentee_joins_)) return false;
@@ -72,7 +72,7 @@ class other_hosts {
       absence_ = text.substr(space + 1);
       return true;
     }
-    if (message.kind != message_kind::job_failed && message.kind != message_kind::last_status) return false;
+    if (message.kind != message_kind::job_failed && message.kind != message_kind::launcher_lost) return false;
     std::string& first = message.kind == message_kind::job_failed ? failure_ : loss_;
     if (!first.empty()) return false;
     first = text;
