@@ -7,6 +7,7 @@
 #include <future>
 
 #include "failure/process.hpp"
+#include "lockstep/detail/rendezvous/host_meeting.hpp"
 #include "support/ranks.hpp"
 
 namespace lockstep::detail {
@@ -42,6 +43,12 @@ bool is_dropped(unique_fd socket) {
     if (message->kind != message_kind::greeting) return false;
   }
   return !link.open();
+}
+
+rlim_t most_descriptors() {
+  rlimit files{};
+  ::getrlimit(RLIMIT_NOFILE, &files);
+  return files.rlim_max;
 }
 
 bool has_ipv6() { return static_cast<bool>(bind_to(resolve_host("::1", 0).at(0)).socket); }
@@ -202,6 +209,43 @@ TEST_CASE("rank 0 raises a soft limit on descriptors that its ranks would fill")
   own.size = 200;
   CHECK_NOTHROW(reception({}, own, "here"));
   CHECK(::sysconf(_SC_OPEN_MAX) == 300);
+  ::setrlimit(RLIMIT_NOFILE, &before);
+}
+
+TEST_CASE("1,500 hosts meet, though host 0 must raise its limit on descriptors" *
+          doctest::skip(most_descriptors() < 4000)) {
+  constexpr int hosts = 1500;
+  rlimit before{};
+  ::getrlimit(RLIMIT_NOFILE, &before);
+  // Both ends of each connection are in this process, so about 1,000 hosts fit.
+  const rlimit low{hosts + 500, before.rlim_max};
+  ::setrlimit(RLIMIT_NOFILE, &low);
+  const test::free_port port;
+  host_plan plan;
+  plan.least_hosts = plan.most_hosts = hosts;
+  plan.address = "127.0.0.2";  // With 127.0.0.1, a slow meeting would listen on every interface.
+  plan.port = port.number;
+  const auto hello_of = [](int index) { return host_hello{"", "host", {0, 0, hosts, hosts, 0, index, 2, 0}}; };
+  const auto addresses = resolve_host(plan.address, plan.port);
+  auto first = std::async(std::launch::async, [&, listeners = listen_at(addresses, plan.address, plan.port)]() mutable {
+    return host_reception(plan, hello_of(0), std::move(listeners)).admit_all(test::hang_seconds, [] {});
+  });
+  // One thread plays the others, since a thread for each would starve host 0.
+  std::vector<control_link> links(hosts);
+  for (int index = hosts - 1; index > 0; --index) {
+    control_link& link = links[static_cast<std::size_t>(index)];
+    link = control_link(connect_to(addresses.at(0), test::hang_seconds).socket);
+    if (!link.receive_within(test::hang_seconds)) break;
+    link.send(message_kind::hello, hello_of(index).encode());
+  }
+  int placed = 1;
+  for (int index = 1; index < hosts; ++index) {
+    const auto message = links[static_cast<std::size_t>(index)].receive_within(test::hang_seconds);
+    if (!message || message->kind != message_kind::welcome) break;
+    if (wire_reader(message->body).get<host_place>().first_rank == 2 * index) ++placed;
+  }
+  CHECK_NOTHROW(first.get());
+  CHECK(placed == hosts);
   ::setrlimit(RLIMIT_NOFILE, &before);
 }
 

@@ -4,15 +4,14 @@
 #include <sys/resource.h>
 
 #include <functional>
-#include <map>
 #include <string>
 #include <vector>
 
 #include "lockstep/detail/control/fault.hpp"
 #include "lockstep/detail/control/link.hpp"
-#include "lockstep/detail/control/ready_set.hpp"
 #include "lockstep/detail/os/socket.hpp"
 #include "lockstep/detail/os/threads.hpp"
+#include "lockstep/detail/rendezvous/lobby.hpp"
 #include "lockstep/detail/rendezvous/roster.hpp"
 
 namespace lockstep::detail {
@@ -43,22 +42,18 @@ LOCKSTEP_DETAIL_COLD inline bool make_room_for_descriptors(std::size_t count) no
   return (::setrlimit(RLIMIT_NOFILE, &raised) == 0 ? raised : files).rlim_cur >= count;
 }
 
-/// Rank 0's side. Nothing that a stranger sends, or fails to send, holds it up.
+/// Rank 0's side.
 class reception {
  public:
   reception(std::vector<unique_fd> listeners, const rank_hello& own, std::string place)
-      : listeners_(std::move(listeners)),
-        roster_(static_cast<std::size_t>(own.size)),
-        links_(roster_.size()),
-        ready_(roster_.size() + listeners_.size()),
-        next_key_(roster_.size() + listeners_.size()),
+      : roster_(static_cast<std::size_t>(own.size)),
+        lobby_(roster_.size(), protocol_greeting),
         place_(std::move(place)) {
     roster_[0] = own;
-    if (!make_room_for_descriptors(roster_.size() + listeners_.size())) {
+    if (!make_room_for_descriptors(roster_.size() + listeners.size())) {
       throw error(error_kind::system, concat("cannot connect to ", own.size, " ranks: ", errno_text(EMFILE)));
     }
-    for (std::size_t i = 0; i < listeners_.size(); ++i)
-      ready_.watch({listeners_[i].get(), POLLIN, 0}, roster_.size() + i);
+    lobby_.listen(std::move(listeners));
   }
 
   LOCKSTEP_DETAIL_COLD meeting admit_all(double timeout) {
@@ -75,24 +70,23 @@ class reception {
         attend(std::min({timeout - now, next_warning - now, 0.25}));
       }
     } catch (const error& failure) {
-      for (control_link& link : links_) link.send(message_kind::refusal, encode_fault(fault_of(failure, -1)));
+      lobby_.refuse_all(failure);
       throw;
     }
-    listeners_.clear();
+    lobby_.listen({});
     const auto assignments = assign_ranks(roster_, random_word());
-    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
-      links_[rank].send(message_kind::welcome, wire_writer().put(assignments[rank]).bytes());
+    std::vector<control_link>& links = lobby_.links();
+    for (std::size_t rank = 1; rank < links.size(); ++rank) {
+      links[rank].send(message_kind::welcome, wire_writer().put(assignments[rank]).bytes());
     }
-    return {std::move(links_), assignments[0]};
+    return {std::move(links), assignments[0]};
   }
 
  private:
-  static constexpr std::size_t most_strangers = 64;
-
   LOCKSTEP_DETAIL_COLD std::string absence(double now) const {
     std::vector<int> absent;
-    for (std::size_t rank = 1; rank < links_.size(); ++rank) {
-      if (!links_[rank].open()) absent.push_back(static_cast<int>(rank));
+    for (std::size_t rank = 1; rank < roster_.size(); ++rank) {
+      if (!lobby_.is_taken(rank)) absent.push_back(static_cast<int>(rank));
     }
     return concat(name_ranks(absent), " of ", roster_.size(), " did not join at ", place_, " within ",
                   seconds_text(now), last_refusal_.empty() ? "" : "; a process was turned away because ",
@@ -100,57 +94,27 @@ class reception {
   }
 
   LOCKSTEP_DETAIL_COLD void attend(double seconds) {
-    for (const std::uint64_t key : ready_.wait(seconds)) {
-      if (key < links_.size()) {
-        // An admitted rank says nothing until it is welcomed.
-        if (!links_[key].receive() && links_[key].open()) continue;
-        throw error(error_kind::rank_lost, global_rank(static_cast<int>(key)), "died while the job was starting");
-      }
-      if (key < links_.size() + listeners_.size()) {
-        greet(listeners_[key - links_.size()].get());
-      } else if (const auto caller = callers_.find(key); caller != callers_.end()) {
-        interview(caller->second);
-        if (!caller->second.open()) callers_.erase(caller);
-      }
-    }
+    lobby_.attend(
+        seconds,
+        [this](control_link& caller, std::string_view hello) { return interview(caller, decode_hello(hello)); },
+        [](std::size_t rank) {
+          throw error(error_kind::rank_lost, global_rank(static_cast<int>(rank)), "died while the job was starting");
+        });
   }
 
-  /// One at a time, so that callers are heard between newcomers. A rank that is pushed out calls again.
-  LOCKSTEP_DETAIL_COLD void greet(int listener) {
-    unique_fd socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE);
-    if (exhausted && callers_.empty()) checked_fd(-1, "accept another rank");
-    if (exhausted || (socket && callers_.size() >= roster_.size() + most_strangers)) callers_.erase(callers_.begin());
-    if (!socket || is_other_user(socket.get())) return;
-    set_socket_option(socket.get(), IPPROTO_TCP, TCP_NODELAY, 1);
-    control_link& caller = callers_[next_key_] = control_link(std::move(socket), largest_hello);
-    ready_.watch(caller.interest(), next_key_++);
-    caller.send(message_kind::greeting, protocol_greeting);
-  }
-
-  LOCKSTEP_DETAIL_COLD void interview(control_link& caller) {
-    const auto message = caller.receive();
-    if (!message) return;
-    rank_hello hello;
-    try {
-      wire_reader::require(message->kind == message_kind::hello);
-      hello = decode_hello(message->body);
-    } catch (const error&) {
-      return caller.close();
-    }
+  LOCKSTEP_DETAIL_COLD std::optional<std::size_t> interview(control_link& caller, rank_hello hello) {
     if (const std::string reason = objection(hello); !reason.empty()) {
       last_refusal_ = reason;
       const fault refusal{error_kind::launch, hello.rank, concat("was turned away at ", place_, " because ", reason)};
       caller.send(message_kind::refusal, encode_fault(refusal));
-      return caller.close();
+      return std::nullopt;
     }
     const auto rank = static_cast<std::size_t>(hello.rank);
     caller.set_limit(largest_control_message);
     caller.send(message_kind::admitted);
-    ready_.watch(caller.interest(), rank);
-    links_[rank] = std::exchange(caller, {});
     roster_[rank] = std::move(hello);
     ++admitted_;
+    return rank;
   }
 
   LOCKSTEP_DETAIL_COLD std::string objection(const rank_hello& hello) const {
@@ -158,18 +122,14 @@ class reception {
     if (!same_token(hello.token, own.token)) return "its LOCKSTEP_TOKEN is not rank 0's";
     if (hello.job_name != own.job_name) return "it belongs to another job: give each job its own MASTER_PORT";
     if (hello.size != own.size) return concat("its WORLD_SIZE is ", hello.size, " and rank 0's is ", own.size);
-    if (hello.rank == 0 || links_[static_cast<std::size_t>(hello.rank)].open()) {
+    if (lobby_.is_taken(static_cast<std::size_t>(hello.rank))) {
       return concat("another process already has RANK ", hello.rank);
     }
     return {};
   }
 
-  std::vector<unique_fd> listeners_;
   std::vector<rank_hello> roster_;
-  std::vector<control_link> links_;
-  ready_set ready_;  // its keys count through the ranks, the listeners and the callers
-  std::uint64_t next_key_;
-  std::map<std::uint64_t, control_link> callers_;
+  lobby lobby_;
   std::size_t admitted_ = 1;
   std::string place_;
   std::string last_refusal_;

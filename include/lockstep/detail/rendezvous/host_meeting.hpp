@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <list>
 #include <map>
 #include <string>
 #include <vector>
@@ -16,7 +15,7 @@
 namespace lockstep::detail {
 
 /// Changes whenever a message between hosts does.
-constexpr std::string_view host_greeting = "lockstep hosts 1";
+constexpr std::string_view host_greeting = "lockstep hosts 2";
 
 /// Plain data, which travels as it is.
 struct host_place {
@@ -74,9 +73,18 @@ using wait_check = std::function<void()>;
 /// Host 0's side.
 class host_reception {
  public:
-  host_reception(const host_plan& plan, host_hello own, std::vector<unique_fd> listeners)
-      : plan_(plan), listeners_(std::move(listeners)), master_address_(plan.address) {
-    members_.push_back({{}, std::move(own)});
+  LOCKSTEP_DETAIL_COLD host_reception(const host_plan& plan, host_hello own, std::vector<unique_fd> listeners)
+      : plan_(plan),
+        hellos_(static_cast<std::size_t>(plan.most_hosts)),
+        lobby_(hellos_.size(), host_greeting),
+        master_address_(plan.address) {
+    hellos_[0] = std::move(own);
+    // The top of a range may be far more than will come.
+    if (!make_room_for_descriptors(hellos_.size() + listeners.size()) &&
+        !make_room_for_descriptors(static_cast<std::size_t>(needed()) + listeners.size())) {
+      throw error(error_kind::system, concat("cannot connect to ", needed(), " hosts: ", errno_text(EMFILE)));
+    }
+    lobby_.listen(std::move(listeners));
   }
 
   LOCKSTEP_DETAIL_COLD met_hosts admit_all(double timeout, const wait_check& check) {
@@ -84,22 +92,16 @@ class host_reception {
       wait_for_hosts(timeout, check);
       return welcome();
     } catch (const error& failure) {
-      for (host& member : members_) member.link.send(message_kind::refusal, encode_fault(fault_of(failure, -1)));
+      lobby_.refuse_all(failure);
       throw;
     }
   }
 
  private:
-  struct host {
-    control_link link;
-    host_hello hello;
-  };
-
-  static constexpr std::size_t most_strangers = 64;
   /// How long to wait on 127.0.0.1 alone, in case one machine plays all the hosts.
   static constexpr double loopback_seconds = 3;
 
-  int count() const noexcept { return static_cast<int>(members_.size()); }
+  int count() const noexcept { return count_; }
   int needed() const noexcept { return plan_.assigns ? plan_.least_hosts : plan_.most_hosts; }
   std::string place() const { return concat(plan_.address, " port ", plan_.port); }
 
@@ -136,18 +138,18 @@ class host_reception {
   /// Scripts often give host 0 this address, or none, and the others its real one.
   void leave_loopback() {
     print_notice(concat("other hosts cannot reach ", place(), ", so this one now listens there on every interface"));
-    listeners_.clear();
-    listeners_ = listen_everywhere(plan_.port);
+    lobby_.listen({});
+    lobby_.listen(listen_everywhere(plan_.port));
     master_address_ = "localhost";
   }
 
   LOCKSTEP_DETAIL_COLD std::string absence(double now) const {
     std::string who = concat(counted(needed() - count(), "host"), " of ", needed());
     if (!plan_.assigns) {
-      std::vector<int> absent(static_cast<std::size_t>(needed()));
-      for (std::size_t index = 0; index < absent.size(); ++index) absent[index] = static_cast<int>(index);
-      for (const host& member : members_) absent[static_cast<std::size_t>(member.hello.facts.index)] = -1;
-      absent.erase(std::remove(absent.begin(), absent.end(), -1), absent.end());
+      std::vector<int> absent;
+      for (int index = 1; index < needed(); ++index) {
+        if (!lobby_.is_taken(static_cast<std::size_t>(index))) absent.push_back(index);
+      }
       who = concat("node ", name_ranks(absent), " of ", needed());
     }
     return concat(who, " did not join at ", place(), " within ", seconds_text(now),
@@ -155,62 +157,36 @@ class host_reception {
   }
 
   LOCKSTEP_DETAIL_COLD void attend() {
-    std::vector<pollfd> watched;
-    watched.reserve(members_.size() + callers_.size() + listeners_.size());
-    for (const host& member : members_) watched.push_back(member.link.interest());
-    for (const host& caller : callers_) watched.push_back(caller.link.interest());
-    for (const unique_fd& listener : listeners_) watched.push_back({listener.get(), POLLIN, 0});
-    poll_for(watched.data(), watched.size(), 0.1);
-    auto events = watched.begin();
-    // A member says nothing until it is welcomed. One that has gone may be started again.
-    for (auto member = members_.begin(); member != members_.end();) {
-      const bool is_gone = (events++)->revents != 0 && (member->link.receive() || !member->link.open());
-      member = is_gone ? members_.erase(member) : std::next(member);
-    }
-    for (auto next = callers_.begin(); next != callers_.end();) {
-      const auto caller = next++;
-      if ((events++)->revents != 0 && interview(*caller)) {
-        members_.splice(members_.end(), callers_, caller);
-      } else if (!caller->link.open()) {
-        callers_.erase(caller);
-      }
-    }
-    for (const unique_fd& listener : listeners_) greet(listener.get());
+    lobby_.attend(
+        0.1,
+        [this](control_link& caller, std::string_view hello) { return interview(caller, host_hello::decode(hello)); },
+        // A host that has gone may be started again.
+        [this](std::size_t slot) {
+          --count_;
+          if (plan_.assigns) freed_slots_.push_back(slot);
+        });
   }
 
-  /// A host that is pushed out calls again.
-  LOCKSTEP_DETAIL_COLD void greet(int listener) {
-    unique_fd socket(::accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-    const bool exhausted = !socket && (errno == EMFILE || errno == ENFILE);
-    if (exhausted && callers_.empty()) checked_fd(-1, "accept another host");
-    const bool is_full = callers_.size() >= static_cast<std::size_t>(plan_.most_hosts) + most_strangers;
-    if (exhausted || (socket && is_full)) callers_.pop_front();
-    if (!socket) return;
-    callers_.push_back({control_link(std::move(socket), largest_hello), {}});
-    callers_.back().link.send(message_kind::greeting, host_greeting);
-  }
-
-  /// Whether the caller is admitted.
-  LOCKSTEP_DETAIL_COLD bool interview(host& caller) {
-    const auto message = caller.link.receive();
-    if (!message) return false;
-    try {
-      wire_reader::require(message->kind == message_kind::hello);
-      caller.hello = host_hello::decode(message->body);
-      const std::string reason = objection(caller.hello);
-      if (reason.empty()) return true;
+  LOCKSTEP_DETAIL_COLD std::optional<std::size_t> interview(control_link& caller, host_hello hello) {
+    if (const std::string reason = objection(hello); !reason.empty()) {
       last_refusal_ = reason;
       const fault refusal{error_kind::launch, -1,
                           concat("this host was turned away at ", place(), " because ", reason)};
-      caller.link.send(message_kind::refusal, encode_fault(refusal));
-    } catch (const error&) {  // NOLINT(bugprone-empty-catch): a stranger is only dropped
+      caller.send(message_kind::refusal, encode_fault(refusal));
+      return std::nullopt;
     }
-    caller.link.close();
-    return false;
+    auto slot = static_cast<std::size_t>(plan_.assigns ? count_ : hello.facts.index);
+    if (!freed_slots_.empty()) {
+      slot = freed_slots_.back();
+      freed_slots_.pop_back();
+    }
+    hellos_[slot] = std::move(hello);
+    ++count_;
+    return slot;
   }
 
   LOCKSTEP_DETAIL_COLD std::string objection(const host_hello& hello) const {
-    const host_hello& own = members_.front().hello;
+    const host_hello& own = hellos_[0];
     if (!same_token(hello.token, own.token)) return "its LOCKSTEP_TOKEN is not host 0's";
     if (hello.facts.run_id != own.facts.run_id) {
       return "it belongs to another job: give all hosts of a job one --rdzv-id, and each job its own port";
@@ -219,46 +195,54 @@ class host_reception {
       return concat("its --nnodes is ", hello.range(), " and host 0's is ", own.range());
     if (hello.facts.assigns != own.facts.assigns) return "its --rdzv-backend is not host 0's";
     if (count() == plan_.most_hosts) return concat("the job already has ", counted(count(), "host"));
-    for (const host& member : members_) {
-      if (plan_.assigns || member.hello.facts.index != hello.facts.index) continue;
-      return concat(member.hello.name, " already has --node-rank ", hello.facts.index);
+    const auto index = static_cast<std::size_t>(hello.facts.index);
+    if (plan_.assigns || !lobby_.is_taken(index)) return {};
+    return concat(hellos_[index].name, " already has --node-rank ", index);
+  }
+
+  /// So that the same hosts get the same ranks in every run, in whatever order they come.
+  LOCKSTEP_DETAIL_COLD std::vector<std::size_t> slots_in_order() const {
+    std::vector<std::size_t> slots;
+    for (std::size_t slot = 0; slot < hellos_.size(); ++slot) {
+      if (lobby_.is_taken(slot)) slots.push_back(slot);
     }
-    return {};
+    std::sort(slots.begin() + 1, slots.end(), [this](std::size_t first, std::size_t second) {
+      const host_hello& a = hellos_[first];
+      const host_hello& b = hellos_[second];
+      if (a.facts.index != b.facts.index) return a.facts.index < b.facts.index;
+      return a.name.size() != b.name.size() ? a.name.size() < b.name.size() : a.name < b.name;
+    });
+    return slots;
   }
 
   LOCKSTEP_DETAIL_COLD met_hosts welcome() {
-    listeners_.clear();
-    // So that the same hosts get the same ranks in every run, in whatever order they come.
-    members_.sort([](const host& a, const host& b) {
-      if (a.link.open() != b.link.open()) return b.link.open();
-      if (a.hello.facts.index != b.hello.facts.index) return a.hello.facts.index < b.hello.facts.index;
-      const std::string& first = a.hello.name;
-      return first.size() != b.hello.name.size() ? first.size() < b.hello.name.size() : first < b.hello.name;
-    });
+    lobby_.listen({});
+    const std::vector<std::size_t> slots = slots_in_order();
     host_place place{count(), 0, 0, 0, 0, 0, 1};
     std::map<std::uint64_t, std::size_t> role_sizes;
     std::map<std::uint64_t, std::size_t> role_ranks;
-    for (const host& member : members_) {
-      place.size += member.hello.facts.ranks;
+    for (const std::size_t slot : slots) {
+      const host_hello::numbers& facts = hellos_[slot].facts;
+      place.size += facts.ranks;
       if (place.size > most_ranks)
         throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
-      if (member.hello.facts.may_restart == 0) place.may_restart = 0;
-      role_sizes[member.hello.facts.role] += static_cast<std::size_t>(member.hello.facts.ranks);
+      if (facts.may_restart == 0) place.may_restart = 0;
+      role_sizes[facts.role] += static_cast<std::size_t>(facts.ranks);
     }
     if (plan_.least_hosts != plan_.most_hosts) {
       print_notice(
           concat("the job starts on ", counted(count(), "host"), "; it does not grow or shrink while it runs"));
     }
     met_hosts met{{}, master_address_, {}};
-    for (host& member : members_) {
-      const host_hello::numbers& facts = member.hello.facts;
+    for (const std::size_t slot : slots) {
+      const host_hello::numbers& facts = hellos_[slot].facts;
       place.role_size = static_cast<int>(role_sizes[facts.role]);
       place.first_role_rank = static_cast<int>(role_ranks[facts.role]);
       if (place.index == 0) {
         met.place = place;
       } else {
-        member.link.send(message_kind::welcome, wire_writer().put(place).bytes());
-        met.links.push_back(std::move(member.link));
+        met.links.push_back(std::move(lobby_.links()[slot]));
+        met.links.back().send(message_kind::welcome, wire_writer().put(place).bytes());
       }
       ++place.index;
       place.first_rank += facts.ranks;
@@ -268,10 +252,11 @@ class host_reception {
   }
 
   const host_plan& plan_;
-  std::vector<unique_fd> listeners_;
+  std::vector<host_hello> hellos_;  ///< By slot, which is the host's number unless the meeting assigns those.
+  lobby lobby_;
+  int count_ = 1;
+  std::vector<std::size_t> freed_slots_;
   std::string master_address_;
-  std::list<host> members_;  ///< From this host, which has no link.
-  std::list<host> callers_;
   std::string last_refusal_;
 };
 
@@ -331,8 +316,22 @@ class host_meeting {
     }
   }
 
+  LOCKSTEP_DETAIL_COLD std::optional<control_message> await_welcome(control_link& link) {
+    const double last_call = plan_.least_hosts < plan_.most_hosts ? plan_.last_call_seconds : 0;
+    const double patience = patience_for(timeout_) + last_call;
+    auto message = await(link, patience);
+    if (message || !link.open()) return message;
+    if (!std::exchange(has_warned_, true)) {
+      print_notice(concat("warning: host 0 at ", plan_.address, " port ", plan_.port,
+                          " has not started the job within ", seconds_text(patience),
+                          ": it waits for other hosts, and names them, or ", silence_causes));
+    }
+    // A little longer than host 0 waits, since it knows who is missing.
+    return await(link, timeout_ + last_call + 1 - patience);
+  }
+
   /// Nothing, with the reason in `obstacle`, if it is worth calling again.
-  LOCKSTEP_DETAIL_COLD std::optional<met_hosts> call(const socket_address& address, std::string& obstacle) const {
+  LOCKSTEP_DETAIL_COLD std::optional<met_hosts> call(const socket_address& address, std::string& obstacle) {
     const double patience = std::min(timeout_, 5.0);
     socket_result reached = connect_to(address, patience);
     obstacle =
@@ -345,8 +344,7 @@ class host_meeting {
     obstacle = "what listens there is not a launcher of this version of lockstep that waits for hosts";
     if (!message || message->kind != message_kind::greeting || message->body != host_greeting) return std::nullopt;
     link.send(message_kind::hello, own_.encode());
-    // A little longer than host 0 waits, since it knows who is missing.
-    message = await(link, timeout_ + (plan_.least_hosts < plan_.most_hosts ? plan_.last_call_seconds : 0) + 1);
+    message = await_welcome(link);
     obstacle = "it stopped answering while it waited for the other hosts";
     if (!message) return std::nullopt;
     if (message->kind == message_kind::refusal) throw decode_fault(message->body).as_error();
@@ -363,6 +361,7 @@ class host_meeting {
   host_hello own_;
   double timeout_;
   wait_check check_;
+  bool has_warned_ = false;
 };
 
 }  // namespace lockstep::detail
