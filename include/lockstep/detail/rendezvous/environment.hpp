@@ -33,12 +33,15 @@ struct launch_environment {
   bool port_was_chosen = false;   ///< By the user, who should hear if something else has it.
   std::string job_name;           ///< The same on every rank, and different in other jobs.
   std::string token;
-  bool is_below_rank = false;  ///< Another job's rank started this process.
+  bool ranks_are_hand_set = false;  ///< By RANK and WORLD_SIZE, even if `launcher` has started this process.
+  bool is_below_rank = false;       ///< Another job's rank started this process.
 
   bool has_launcher_per_host() const noexcept {
     return launcher == launcher_kind::lockstep || launcher == launcher_kind::torchrun;
   }
-  bool has_torch_variables() const noexcept { return has_launcher_per_host() || launcher == launcher_kind::by_hand; }
+  bool has_torch_variables() const noexcept {
+    return has_launcher_per_host() || launcher == launcher_kind::by_hand || ranks_are_hand_set;
+  }
   bool under_mpirun() const noexcept {
     return launcher == launcher_kind::open_mpi || launcher == launcher_kind::hydra ||
            launcher == launcher_kind::other_mpi;
@@ -225,7 +228,11 @@ class environment_reader {
       refuse(rank, concat("the launcher that set it does not say how many ranks it has started: ", size_advice,
                           is_hydra ? ", or leave out -pmi-port" : ", or use mpirun"));
     }
+    // A script may have started other ranks beside this one, whose RANK is not the launcher's. All must meet alike.
+    found.ranks_are_hand_set = has("RANK") && has("MASTER_ADDR") && has("MASTER_PORT");
+    if (found.ranks_are_hand_set) read_torch(found);
     found.launcher = is_hydra ? launcher_kind::hydra : launcher_kind::other_mpi;
+    if (found.ranks_are_hand_set) return;
     read_ranks(found, rank, "WORLD_SIZE");
     read_local_ranks(found, local_rank, local_size);
     // Until the ranks have met, they would not know whether they share a host.

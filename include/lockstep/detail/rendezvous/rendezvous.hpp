@@ -30,7 +30,8 @@ class rendezvous {
     const bool hosts_known = launch_.local_size > 0;
     if (hosts_known ? launch_.local_size == launch_.size : names_loopback(launch_.master_address)) {
       if (launch_.port_was_chosen && launch_.rank == 0) require_free_port(launch_.master_address, launch_.master_port);
-      if (launch_.launcher == launcher_kind::hydra) return meet_on_this_host(hydra_job_name());
+      if (launch_.launcher == launcher_kind::hydra && !launch_.ranks_are_hand_set)
+        return meet_on_this_host(hydra_job_name());
       return meet_on_this_host(concat(launch_.job_name, "/", launch_.has_torch_variables() ? launch_.master_port : 0),
                                hosts_known ? "" : loopback_hint);
     }
