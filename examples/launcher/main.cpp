@@ -41,6 +41,10 @@ launch_plan plan_of(const launcher::command_line& flags) {
   }
   plan.program = plan.arguments.front();
   plan.hosts = lockstep::detail::host_plan_reader(settings).read();
+  if (settings.has("local-addr") && plan.hosts.most_hosts > 1) {
+    lockstep::detail::print_notice(settings.source("local-addr") +
+                                   " is ignored; to choose a network, set UCX_NET_DEVICES or NCCL_SOCKET_IFNAME");
+  }
   plan.local_size = lockstep::detail::read_ranks_per_host(settings);
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_gpus();
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_cores();

@@ -148,6 +148,12 @@ TEST_CASE("a job is smaller than its environment only if that has more hosts or 
   CHECK(warns("RANK=1 WORLD_SIZE=2", {4, 1, 1}));
   CHECK(!warns("PET_NNODES=2:8 PET_NPROC_PER_NODE=auto", {2, 2, 2}));
   CHECK(warns("PET_NNODES=2 PET_NPROC_PER_NODE=8", {2, 2, 2}));
+  for (const std::string two_hosts : {"NHOSTS=2", "NODE_RANK=1", "PET_NODE_RANK=1"}) {
+    CHECK(warns(two_hosts, {2, 1, 2}));
+    CHECK(!warns(two_hosts, {2, 2, 2}));
+  }
+  CHECK(warns("NODE_RANK=2", {2, 2, 2}));
+  CHECK(!warns("NHOSTS=1 NODE_RANK=0 PET_NODE_RANK=0", {}));
   for (const std::string size : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "FLUX_JOB_SIZE", "JSM_NAMESPACE_SIZE"}) {
     CHECK(warns(size + "=2", {8, 1, 1}));
     CHECK(!warns(size + "=2", {2, 1, 2}));

@@ -81,6 +81,23 @@ a_missing_host_is_named() {
   ends 0 1 "node ranks 1-3 of 4 did not join at $head port $port"
 }
 
+a_host_that_waits_for_host_0_says_so_and_may_be_replaced() {
+  local backend line host
+  for backend in static c10d; do
+    line=("$run" --nnodes 3 --nproc 1 --rdzv-backend "$backend" --rdzv-endpoint "$head:$(free_port)")
+    start 0 "${line[@]}" --rdzv-conf is_host=1 "$scenario" meet
+    # Once this is turned away, host 0 is known to listen.
+    start 1 "${line[@]}" --rdzv-conf is_host=0 --node-rank 1 --rdzv-id other true
+    ends 1 1 "another job"
+    start 1 LOCKSTEP_TIMEOUT=2 "${line[@]}" --node-rank 1 true
+    ends 1 1 "has not started the job within 1 s"
+    [[ $(grep -c warning 1.log) == 1 ]] || fail "1 does not warn once"
+    for host in 2 1; do start $host "${line[@]}" --node-rank $host --local-addr $head "$scenario" meet; done
+    for host in 0 1 2; do ends $host 0 "joined $host of 3"; done
+    says 1 "--local-addr is ignored" UCX_NET_DEVICES NCCL_SOCKET_IFNAME
+  done
+}
+
 a_signal_ends_the_wait_for_hosts() {
   start a sh -c 'echo $$ >pid && exec "$@"' sh "$run" --nnodes 1:2 --rdzv-backend c10d --rdzv-endpoint "$head:$(free_port)" true
   comes_to_say a "waiting 30 s"
@@ -199,6 +216,41 @@ a_job_smaller_than_its_environment_says_so() {
   for host in a b c d e f g; do [[ $(grep -c warning $host.log) == 1 ]] || fail "$host does not warn once"; done
 }
 
+lsf_hosts_are_counted() {
+  start a "LSB_MCPU_HOSTS=n1 4 n2 8 n1 2 " "$scenario" meet
+  start b "LSB_MCPU_HOSTS=n1 4 " "$scenario" meet
+  start c "LSB_MCPU_HOSTS=batch1 1 n1 42" CSM_ALLOCATION_ID=7 "$scenario" meet
+  ends a 0 "warning: LSB_MCPU_HOSTS lists 2 hosts"
+  for host in b c; do ends $host 0 && never_says $host warning; done
+}
+
+a_host_that_was_not_given_nnodes_says_so() {
+  # Reserved for examples. It is only compared with this host's addresses, and never called.
+  local elsewhere=203.0.113.1 line=("$run" --nproc 1 --rdzv-backend c10d)
+  start a "${line[@]}" --rdzv-endpoint $head:29500 --node-rank 1 "$scenario" meet
+  start b "${line[@]}" --rdzv-endpoint $elsewhere:29500 true
+  start c PET_NODE_RANK=1 "$run" --nproc 1 "$scenario" meet
+  start d PET_NODE_RANK=1 "$scenario" meet
+  start e PET_NODE_RANK=1 "${line[@]}" --standalone --rdzv-endpoint $elsewhere --node-rank 1 true
+  ends a 0 "warning: --node-rank is 1, but this job has 1 rank on 1 host"
+  ends b 0 "warning: the endpoint, $elsewhere, is not this host"
+  for host in c d; do ends $host 0 "warning: PET_NODE_RANK is 1"; done
+  for host in a b c d; do [[ $(grep -c warning $host.log) == 1 ]] || fail "$host does not warn once"; done
+  ends e 0
+  never_says e warning
+}
+
+a_script_below_pals_may_start_ranks_by_hand() {
+  local port rank local_size && port=$(free_port)
+  for local_size in "" 2; do
+    for rank in 0 1; do
+      start $rank PALS_RANKID=0 PALS_LOCAL_RANKID=0 PALS_LOCAL_SIZE=1 "PALS_APID=$port" RANK=$rank WORLD_SIZE=2 \
+        "LOCAL_WORLD_SIZE=$local_size" MASTER_ADDR=$head "MASTER_PORT=$port" "$scenario" sound
+    done
+    for rank in 0 1; do ends $rank 0 "joined $rank of 2, local $rank of 2" "done $rank"; done
+  done
+}
+
 launchers_that_give_no_size_are_refused_until_they_are_given_one() {
   local port rank && port=$(free_port)
   start a PMIX_RANK=1 PRTE_LAUNCHED=1 "$scenario" meet
@@ -218,6 +270,8 @@ torchrun_lines_for_one_host_work() {
     read -ra flags <<<"$line"
     start a "$run" "${flags[@]}" "$scenario" meet
     ends a 0 "joined 1 of 2"
+    never_says a warning
+    never_says a ignored
   done <<'END'
 --standalone --nnodes=1 --nproc_per_node=2
 --standalone --nnodes=1:4 --nproc-per-node 2
@@ -256,4 +310,5 @@ run_cases unequal_hosts_form_one_job c10d_numbers_the_hosts a_range_of_hosts_sta
   kubeflow_pods_form_one_job elastic_kubeflow_pods_form_one_job_however_each_starts_its_ranks \
   a_program_that_a_pod_starts_runs_alone a_job_smaller_than_its_environment_says_so \
   launchers_that_give_no_size_are_refused_until_they_are_given_one torchrun_lines_for_one_host_work \
-  output_goes_to_files_as_under_torchrun
+  output_goes_to_files_as_under_torchrun a_host_that_waits_for_host_0_says_so_and_may_be_replaced lsf_hosts_are_counted \
+  a_host_that_was_not_given_nnodes_says_so a_script_below_pals_may_start_ranks_by_hand

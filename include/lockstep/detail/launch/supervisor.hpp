@@ -57,7 +57,7 @@ LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
     auto met = meet_hosts(plan, signals, restarts, interruption);
     if (!met) return {128 + interruption, false, {}};
     if (restarts == 0 && met->place.index == 0)
-      warn_of_larger_job({met->place.size, met->place.hosts, met->place.hosts});
+      warn_of_larger_job({met->place.size, met->place.hosts, met->place.hosts}, hosts);
     launch_result result = launch_attempt(plan, signals, restarts, std::move(*met)).wait();
     if (!result.may_restart) return result;
   }

@@ -62,12 +62,14 @@ class launch_settings {
 struct host_plan {
   int least_hosts = 1;
   int most_hosts = 1;
+  bool standalone = false;
   int index = 0;              ///< This host's number. If the meeting assigns those, it only orders the hosts.
   bool assigns = false;       ///< As torchrun's c10d does: the host at `address` is host 0.
   std::optional<bool> leads;  ///< Whether that is this host, if the user says so.
   std::string address = "127.0.0.1";
-  int port = 0;        ///< 0 on one host, if the user chose none.
-  std::string run_id;  ///< Empty: random on one host, so that two jobs never meet.
+  std::string endpoint;  ///< The host that --rdzv-endpoint names, even if a job on one host has no use for it.
+  int port = 0;          ///< 0 on one host, if the user chose none.
+  std::string run_id;    ///< Empty: random on one host, so that two jobs never meet.
   std::string role = "default";
   std::string token;
   int max_restarts = 0;
@@ -104,7 +106,8 @@ class host_plan_reader {
     plan_.token = settings_.variables().token();
     read_counts();
     const int port = settings_.number("master-port", 0, 65535, 0);
-    if (is_standalone()) return std::move(plan_);
+    plan_.standalone = is_standalone();
+    if (plan_.standalone) return std::move(plan_);
     read_sagemaker();
     read_backend();
     read_configuration();
@@ -203,6 +206,7 @@ class host_plan_reader {
     const std::string text = settings_.text("rdzv-endpoint");
     const std::size_t colon = text.back() == ']' ? std::string::npos : text.rfind(':');
     set_address("rdzv-endpoint", text.substr(0, colon));
+    plan_.endpoint = plan_.address;
     if (colon == std::string::npos) return;
     const long long port = parse_integer(text.substr(colon + 1)).value_or(-1);
     const int least = plan_.most_hosts > 1 ? 1 : 0;
