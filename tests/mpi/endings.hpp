@@ -3,6 +3,7 @@
 
 #include <mpi.h>
 
+#include <fstream>
 #include <optional>
 #include <string>
 
@@ -16,6 +17,35 @@ inline int leave_on_cue(const lockstep::job& job) {
   const std::string cue = lockstep::detail::environment_reader().text("SCENARIO_ARGUMENT");
   while (job.rank() == 0 && ::access(cue.c_str(), F_OK) != 0) pause_for(0.01);
   say(concat("leaving ", job.rank().value()));
+  return 0;
+}
+
+/// It never starts MPI, and stays in a failed job for longer than a rank that had would be allowed to.
+inline int dump_without_mpi() {
+  lockstep::job job;
+  say(concat("joined ", job.rank().value()));
+  if (job.rank() == 1) job.fail(std::runtime_error("out of luck"));
+  pause_for(lockstep::detail::environment_reader().timeout_seconds(0) + 2);
+  say("dumped");
+  return 0;
+}
+
+/// Rank 1's first job times out, since rank 0 waits until it has made the file that SCENARIO_ARGUMENT names.
+inline int time_out_and_try_again(int rank) {
+  const std::string cue = lockstep::detail::environment_reader().text("SCENARIO_ARGUMENT");
+  if (rank == 1) {
+    lockstep::job_options hasty;
+    hasty.timeout_seconds = 0.1;
+    try {
+      const lockstep::job job(hasty);
+    } catch (const lockstep::error&) {
+      say("tries again");
+      std::ofstream(cue).flush();
+    }
+  }
+  while (rank == 0 && ::unlink(cue.c_str()) != 0) pause_for(0.01);
+  const lockstep::job job;
+  say(concat("joined ", rank));
   return 0;
 }
 
@@ -41,6 +71,8 @@ inline std::optional<int> play_ending(int argc, char** argv) {
   const bool owns_mpi = mode != "on-cue" && mode != "stop-before-connect" && mode != "stop-before-joining";
   const int rank = lockstep::detail::environment_reader().launch().rank;
   say(concat("started ", rank, ", pid ", ::getpid()));
+  if (mode == "dump-without-mpi") return dump_without_mpi();
+  if (mode == "time-out-and-try-again") return time_out_and_try_again(rank);
   if (mode == "stop-before-joining" && rank == 1) ::raise(SIGSTOP);
   int provided = 0;
   if (owns_mpi) MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &provided);

@@ -141,7 +141,7 @@ LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& op
   plan.local_size = ranks_to_start(launch, options);
   if (const auto settings = cluster_settings(launch)) plan.hosts = host_plan_reader(*settings).read();
   if (options.threads && plan.hosts.most_hosts == 1) {
-    warn_of_larger_job({plan.local_size, 1, 1});
+    warn_of_larger_job({plan.local_size, 1, 1}, plan.hosts);
     int status = 0;
     for (const rank_end& end : run_thread_ranks(plan.local_size, options, {}, body)) {
       if (status == 0 || (status == stopped_status && end.status != 0)) status = end.status;
@@ -167,7 +167,7 @@ LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& op
 LOCKSTEP_DETAIL_COLD inline rank_end run_process_rank(rank_origin origin, const rank_body& body) {
   const bool shares_hydra = origin.launch.launcher == launcher_kind::hydra && origin.launch.size > 1;
   rank_end end = run_rank(std::make_shared<job_runtime>(with_other_hosts(std::move(origin))), body);
-  if (end.cause && shares_hydra) std::atexit(abort_through_hydra);
+  if (end.cause && shares_hydra) set_hydra_abort_at_exit(true);
   end.status = checked_for_lost_output(end.status);
   return end;
 }
