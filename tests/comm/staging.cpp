@@ -80,8 +80,9 @@ TEST_CASE("slices are reduced and gathered in several pieces, with uneven owners
       offsets.push_back(data.total);
       const detail::partition owners(offsets);
       data.fill(own);
-      make(detail::operation::reduce_scatter,
-           [&](const detail::call& made) { fused.reduce_scatter_slices(made, data.slices, owners, 1, made.signature.type); });
+      make(detail::operation::reduce_scatter, [&](const detail::call& made) {
+        fused.reduce_scatter_slices(made, data.slices, owners, 1, made.signature.type);
+      });
       CHECK(data.differences_from(
                 [&](std::size_t i) { return i >= offsets[rank] && i < offsets[rank + 1] ? sum(i) : own(i); }) == 0);
       make(detail::operation::all_gather,

@@ -23,6 +23,14 @@ TEST_CASE("without MPI_THREAD_MULTIPLE, groups work from one thread, and two thr
   rows::check_named(two_threads, {"two threads use MPI", "granted only MPI_THREAD_FUNNELED", "MPI_THREAD_MULTIPLE"}, 3);
 }
 
+TEST_CASE("without MPI_THREAD_MULTIPLE, the program's own messages move while a rank waits in shared memory") {
+  for (const char* hosts : {"SCENARIO_TWO_HOSTS=1", "SCENARIO_ONE_HOST=1"}) {
+    test::process job(rows::command("sound"), {"SCENARIO_FUNNELED=1", "SCENARIO_OWN_SEND=1", hosts,
+                                               "OMPI_MCA_btl_vader_single_copy_mechanism=none", "LOCKSTEP_TIMEOUT=30"});
+    CHECK_MESSAGE(job.finish() == 0, job.errors());
+  }
+}
+
 TEST_CASE("a deadlock is named also where the program has started MPI and its threads") {
   test::process job(rows::command("crossed"), {"SCENARIO_STARTS_MPI=1"});
   rows::check_named(job, {"deadlock: ranks wait"}, 3);

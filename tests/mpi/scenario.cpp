@@ -1,7 +1,7 @@
 #include "failure/scenarios.hpp"
 #include "lockstep/mpi/communicator.hpp"
-#include "support/played_hosts.hpp"
 #include "mpi/endings.hpp"
+#include "support/played_hosts.hpp"
 
 namespace {
 
@@ -9,6 +9,17 @@ namespace {
 void stop_in(const char* function) {
   const lockstep::detail::environment_reader environment;
   if (environment.text("SCENARIO_STOP_IN") == function && environment.launch().rank == 1) ::raise(SIGSTOP);
+}
+
+/// The receiver comes to the barrier only once it has the message, which moves only while the sender is in MPI.
+void send_across_a_barrier(lockstep::mpi::communicator& world) {
+  constexpr int bytes = 4 << 20;
+  std::vector<char> message(bytes);
+  MPI_Request request = MPI_REQUEST_NULL;
+  if (world.rank() == 2) MPI_Isend(message.data(), bytes, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request);
+  if (world.rank() == 1) MPI_Recv(message.data(), bytes, MPI_BYTE, 2, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+  world.barrier();
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
 }
 
 }  // namespace
@@ -41,7 +52,9 @@ int main(int argc, char** argv) {
   }
   return scenario::main(argc, argv, [](lockstep::job& job) {
     // On one host MPI would carry nothing.
-    if (job.local_size() == job.size()) test::play_hosts(job, "aba");
-    return lockstep::mpi::connect(job);
+    if (job.local_size() == job.size() && std::getenv("SCENARIO_ONE_HOST") == nullptr) test::play_hosts(job, "aba");
+    auto world = lockstep::mpi::connect(job);
+    if (std::getenv("SCENARIO_OWN_SEND") != nullptr) send_across_a_barrier(world);
+    return world;
   });
 }

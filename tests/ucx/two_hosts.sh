@@ -8,7 +8,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/../support/two_hosts.sh"
 
 launcher=$(realpath "$1") scenario=$(realpath "$2")
 shift 2
-export UCX_TLS=tcp OMP_NUM_THREADS=1
+export OMP_NUM_THREADS=1
 hosts=($$ "$other")
 port=29500
 
@@ -55,6 +55,13 @@ expect() {
 
 link_bytes() { awk '$1 == "wire:" { print $10 }' /proc/net/dev; }
 
+# Hosts often have a device that leads nowhere, with the same address on each. It comes first in UCX's list.
+for host in "${hosts[@]}"; do
+  on_host "$host" sh -c 'ip link add docker0 type veth peer name container && ip addr add 172.17.0.1/16 dev docker0 &&
+    ip link set container up && ip link set docker0 up'
+done
+await_link docker0
+
 if (($#)); then
   echo "a model crosses the link once a step, and UCX adds nothing to the output"
   start "2 2" "$@" --max-steps 1
@@ -93,7 +100,7 @@ ip link set wire up
 await_link wire
 
 echo "a device that does not reach the other host is named"
-UCX_NET_DEVICES=lo start "1 1" "$scenario" sound
+UCX_NET_DEVICES=docker0 start "1 1" "$scenario" sound
 all_end 1
 expect 0 "through UCX" UCX_NET_DEVICES
 

@@ -11,7 +11,7 @@ LOCKSTEP_DETAIL_API communicator connect(job& member) {
   return detail::connect_job<transport>(member, [](detail::group& members) {
     const detail::membership& own = members.membership();
     const auto open_network = [&] {
-      return std::make_unique<detail::ucx_network>(members, detail::ucx_worker::of(members.job()));
+      return std::make_unique<detail::ucx_network>(members, detail::ucx_worker::of(members));
     };
     // A wait for the network needs no core of its own.
     return detail::hierarchy_transport::connect(members, open_network, !own.single_host() || own.has_spare_core());

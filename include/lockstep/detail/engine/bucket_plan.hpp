@@ -51,7 +51,8 @@ inline std::vector<std::size_t> reverse_order(std::size_t tensors) {
 /// `hurries`, a first bucket that is a quarter full does not wait for part of a tensor.
 LOCKSTEP_DETAIL_COLD inline bucket_plan plan_buckets(span<const planned_tensor> tensors, span<const std::size_t> order,
                                                      std::size_t bucket_bytes,
-                                                     std::size_t most_pieces = max_bucket_pieces, bool hurries = false) {
+                                                     std::size_t most_pieces = max_bucket_pieces,
+                                                     bool hurries = false) {
   constexpr std::size_t first_bucket_bytes = std::size_t{1} << 20U;
   constexpr std::size_t split_multiple = 64;
   bucket_plan plan;

@@ -46,7 +46,7 @@ class trainer final : public step_reader {
     step_.has_result = false;
     const bound_model& model = bound_->model();
     if (comm_->size() > 1) probe_.bind(comm(), model, stream);
-    const bool has_wire = comm_->transport().fused() == nullptr || !comm_->group().job().membership().single_host();
+    const bool has_wire = comm_->transport().fused() == nullptr || comm_->transport().fused()->spans_hosts();
     const bool may_narrow = options_.leaves == 0 && options_.wire_type.value_or(dtype::f32) == dtype::f32 && has_wire &&
                             model.size() != 0 && model.trained()[0].type == dtype::f32;
     comm_->record().note_replica(options_.shard_optimizer, may_narrow, probe_.longest_name());

@@ -1,4 +1,4 @@
-// What a `job` owns: the rank's membership, its end of the control connection, its recorder and its exit hooks.
+// What a `job` owns: the rank's membership, its end of the control connection, its recorder and its hooks.
 #pragma once
 
 #include <atomic>
@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "lockstep/detail/group/exit_hooks.hpp"
+#include "lockstep/detail/group/idle_polls.hpp"
 #include "lockstep/detail/group/membership.hpp"
 #include "lockstep/detail/group/mpi_exit.hpp"
 #include "lockstep/detail/group/rank_origin.hpp"
@@ -57,6 +58,9 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   detail::monitor& monitor() noexcept { return monitor_; }
   detail::recorder& recorder() noexcept { return recorder_; }
   detail::exit_hooks& exit_hooks() noexcept { return exit_hooks_; }
+  detail::idle_polls& idle_polls() noexcept { return idle_polls_; }
+  /// The address of this rank's control connection to another host. Empty if it has none.
+  const std::string& outward_address() const noexcept { return outward_address_; }
   const std::string& note() const noexcept { return settings_.note; }
   /// Only where the ranks are threads.
   thread_handover& handover() const noexcept { return *handover_; }
@@ -136,6 +140,8 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
       warn_of_larger_job({own.size(), own.hosts(), own.launch().has_launcher_per_host() ? own.hosts() : own.size()});
     }
     if (own.size() == 1) return;
+    for (std::size_t link = 0; link < met.links.size() && !own.single_host() && outward_address_.empty(); ++link)
+      outward_address_ = outward_address_of(met.links[link].interest().fd);
     monitor_.start(std::move(met.links), met.assignment.printing_rank, met.assignment.backup_printing_rank);
   }
 
@@ -157,6 +163,8 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   sigterm_catcher sigterm_;
   detail::monitor monitor_;
   stuck_rank_guard stuck_rank_guard_{monitor_, membership_.launch()};
+  detail::idle_polls idle_polls_{monitor_};
+  std::string outward_address_;
   detail::recorder recorder_;
   detail::exit_hooks exit_hooks_;
   std::atomic<std::uint64_t> connections_{0};

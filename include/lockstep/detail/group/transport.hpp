@@ -45,6 +45,7 @@ class fused_collectives {
   virtual bool all_reduce_slices(const call& made, slice_list inout, double scale, dtype wire) = 0;
   virtual bool reduce_scatter_slices(const call& made, slice_list inout, partition parts, double scale, dtype wire) = 0;
   virtual void all_gather_slices(const call& made, slice_list inout, partition parts) = 0;
+  virtual bool spans_hosts() const noexcept { return false; }
 
  protected:
   ~fused_collectives() = default;

@@ -80,20 +80,33 @@ inline bool names_loopback(const std::string& host) {
   return host == "localhost" || (!numeric.empty() && numeric.front().loopback());
 }
 
-/// This host's addresses that another could reach, or loopback if it has none.
-LOCKSTEP_DETAIL_COLD inline std::vector<std::string> own_addresses() {
-  std::vector<std::string> found;
+struct device_address {
+  std::string device;
+  std::string address;
+};
+
+/// This host's addresses that another could reach.
+LOCKSTEP_DETAIL_COLD inline std::vector<device_address> device_addresses() {
+  std::vector<device_address> found;
   ifaddrs* list = nullptr;
-  if (::getifaddrs(&list) != 0) list = nullptr;
+  if (::getifaddrs(&list) != 0) return found;
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
     if (family != AF_INET && family != AF_INET6) continue;
     socket_address address;
     address.length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
     std::memcpy(&address.storage, entry->ifa_addr, address.length);
-    if (!address.loopback() && address.host().rfind("fe80:", 0) != 0) found.push_back(address.host());
+    if (!address.loopback() && address.host().rfind("fe80:", 0) != 0)
+      found.push_back({entry->ifa_name, address.host()});
   }
-  if (list != nullptr) ::freeifaddrs(list);
+  ::freeifaddrs(list);
+  return found;
+}
+
+/// The same without the devices, or loopback if it has none.
+LOCKSTEP_DETAIL_COLD inline std::vector<std::string> own_addresses() {
+  std::vector<std::string> found;
+  for (const device_address& each : device_addresses()) found.push_back(each.address);
   if (found.empty()) found.emplace_back("127.0.0.1");
   return found;
 }
@@ -102,6 +115,16 @@ inline socket_address local_address_of(int socket) noexcept {
   socket_address address;
   ::getsockname(socket, address.raw(), &address.length);
   return address;
+}
+
+/// The address of this end of a connection, as `device_addresses` gives it. Empty unless it leads to another host.
+LOCKSTEP_DETAIL_COLD inline std::string outward_address_of(int socket) {
+  socket_address peer;
+  if (::getpeername(socket, peer.raw(), &peer.length) != 0 || peer.family() == AF_UNIX || peer.loopback()) return {};
+  const std::string own = local_address_of(socket).host();
+  if (own == peer.host()) return {};
+  const std::string ipv4_prefix = "::ffff:";
+  return own.rfind(ipv4_prefix, 0) == 0 ? own.substr(ipv4_prefix.size()) : own;
 }
 
 inline void set_socket_option(int socket, int level, int option, int value) noexcept {

@@ -109,7 +109,7 @@ class hierarchy_transport final : public transport<host_device>, private fused_c
   static constexpr message_tag first_message_tag = all_to_all_tag + 1;
   static_assert(first_message_tag + 2 <= message_tags);
 
-  /// They own all the memory of ours that the network touches.
+  /// They own all the memory of this transport's that the network touches.
   struct algorithms {
     call_agreement agreement;
     hierarchy_pipeline pipeline;
@@ -167,6 +167,8 @@ class hierarchy_transport final : public transport<host_device>, private fused_c
   void all_gather_slices(const call& made, slice_list inout, partition parts) override {
     run(made, {inout, parts, false, true});
   }
+
+  bool spans_hosts() const noexcept override { return true; }
 
   static bool is_integer_mean(const call& made) noexcept {
     return reduces(made.signature.kind) && made.signature.op == reduce_op::mean && !is_floating(made.signature.type);

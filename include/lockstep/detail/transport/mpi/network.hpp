@@ -80,6 +80,7 @@ class mpi_network final : public network {
 
   bool test(transfer_batch batch) override {
     if (batch >= batches_.size()) return true;
+    if (session_->is_abandoned()) return false;
     pending& own = batches_[batch];
     int done = 0;
     statuses_.resize(own.requests.size());
@@ -111,6 +112,7 @@ class mpi_network final : public network {
         if (own.requests[index] != MPI_REQUEST_NULL) MPI_Cancel(&own.requests[index]);
       }
     }
+    if (has_failed && monitor_.failed() && has_strays()) session_->abandon();
     turn_.reset();
   }
 

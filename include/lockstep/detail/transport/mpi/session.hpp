@@ -9,6 +9,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "lockstep/detail/group/group.hpp"
@@ -73,12 +74,14 @@ class mpi_session {
   /// A group may be dropped on any thread. Where MPI does not allow that now, MPI_Finalize frees the communicator.
   void free(MPI_Comm ranks) noexcept {
     if (ranks == MPI_COMM_NULL || monitor_.failed() || mpi_is_finalized()) return;
-    int is_main = 1;
-    if (!allows_threads()) MPI_Is_thread_main(&is_main);
-    if (is_main == 0 || (!allows_threads() && is_in_use_.exchange(true))) return;
+    if (!allows_threads() && (!is_main_thread() || !try_to_take())) return;
     MPI_Comm_free(&ranks);
-    is_in_use_ = false;
+    give_back();
   }
+
+  /// After a failure, a group has left transfers behind whose memory may be gone. Any MPI call could write there.
+  void abandon() noexcept { is_abandoned_ = true; }
+  bool is_abandoned() const noexcept { return is_abandoned_; }
 
   /// Held around a group's MPI calls. It fails the job where MPI does not allow this thread in now.
   class turn {
@@ -89,7 +92,7 @@ class mpi_session {
     turn(const turn&) = delete;
     turn& operator=(const turn&) = delete;
     ~turn() {
-      if (session_ != nullptr) session_->is_in_use_ = false;
+      if (session_ != nullptr) session_->give_back();
     }
 
    private:
@@ -153,12 +156,9 @@ class mpi_session {
     });
   }
 
-  /// A transfer can be complete here while its last acknowledgement still waits in one of MPI's queues, which only an
-  /// MPI call empties. Were this rank then to wait for the others outside MPI, all would wait for the deadline.
-  /// So the monitor's thread polls MPI for the rest of the job, where MPI allows that.
+  /// For the rest of the job. The polls also move the program's own messages while it waits in one of our calls.
   static void keep(const std::shared_ptr<mpi_session>& session, job_runtime& job) {
     job.exit_hooks().keep(session);
-    if (!session->allows_threads()) return;
     const auto gate = std::make_shared<finalize_gate>();
     int key = MPI_KEYVAL_INVALID;
     check_mpi(job.monitor(), MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, finalize_gate::close, &key, nullptr),
@@ -166,26 +166,48 @@ class mpi_session {
     check_mpi(job.monitor(), MPI_Comm_set_attr(MPI_COMM_SELF, key, new std::shared_ptr<finalize_gate>(gate)),
               "MPI_Comm_set_attr");
     MPI_Comm_free_keyval(&key);
-    session->idle_polling_ = job.monitor().on_tick([gate] {
+    session->idle_polling_ = job.idle_polls().add([gate, &own = *session] {
       const std::lock_guard lock(gate->mutex);
-      int found = 0;
-      if (!gate->closed) MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_SELF, &found, MPI_STATUS_IGNORE);
+      if (!gate->closed) own.poll();
     });
   }
+
+  /// Where MPI allows this thread in now.
+  void poll() noexcept {
+    const auto probe = [] {
+      int found = 0;
+      MPI_Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, MPI_COMM_SELF, &found, MPI_STATUS_IGNORE);
+    };
+    if (allows_threads() || user_.load() == std::this_thread::get_id()) return probe();
+    // At that level a thread of the program's may be in MPI, whatever thread this is.
+    if (thread_level_ == MPI_THREAD_SERIALIZED || !is_main_thread() || !try_to_take()) return;
+    probe();
+    give_back();
+  }
+
+  static bool is_main_thread() noexcept {
+    int is_main = 1;
+    MPI_Is_thread_main(&is_main);
+    return is_main != 0;
+  }
+
+  bool try_to_take() noexcept {
+    std::thread::id nobody;
+    return user_.compare_exchange_strong(nobody, std::this_thread::get_id());
+  }
+  void give_back() noexcept { user_ = std::thread::id(); }
 
   void enter() {
     constexpr const char* fix = "; ask MPI_Init_thread for MPI_THREAD_MULTIPLE, or use all groups from the main thread";
     const char* const granted = thread_level_ == MPI_THREAD_SERIALIZED ? "MPI_THREAD_SERIALIZED"
                                 : thread_level_ == MPI_THREAD_FUNNELED ? "MPI_THREAD_FUNNELED"
                                                                        : "MPI_THREAD_SINGLE";
-    if (is_in_use_.exchange(true)) {
+    if (!try_to_take()) {
       monitor_.raise(
           error(error_kind::usage,
                 concat("two threads use MPI communicators at once, but MPI has granted only ", granted, fix)));
     }
-    int is_main = 1;
-    if (thread_level_ != MPI_THREAD_SERIALIZED && !has_warned_) MPI_Is_thread_main(&is_main);
-    if (is_main != 0) return;
+    if (thread_level_ == MPI_THREAD_SERIALIZED || has_warned_ || is_main_thread()) return;
     has_warned_ = true;
     monitor_.warn(concat(
         "warning: a thread other than the main one uses an MPI communicator, but MPI has granted only ", granted, fix));
@@ -194,7 +216,8 @@ class mpi_session {
   monitor& monitor_;
   int thread_level_ = MPI_THREAD_SINGLE;
   std::atomic<bool> is_kept_{false};
-  std::atomic<bool> is_in_use_{false};
+  std::atomic<bool> is_abandoned_{false};
+  std::atomic<std::thread::id> user_{std::thread::id()};  // only where MPI does not allow threads
   bool has_warned_ = false;
   subscription idle_polling_;
 };

@@ -53,7 +53,9 @@ static_assert(std::atomic<std::uint32_t>::is_always_lock_free && std::atomic<std
 class word_waiter {
  public:
   explicit word_waiter(const group& members) noexcept
-      : monitor_(members.monitor()), spins_(!members.membership().oversubscribed()) {}
+      : monitor_(members.monitor()),
+        networks_(members.job().idle_polls()),
+        spins_(!members.membership().oversubscribed()) {}
 
   /// For transfers elsewhere that move only while they are polled: while this lives, a wait keeps calling `advance`
   /// until that says that they are done.
@@ -92,6 +94,7 @@ class word_waiter {
         const auto now = std::chrono::steady_clock::now();
         if (round == 0) give_up = now + std::chrono::milliseconds(2);
         if (now > give_up) break;
+        networks_.run();
         ::sched_yield();
       }
     } else {
@@ -106,7 +109,7 @@ class word_waiter {
       const std::uint32_t seen = word.value.load(std::memory_order_acquire);
       if (done(seen)) return;
       if (failed) monitor_.throw_if_failed();
-      word.sleep_while(seen);
+      networks_.run() ? word.sleep_while(seen, 500'000) : word.sleep_while(seen);
     }
   }
 
@@ -122,6 +125,7 @@ class word_waiter {
   }
 
   monitor& monitor_;
+  idle_polls& networks_;
   bool spins_;
   std::function<bool()> advance_;
 };

@@ -67,15 +67,20 @@ class ucx_network final : public network {
   }
 
   void end_turn(bool has_failed) noexcept override {
+    bool has_given_up = false;
     for (std::size_t batch = 0; has_failed && batch < batches_.size(); ++batch) {
+      has_given_up |= !batches_[batch].empty();
       for (const pending& each : std::exchange(batches_[batch], {})) worker_->give_up(each.request);
     }
+    if (has_given_up) worker_->close();
   }
 
   [[noreturn]] LOCKSTEP_DETAIL_COLD void fail(global_rank peer, ucs_status_t status) const {
     raise_unless_diagnosed(group_.monitor(),
-                           error(error_kind::system, concat("cannot reach rank ", peer.value(),
-                                                            " through UCX: ", ucs_status_string(status), "; the network is down, a firewall blocks UCX_TCP_PORT_RANGE, or UCX_NET_DEVICES must name the device that reaches the other hosts")));
+                           error(error_kind::system,
+                                 concat("cannot reach rank ", peer.value(), " through UCX: ", ucs_status_string(status),
+                                        "; the network is down, a firewall blocks UCX_TCP_PORT_RANGE, or "
+                                        "UCX_NET_DEVICES must name the device that reaches the other hosts")));
   }
 
   const group& group_;
