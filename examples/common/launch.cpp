@@ -1,9 +1,6 @@
 #include "common/launch.hpp"
 
 #include <unistd.h>
-#ifdef TRAINER_HAS_UCX
-#include <ucs/debug/debug.h>
-#endif
 
 #include <algorithm>
 #include <array>
@@ -84,13 +81,6 @@ bool was_started_by_mpi() {
   return std::any_of(names.begin(), names.end(), is_set) && !is_set("TORCHELASTIC_RUN_ID");
 }
 
-/// On being loaded, UCX takes SIGHUP as a request for its debug log.
-void give_back_sighup() {
-#ifdef TRAINER_HAS_UCX
-  if (std::getenv("UCX_DEBUG_SIGNO") == nullptr) ucs_debug_disable_signal(SIGHUP);
-#endif
-}
-
 int run_rank(lockstep::job& job, const options& shared, const backends& built) {
   if (!shared.checkpoint.empty()) job.catch_sigterm();
   if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save);
@@ -103,7 +93,6 @@ int run_rank(lockstep::job& job, const options& shared, const backends& built) {
 
 int launch(int argc, char** argv, command_line& flags, options& shared, const backends& built,
            const std::function<void()>& check) {
-  give_back_sighup();
   lockstep::job_options plan;
   std::string refusal;
   try {

@@ -1,4 +1,5 @@
 // lockstep-run: starts this host's ranks of a job. It takes torchrun's flags and sets torchrun's variables.
+#include <algorithm>
 #include <cstdlib>
 #include <string>
 #include <string_view>
@@ -44,6 +45,13 @@ launch_plan plan_of(const launcher::command_line& flags) {
   if (settings.has("local-addr") && plan.hosts.most_hosts > 1) {
     lockstep::detail::print_notice(settings.source("local-addr") +
                                    " is ignored; to choose a network, set UCX_NET_DEVICES or NCCL_SOCKET_IFNAME");
+  }
+  const auto is_nnodes = [](const std::string& word) { return word.substr(0, word.find('=')) == "--nnodes"; };
+  if (!settings.has("nnodes") && plan.hosts.most_hosts == 1 &&
+      std::any_of(plan.arguments.begin(), plan.arguments.end(), is_nnodes)) {
+    lockstep::detail::print_notice(
+        "warning: --nnodes comes after the program, which gets it, so this job has 1 host; put the launcher's flags "
+        "first");
   }
   plan.local_size = lockstep::detail::read_ranks_per_host(settings);
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_gpus();

@@ -119,7 +119,7 @@ all_hosts_restart_when_a_rank_fails_before_it_joins() {
 
 all_hosts_restart_when_a_rank_fails_after_it_has_left() {
   restarts_after '"$0" meet && [ $RANK$TORCHELASTIC_RESTART_COUNT != 20 ] && echo finished $RANK $TORCHELASTIC_RESTART_COUNT'
-  says 1 "on host 2 (" "rank 2 exited with status 1"
+  says 1 "host 2 (" ") reports: " "rank 2 exited with status 1"
 }
 
 no_host_restarts_unless_all_may() {
@@ -232,6 +232,8 @@ a_host_that_was_not_given_nnodes_says_so() {
   start c PET_NODE_RANK=1 "$run" --nproc 1 "$scenario" meet
   start d PET_NODE_RANK=1 "$scenario" meet
   start e PET_NODE_RANK=1 "${line[@]}" --standalone --rdzv-endpoint $elsewhere --node-rank 1 true
+  start f "$run" --nproc 1 true --nnodes=2
+  ends f 0 "warning: --nnodes comes after the program"
   ends a 0 "warning: --node-rank is 1, but this job has 1 rank on 1 host"
   ends b 0 "warning: the endpoint, $elsewhere, is not this host"
   for host in c d; do ends $host 0 "warning: PET_NODE_RANK is 1"; done

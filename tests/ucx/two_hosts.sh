@@ -71,7 +71,7 @@ if (($#)); then
   start "2 2" "$@" --max-steps 5 --json
   all_end 0
   expect 0 "4 ranks on 2 hosts, cpu, shared memory and UCX"
-  ! grep -E 'UCX +(WARN|ERROR|DIAG)' "$work"/[0-9] || fail "UCX complained"
+  ! grep -E 'UCX (says| +DIAG)' "$work"/[0-9] || fail "UCX complained"
   percent=$((100 * ($(link_bytes) - 2 * between + before) / (4 * 4 * 535818)))
   ((percent >= 90 && percent <= 110)) || fail "$percent% of a model crossed in a step"
 fi
@@ -98,6 +98,20 @@ expect 1 "caught 2: rank 0: has not answered"
 all_end 1
 ip link set wire up
 await_link wire
+
+echo "SIGHUP ends a rank, though UCX would take it"
+start "1 1" "$scenario" steady
+expect 1 "training 1"
+kill -HUP "$(sed -n 's/.*joined 1 .*pid //p' "$work/1")"
+expect 1 "killed by signal 1"
+wait "${launchers[@]}" || true
+
+echo "Ctrl-C on one host is named on the other"
+start "1 1" "$scenario" steady
+expect 0 "training 0"
+kill -INT "$(sed -n 's/^PPid:\s*//p' "/proc/$(sed -n 's/.*joined 0 .*pid //p' "$work/0")/status")"
+expect 1 "the launcher of host 0 (first) was stopped by signal 2"
+wait "${launchers[@]}" || true
 
 echo "a device that does not reach the other host is named"
 UCX_NET_DEVICES=docker0 start "1 1" "$scenario" sound

@@ -281,8 +281,10 @@ class diagnosis {
                                     held_up.describe(held_up.calls()[0]));
     const std::vector<int> late = ranks_holding_up(held_up);
     if (late.empty()) {
+      const bool connects = held_up.calls()[0].made.signature.kind == operation::connect;
       return {error_kind::timeout, -1,
-              concat(wait, ", which every rank has entered: a device or the network is stuck")};
+              concat(wait, ", which every rank has entered: a device or the network is stuck",
+                     connects ? ", or a firewall blocks the ports of UCX, MPI or NCCL" : "")};
     }
     const std::string text =
         concat("is running but has not arrived; ", wait, late.size() > 1 ? " for " + name_ranks(late) : "");

@@ -37,6 +37,7 @@ enum class message_kind : std::uint32_t {
   // Between launchers, which also send `job_failed` and `leaving`.
   rank_absent,
   launcher_lost,
+  launcher_interrupted,
 };
 
 struct control_message {

@@ -219,6 +219,7 @@ class launch_attempt {
     }
     handle_signals();
     others_.hear(watched);
+    if (!others_.interruption().empty()) outcome_.note_cause(others_.interruption());
     reap();
     hear_ranks();
     heed_other_hosts();
@@ -247,6 +248,8 @@ class launch_attempt {
       ::raise(SIGSTOP);
       return signal_all(SIGCONT);
     }
+    if (signal.number == SIGINT || signal.number == SIGQUIT)
+      others_.tell_interruption(concat("the launcher of ", own_host(), " was stopped by ", signal_text(signal.number)));
     if (own_sessions() || signal.from_terminal == 0) signal_all(signal.number);
     if (signal.number == SIGUSR1 || signal.number == SIGUSR2) return;
     signal_all(SIGCONT);
@@ -269,9 +272,8 @@ class launch_attempt {
     tell_other_hosts(outcome_.explanation());
   }
 
-  void tell_other_hosts(const std::string& cause) {
-    others_.tell_failure(concat("on host ", place_.index, " (", this_host_name(), "): ", cause));
-  }
+  std::string own_host() const { return concat("host ", place_.index, " (", this_host_name(), ")"); }
+  void tell_other_hosts(const std::string& cause) { others_.tell_failure(concat(own_host(), " reports: ", cause)); }
 
   LOCKSTEP_DETAIL_COLD void heed_other_hosts() {
     if (failed_ || interrupted()) return;

@@ -45,6 +45,10 @@ class other_hosts {
   const std::string& failure() const noexcept { return failure_; }
   void tell_failure(const std::string& text) { tell({message_kind::job_failed, text.substr(0, longest_text)}); }
 
+  /// Why another host's ranks are about to die, or nothing. They may yet end well.
+  const std::string& interruption() const noexcept { return interruption_; }
+  void tell_interruption(const std::string& text) { tell({message_kind::launcher_interrupted, text}); }
+
   /// Why ranks wait in vain for the job that is their `nth` to join, or nothing. A lost link may be the network's
   /// doing, so it counts only against the first.
   std::string absence_from(int nth) const {
@@ -72,10 +76,12 @@ class other_hosts {
       absence_ = text.substr(space + 1);
       return true;
     }
-    if (message.kind != message_kind::job_failed && message.kind != message_kind::launcher_lost) return false;
-    std::string& first = message.kind == message_kind::job_failed ? failure_ : loss_;
-    if (!first.empty()) return false;
-    first = text;
+    std::string* const first = message.kind == message_kind::job_failed             ? &failure_
+                               : message.kind == message_kind::launcher_lost        ? &loss_
+                               : message.kind == message_kind::launcher_interrupted ? &interruption_
+                                                                                    : nullptr;
+    if (first == nullptr || !first->empty()) return false;
+    *first = text;
     return true;
   }
 
@@ -92,6 +98,7 @@ class other_hosts {
   bool is_first_;
   std::string failure_;
   std::string loss_;
+  std::string interruption_;
   std::string absence_;
   long long absentee_joins_ = 0;
 };

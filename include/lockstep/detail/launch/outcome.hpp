@@ -51,9 +51,11 @@ class launch_outcome {
 
   LOCKSTEP_DETAIL_COLD std::string explanation() const {
     const process_end end = most_telling();
-    if (cause_.empty()) return finding_.empty() ? end.text() : finding_;
-    if (end.status() <= 1) return cause_;
-    return std::string(cause_).insert(std::min(cause_.find('\n'), cause_.size()), concat("; ", end.text()));
+    if (cause_.empty() && finding_.empty()) return end.text();
+    std::string text = cause_.empty() ? finding_ : cause_;
+    // Another host's word of a death may come first, but only this one knows the signal.
+    if (end.status() <= 1 || (cause_.empty() && end.exited)) return text;
+    return text.insert(std::min(text.find('\n'), text.size()), concat("; ", end.text()));
   }
 
  private:

@@ -301,7 +301,10 @@ class host_meeting {
       auto listeners = must_listen_everywhere(plan_.address, addresses)
                            ? listen_everywhere(plan_.port)
                            : listen_at(addresses, plan_.address, plan_.port);
-      if (!is_own) print_notice(forwarding_notice(plan_.address, plan_.port));
+      if (!is_own) {
+        print_notice(concat(forwarding_notice(plan_.address, plan_.port),
+                            plan_.assigns ? "" : "; if this is not host 0, give it its --node-rank"));
+      }
       return listeners;
     } catch (const error&) {
       if (!is_guess) throw;
@@ -334,9 +337,12 @@ class host_meeting {
   LOCKSTEP_DETAIL_COLD std::optional<met_hosts> call(const socket_address& address, std::string& obstacle) {
     const double patience = std::min(timeout_, 5.0);
     socket_result reached = connect_to(address, patience);
-    obstacle =
-        concat(errno_text(reached.failure), "; that host has not started, or its job has started without this one",
-               plan_.assigns ? ", or it does not know that address as its own and needs --rdzv-conf is_host=1" : "");
+    const char* const mistake =
+        plan_.assigns               ? ", or it does not know that address as its own and needs --rdzv-conf is_host=1"
+        : is_own_address({address}) ? "; that address is this host's own, so check --master-addr and --node-rank"
+                                    : "";
+    obstacle = concat(errno_text(reached.failure),
+                      "; that host has not started, or its job has started without this one", mistake);
     if (!reached.socket) return std::nullopt;
     control_link link(std::move(reached.socket), fault::longest_text + largest_hello);
     // Host 0 speaks first, so that the token is not sent to some other service that has the port.

@@ -76,11 +76,12 @@ class ucx_network final : public network {
   }
 
   [[noreturn]] LOCKSTEP_DETAIL_COLD void fail(global_rank peer, ucs_status_t status) const {
-    raise_unless_diagnosed(group_.monitor(),
-                           error(error_kind::system,
-                                 concat("cannot reach rank ", peer.value(), " through UCX: ", ucs_status_string(status),
-                                        "; the network is down, a firewall blocks UCX_TCP_PORT_RANGE, or "
-                                        "UCX_NET_DEVICES must name the device that reaches the other hosts")));
+    raise_unless_diagnosed(
+        group_.monitor(),
+        error(error_kind::system,
+              concat("cannot reach rank ", peer.value(), " through UCX: ", ucs_status_string(status),
+                     "; UCX_NET_DEVICES must name the device that reaches the other hosts, or the network is down, or "
+                     "a firewall blocks UCX_TCP_PORT_RANGE")));
   }
 
   const group& group_;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "lockstep/detail/group/group.hpp"
+#include "lockstep/detail/transport/ucx/manners.hpp"
 #include "lockstep/detail/transport/ucx/settings.hpp"
 
 namespace lockstep::detail {
@@ -36,6 +37,7 @@ class ucx_worker {
   }
 
   LOCKSTEP_DETAIL_COLD ucx_worker(job_runtime& job, const std::string& device) {
+    send_ucx_complaints_to_stderr();
     ucp_config_t* read = nullptr;
     require(ucp_config_read(nullptr, nullptr, &read));
     const std::unique_ptr<ucp_config_t, release> settings(read);
@@ -129,6 +131,7 @@ class ucx_worker {
   LOCKSTEP_DETAIL_COLD void close() noexcept {
     const std::lock_guard lock(mutex_);
     if (!worker_) return;
+    ucx_is_closing = true;
     ucp_request_param_t at_once{};
     at_once.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
     at_once.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -142,6 +145,7 @@ class ucx_worker {
     }
     // Only this ends the connections that the peers have opened.
     worker_.reset();
+    ucx_is_closing = false;
   }
 
   /// The first rank whose connection broke, or -1, and why.
