@@ -234,9 +234,17 @@ class simulation {
 
     if (plan_.end == ending::success) return;
     if (plan_.end == ending::killed_rank && rank == plan_.ranks - 1) ::raise(SIGKILL);
+    if (plan_.end == ending::deadlock && rank != 0) leave_first_processor();
     // Half of each column waits in it for the other half, which waits for them in the world.
     if (plan_.end == ending::deadlock && rank >= plan_.ranks / 2) column.check();
     world.check();
+  }
+
+  /// Stuck ranks keep listing their threads, and a real rank 0 does not share its processor with a thousand of them.
+  void leave_first_processor() const {
+    if (cpus_.size() < 2) return;
+    const cpu_mask others({cpus_.begin() + 1, cpus_.end()});
+    for (const int thread : list_threads()) others.apply(thread);
   }
 
   template <class EndPhase>
@@ -284,6 +292,7 @@ class simulation {
   }
 
   const plan plan_;
+  const std::vector<int> cpus_ = cpu_mask::allowed();
   const scratch_folder folder_;
   ledger* const ledgers_;
   socket_address address_;
