@@ -202,7 +202,7 @@ a_job_smaller_than_its_environment_says_so() {
   start c SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 "$run" --nproc 2 --rdzv-backend c10d --rdzv-endpoint $head "$scenario" meet
   start d AWS_BATCH_JOB_NUM_NODES=4 "$scenario" meet 2 threads
   start e SLURM_JOB_NUM_NODES=3 "$scenario" meet 2
-  printf 'n1\nn1\nn2\nn1\n' >nodes
+  printf 'n1\nn1\r\n \nn2\nn1\n' >nodes
   start f PBS_NODEFILE=nodes "$scenario" meet
   start g SLURM_JOB_NUM_NODES=3 SCENARIO_QUIET=1 "$scenario" sound
   ends a 0 "warning: PET_NNODES is 2, but this job has 2 ranks on 1 host"

@@ -28,12 +28,13 @@ inline std::string size_warning(const std::string& fact, formed_job job, std::st
 }
 
 /// Among every `stride`th of the words. PBS lists a host once for each of its slots, and LSF may repeat one too.
-LOCKSTEP_DETAIL_COLD inline long long count_hosts_in(const std::string& text, char separator, std::size_t stride = 1) {
+LOCKSTEP_DETAIL_COLD inline long long count_hosts_in(std::string text, std::size_t stride = 1) {
+  std::replace_if(text.begin(), text.end(), [](char c) { return c == '\n' || c == '\r' || c == '\t'; }, ' ');
   std::string_view last;
   std::string seen = "\n";
   long long hosts = 0;
   std::size_t words = 0;
-  for (const std::string_view name : split_text(text, separator)) {
+  for (const std::string_view name : split_text(text, ' ')) {
     if (name.empty() || words++ % stride != 0) continue;
     if (name == std::exchange(last, name) || seen.find(concat("\n", name, "\n")) != std::string::npos) continue;
     seen += concat(name, "\n");
@@ -44,7 +45,7 @@ LOCKSTEP_DETAIL_COLD inline long long count_hosts_in(const std::string& text, ch
 
 /// LSB_MCPU_HOSTS is such as "a 8 b 8". Under IBM's CSM it begins with a node that only launches.
 LOCKSTEP_DETAIL_COLD inline long long count_lsf_hosts(const environment_reader& variables) {
-  return count_hosts_in(variables.text("LSB_MCPU_HOSTS"), ' ', 2) - (variables.has("CSM_ALLOCATION_ID") ? 1 : 0);
+  return count_hosts_in(variables.text("LSB_MCPU_HOSTS"), 2) - (variables.has("CSM_ALLOCATION_ID") ? 1 : 0);
 }
 
 /// A warning that names the variable, or nothing.
@@ -74,8 +75,7 @@ LOCKSTEP_DETAIL_COLD inline std::string larger_job_warning(const environment_rea
        {is_step ? "SLURM_STEP_NUM_NODES" : "", "AWS_BATCH_JOB_NUM_NODES", "FLUX_JOB_NNODES", "NHOSTS"}) {
     if (number(name) > job.hosts) return warning(setting(name), join_hosts_advice);
   }
-  if (const long long hosts = count_hosts_in(read_system_file(variables.text("PBS_NODEFILE")), '\n');
-      hosts > job.hosts) {
+  if (const long long hosts = count_hosts_in(read_system_file(variables.text("PBS_NODEFILE"))); hosts > job.hosts) {
     return warning(concat("PBS_NODEFILE lists ", hosts, " hosts"), join_hosts_advice);
   }
   if (const long long hosts = count_lsf_hosts(variables); hosts > job.hosts) {
