@@ -6,7 +6,7 @@
 #include <map>
 #include <vector>
 
-#include "lockstep/detail/base/call_site.hpp"
+#include "lockstep/detail/base/attributes.hpp"
 
 namespace lockstep::detail {
 
