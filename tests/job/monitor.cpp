@@ -59,8 +59,8 @@ TEST_CASE("a split's plan gives each member those of its colour in the order of 
     const std::array<int, 4> values{INT32_MIN, -1, 0, INT32_MAX};
     const auto colour = [&](std::size_t member) { return values[fold(seed, member) % (1 + seed % 4)]; };
     const auto key = [&](std::size_t member) { return values[fold(~seed, member) % (1 + seed % 3)]; };
-    std::vector<std::string> choices;
-    for (std::size_t member = 0; member < size; ++member) choices.push_back(encode_choice(colour(member), key(member)));
+    std::vector<std::string> choices(size);
+    for (std::size_t member = 0; member < size; ++member) choices[member] = encode_choice(colour(member), key(member));
     const dealt_texts plan = plan_split(choices);
     for (std::size_t member = 0; member < size; ++member) {
       std::vector<std::size_t> expected;

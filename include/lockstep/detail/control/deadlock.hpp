@@ -46,6 +46,7 @@ class wait_graph {
     for (std::size_t at = 0; at < waits_.size(); ++at) {
       if (waits_[at].stuck) stuck_threads.push_back(waiters_[at].member().progress.waiting_thread);
     }
+    rank_threads.reserve(job_.ranks.size());
     for (const rank_view& each : job_.ranks) rank_threads.push_back(each.rank_thread);
     sort_for_set_up(stuck_threads);
     sort_for_set_up(rank_threads);

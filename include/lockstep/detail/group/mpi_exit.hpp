@@ -59,7 +59,7 @@ class stuck_rank_guard {
   /// It does nothing unless one of MPI's launchers has started the rank.
   LOCKSTEP_DETAIL_COLD stuck_rank_guard(monitor& job, const launch_environment& launch)
       : job_(job), is_under_hydra_(launch.launcher == launcher_kind::hydra && launch.size > 1) {
-    if (launch.size == 1 || !(launch.under_mpirun() || launch.launcher == launcher_kind::slurm)) return;
+    if (launch.size == 1 || (!launch.under_mpirun() && launch.launcher != launcher_kind::slurm)) return;
     const std::uint64_t number = ++jobs_of_process();
     const bool has_mpi = ::dlsym(RTLD_DEFAULT, "MPI_Init") != nullptr;
     on_failure_ = job.on_failure([this, &job, rank = launch.rank, number, has_mpi] {
