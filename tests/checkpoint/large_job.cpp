@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include "support/ranks.hpp"
+#include "support/sanitizers.hpp"
 
 namespace test::large_job {
 namespace {
@@ -14,8 +15,9 @@ int larger_size() {
 
 }  // namespace
 
-TEST_CASE(
-    "start-up, splits, reports, saves, a load and a failure each cost rank 0 traffic in proportion to the ranks") {
+// Under ThreadSanitizer its hundreds of threads take minutes from the other tests, which run the same code.
+TEST_CASE("start-up, splits, reports, saves, a load and a failure each cost rank 0 traffic in proportion to the ranks" *
+          doctest::skip(races_are_fatal)) {
   // A report shows up to 16 groups, which these hosts fill.
   const int few = 17 * ranks_per_host;
   const int many = larger_size();
