@@ -198,13 +198,6 @@ if json_dep.found()
     requires: ['lockstep', json_dep.type_name() == 'pkgconfig' ? 'nlohmann_json' : []],
     install_dir: pkgconfig_dir,
   )
-  pkgconfig.generate(
-    name: 'lockstep-checkpoint-compiled',
-    description: 'lockstep-checkpoint, compiled once',
-    requires: 'lockstep-compiled',
-    libraries: ['-L${libdir}', '-llockstep-checkpoint'],
-    install_dir: pkgconfig_dir,
-  )
 endif
 if have_mpi
   pkgconfig.generate(
@@ -215,13 +208,6 @@ if have_mpi
     libraries: mpi_dep,
     install_dir: pkgconfig_dir,
   )
-  pkgconfig.generate(
-    name: 'lockstep-mpi-compiled',
-    description: 'lockstep-mpi, compiled once',
-    requires: ['lockstep-compiled', 'lockstep-mpi'],
-    libraries: ['-L${libdir}', '-llockstep-mpi'],
-    install_dir: pkgconfig_dir,
-  )
 endif
 if have_ucx
   pkgconfig.generate(
@@ -230,14 +216,18 @@ if have_ucx
     requires: ['lockstep', 'ucx'],
     install_dir: pkgconfig_dir,
   )
-  pkgconfig.generate(
-    name: 'lockstep-ucx-compiled',
-    description: 'lockstep-ucx, compiled once',
-    requires: ['lockstep-compiled', 'lockstep-ucx'],
-    libraries: ['-L${libdir}', '-llockstep-ucx'],
-    install_dir: pkgconfig_dir,
-  )
 endif
+foreach name, part : compiled_parts
+  if name != 'lockstep'
+    pkgconfig.generate(
+      name: name + '-compiled',
+      description: name + ', compiled once',
+      requires: ['lockstep-compiled', 'public' in part ? name : []],
+      libraries: ['-L${libdir}', '-l' + name],
+      install_dir: pkgconfig_dir,
+    )
+  endif
+endforeach
 if have_cuda
   cuda_cflags = []
   foreach dir : cuda_include_dirs

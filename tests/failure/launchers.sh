@@ -78,29 +78,15 @@ two_agents() {
   return "$status"
 }
 
+# shellcheck source=tests/support/slurm.sh
+source "$(dirname "$0")/../support/slurm.sh"
+
 start_slurm() {
   # Slurm asks for addresses of the families in use, and loopback does not count as one.
   ip link add name one type veth peer name two
   ip addr add 192.0.2.1/24 dev one
   ip link set one up
-  export SLURM_CONF=$work/slurm.conf
-  cat >"$SLURM_CONF" <<END
-ClusterName=test
-SlurmctldHost=localhost
-AuthType=auth/none
-CredType=cred/none
-SlurmUser=root
-StateSaveLocation=$work
-SlurmdSpoolDir=$work
-SlurmctldPidFile=$work/controller.pid
-SlurmdPidFile=$work/node.pid
-ProctrackType=proctrack/pgid
-TaskPlugin=task/none
-MailProg=/bin/true
-SlurmdParameters=config_overrides
-NodeName=localhost CPUs=4
-PartitionName=all Nodes=ALL Default=YES State=UP
-END
+  configure_slurm localhost localhost
   slurmctld -D >"$work/controller.log" 2>&1 &
   daemons+=($!)
   slurmd -D >"$work/node.log" 2>&1 &

@@ -16,30 +16,14 @@ fi
 source "$(dirname "$0")/../support/two_hosts.sh"
 # shellcheck source=tests/launching/support.sh
 source "$(dirname "$0")/support.sh"
+# shellcheck source=tests/support/slurm.sh
+source "$(dirname "$0")/../support/slurm.sh"
 trainer=("${@:3}")
 if ((${#trainer[@]})); then trainer[0]=$(realpath "$3"); fi
 cd "$work"
 
-export SLURM_CONF=$work/slurm.conf run scenario
-mkdir first second
-cat >"$SLURM_CONF" <<END
-ClusterName=test
-SlurmctldHost=first
-AuthType=auth/none
-CredType=cred/none
-SlurmUser=root
-StateSaveLocation=$work
-SlurmdSpoolDir=$work/%n
-SlurmctldPidFile=$work/controller.pid
-SlurmdPidFile=$work/%n.pid
-ProctrackType=proctrack/pgid
-TaskPlugin=task/none
-MailProg=/bin/true
-SlurmdParameters=config_overrides
-SchedulerParameters=batch_sched_delay=0
-NodeName=first,second CPUs=4
-PartitionName=all Nodes=ALL Default=YES State=UP
-END
+export run scenario
+configure_slurm first first,second SchedulerParameters=batch_sched_delay=0
 slurmctld -D >controller.log 2>&1 &
 daemons=($!)
 slurmd -D >first.log 2>&1 &

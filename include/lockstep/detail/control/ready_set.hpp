@@ -31,7 +31,7 @@ class ready_set {
 
   /// The keys of those that are ready. None if a signal arrives, or `seconds` pass.
   LOCKSTEP_DETAIL_COLD const std::vector<std::uint64_t>& wait(double seconds) {
-    const int milliseconds = static_cast<int>(std::clamp(seconds, 0.0, 3600.0) * 1000) + (seconds > 0 ? 1 : 0);
+    const int milliseconds = timeout_milliseconds(seconds);
     const int count = ::epoll_wait(set_.get(), events_.data(), static_cast<int>(events_.size()), milliseconds);
     keys_.resize(static_cast<std::size_t>(std::max(count, 0)));
     for (std::size_t i = 0; i < keys_.size(); ++i) keys_[i] = events_[i].data.u64;

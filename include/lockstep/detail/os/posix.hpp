@@ -100,9 +100,14 @@ class awake_clock {
   double awake_ = 0;
 };
 
+/// For `poll` and `epoll_wait`: rounded up, so that a short wait does not spin.
+inline int timeout_milliseconds(double seconds) noexcept {
+  return static_cast<int>(std::clamp(seconds, 0.0, 3600.0) * 1000) + (seconds > 0 ? 1 : 0);
+}
+
 /// Returns when a descriptor is ready, a signal arrives, or `seconds` have passed.
 inline void poll_for(pollfd* watched, std::size_t count, double seconds) noexcept {
-  ::poll(watched, count, static_cast<int>(std::clamp(seconds, 0.0, 3600.0) * 1000) + (seconds > 0 ? 1 : 0));
+  ::poll(watched, count, timeout_milliseconds(seconds));
 }
 
 inline void pause_for(double seconds) noexcept { poll_for(nullptr, 0, seconds); }

@@ -68,7 +68,7 @@ class ucx_worker {
   ucx_worker& operator=(const ucx_worker&) = delete;
   ~ucx_worker() { close(); }
 
-  /// Ranks of one host never meet here, so it leaves out UCX's own shared memory.
+  /// Ranks of one host send no tensors this way, so it leaves out UCX's own shared memory.
   LOCKSTEP_DETAIL_COLD std::string address() {
     const std::lock_guard lock(mutex_);
     require(worker_ ? UCS_OK : UCS_ERR_CANCELED);
