@@ -66,7 +66,22 @@ inline std::string plain_name(std::string_view field, column wanted) {
   return name;
 }
 
-/// The field that holds a column: the one with the most telling name. Several, if names tie.
+/// The field with the earliest of these names, spelled as those of `like` may be. Several, if they tie.
+inline std::vector<std::size_t> fields_named(const fields& header, const std::vector<std::string_view>& names,
+                                             column like) {
+  std::vector<std::size_t> found;
+  auto best = names.end();
+  for (std::size_t i = 0; i < header.size(); ++i) {
+    if (is_whole_number(header[i])) continue;
+    const auto name = std::find(names.begin(), names.end(), plain_name(header[i], like));
+    if (name == names.end() || name > best) continue;
+    if (std::exchange(best, name) != name) found.clear();
+    found.push_back(i);
+  }
+  return found;
+}
+
+/// The field that holds a column: the one with the most telling name.
 inline std::vector<std::size_t> fields_named(const fields& header, column wanted) {
   static const std::array<std::vector<std::string_view>, 3> known{{
       {"user", "u", "customer", "cust", "reviewer", "member", "client", "person", "username"},
@@ -75,16 +90,7 @@ inline std::vector<std::size_t> fields_named(const fields& header, column wanted
       {"rating", "bookrating", "userrating", "ratingvalue", "star", "overall", "score", "rate", "grade", "vote",
        "value"},
   }};
-  std::vector<std::size_t> found;
-  auto best = known[wanted].end();
-  for (std::size_t i = 0; i < header.size(); ++i) {
-    if (is_whole_number(header[i])) continue;
-    const auto name = std::find(known[wanted].begin(), known[wanted].end(), plain_name(header[i], wanted));
-    if (name == known[wanted].end() || name > best) continue;
-    if (std::exchange(best, name) != name) found.clear();
-    found.push_back(i);
-  }
-  return found;
+  return fields_named(header, known[wanted], wanted);
 }
 
 /// What a spreadsheet leaves of a formula that failed. Only the start of `text` counts.
@@ -101,6 +107,13 @@ inline bool is_comment(std::string_view line) noexcept {
   line = trimmed(line);
   return (starts_with(line, "#") && !is_spreadsheet_error(line)) || starts_with(line, "%") || starts_with(line, "//") ||
          starts_with(line, "```");
+}
+
+/// A header may be a comment.
+inline std::string_view without_comment_mark(std::string_view line) noexcept {
+  if (!is_comment(line)) return line;
+  line = trimmed(line);
+  return line.substr(std::min(line.size(), line.find_first_not_of("#%/")));
 }
 
 inline constexpr std::array<std::string_view, 6> separators{"::", "\t", ";", "|", ",", " "};
@@ -254,9 +267,7 @@ class dialect_finder {
   }
 
   std::size_t known_columns(std::size_t line) {
-    const std::string_view text = trimmed(lines_[line].text);
-    fields_.split(text.substr(std::min(text.size(), text.find_first_not_of("#%/"))), result_.separator);
-    if (!is_comment(text)) split(line);
+    fields_.split(without_comment_mark(lines_[line].text), result_.separator);
     if (fields_.size() > max_columns) return 0;
     std::size_t count = 0;
     for (const column each : {user_column, item_column, rating_column})

@@ -36,6 +36,15 @@ inline std::string_view trimmed(std::string_view text) noexcept {
   return text;
 }
 
+/// Text from a web page may have a no-break space where other rows have a plain one. The result may borrow `scratch`.
+inline std::string_view with_plain_spaces(std::string_view text, std::string& scratch) {
+  constexpr std::string_view no_break = "\xc2\xa0";
+  if (text.find(no_break) == std::string_view::npos) return text;
+  scratch = text;
+  for (std::size_t at = 0; (at = scratch.find(no_break, at)) != std::string::npos;) scratch.replace(at, 2, " ");
+  return scratch;
+}
+
 /// A finite number, with a decimal point or a decimal comma.
 inline std::optional<double> number_in(std::string_view field) noexcept {
   std::array<char, 64> digits;  // NOLINT(*-member-init)

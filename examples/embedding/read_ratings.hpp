@@ -18,16 +18,14 @@
 #include "embedding/other_tables.hpp"
 #include "embedding/ratings.hpp"
 #include "embedding/text.hpp"
+#include "embedding/text_records.hpp"
 
 namespace embedding {
 
 inline constexpr double max_rating = 1e6;
 inline constexpr std::size_t max_id_bytes = 1024;
-inline constexpr std::uint64_t max_record_lines = 1000;
 inline constexpr std::uint64_t max_lines_between_rows = 1'000'000;
 inline constexpr std::size_t max_bytes_between_rows = std::size_t{64} << 20U;
-inline constexpr std::size_t max_opening_lines = 10'000;
-inline constexpr std::size_t max_opening_bytes = std::size_t{32} << 20U;
 
 enum class bad_rows : std::uint8_t { refuse, skip };
 
@@ -40,16 +38,17 @@ class ratings_reader {
   }
 
   ratings read() && {
-    read_opening();
+    file_.read_opening([&](std::uint64_t number, std::string_view line) { check_progress(number, line); });
+    bytes_since_row_ = 0;
     try {
       read_rows();
     } catch (const lockstep::error&) {
-      const std::string other = file_.number() > last_opening_line_ ? "" : describe_other_table(opening_);
+      const std::string other = file_.has_read_past_opening() ? "" : describe_other_table(file_.opening());
       if (other.empty()) throw;
       file_.fail(other);
     } catch (const std::bad_alloc&) {
       result_ = {};
-      file_.fail("does not fit in this process's memory, which ran out at line ", number_);
+      file_.fail("does not fit in this process's memory, which ran out at line ", file_.number());
     }
     if (skipped_ != 0) {
       result_.notes.push_back(
@@ -63,14 +62,14 @@ class ratings_reader {
 
  private:
   void read_rows() {
-    dialect_ = dialect_finder(opening_, file_).find();
-    replayed_ = dialect_.first_row;
+    dialect_ = dialect_finder(file_.opening(), file_.lines()).find();
+    file_.start_at(dialect_.first_row);
     result_.notes = dialect_.notes;
     // Skipping would leave of such a table only the lines that happen to have the commonest length.
-    if (policy_ == bad_rows::skip && holds_lists(opening_) && dialect_.counts.empty() && dialect_.header.empty())
+    if (policy_ == bad_rows::skip && holds_lists(file_.opening()) && dialect_.counts.empty() && dialect_.header.empty())
       policy_ = bad_rows::refuse;
-    for (std::string_view line; next_line(line);) {
-      check_progress(number_, line);
+    for (std::string_view line; file_.next(line);) {
+      check_progress(file_.number(), line);
       read_record(line);
     }
     if (result_.rows.empty())
@@ -91,7 +90,7 @@ class ratings_reader {
 
   /// Several numbers on a line could also be a row that was cut short, so they must be right.
   void pass_over_counts() {
-    const bool declared = starts_with(opening_.front().text, "%%MatrixMarket");
+    const bool declared = starts_with(file_.opening().front().text, "%%MatrixMarket");
     for (const numbered_line& line : dialect_.counts) {
       const std::vector<double> numbers = whole_numbers_in(line.text);
       const bool right = std::all_of(numbers.begin(), numbers.end(), [&](double number) { return is_a_count(number); });
@@ -106,7 +105,8 @@ class ratings_reader {
     }
     if (dialect_.counts.empty() && dialect_.header.empty() && first_row_counts_the_rest()) {
       result_.drop_first_row();
-      result_.notes.push_back(concat("passed over line ", opening_[dialect_.first_row].number, ", which holds counts"));
+      result_.notes.push_back(
+          concat("passed over line ", file_.opening()[dialect_.first_row].number, ", which holds counts"));
     }
   }
 
@@ -115,7 +115,7 @@ class ratings_reader {
     const std::vector<rating>& rows = result_.rows;
     const auto far_below = [&](const rating& row) { return 2 * row.value < rows.front().value; };
     return rows.size() > 10 && rows.front().value == static_cast<float>(rows.size() - 1 + skipped_) &&
-           whole_numbers_in(opening_[dialect_.first_row].text).size() == 3 &&
+           whole_numbers_in(file_.opening()[dialect_.first_row].text).size() == 3 &&
            std::all_of(rows.begin() + 1, rows.end(), far_below);
   }
 
@@ -123,40 +123,6 @@ class ratings_reader {
   void reject(std::uint64_t line, const std::string& problem, const char* fix) {
     if (policy_ == bad_rows::refuse) file_.fail("line ", line, " ", problem, "; ", fix, ", or pass --skip-bad-rows");
     if (skipped_++ == 0) first_problem_ = concat("line ", line, " ", problem);
-  }
-
-  /// Keeps the lines that the dialect is told from: 300, or 1 MiB of long ones, and the comments among them.
-  void read_opening() {
-    std::size_t plain = 0;
-    std::size_t plain_bytes = 0;
-    std::size_t bytes = 0;
-    const auto has_room = [&] { return opening_.size() < max_opening_lines && bytes < max_opening_bytes; };
-    for (std::string_view line; plain < 300 && plain_bytes < 1U << 20U && has_room() && file_.next(line);) {
-      check_progress(file_.number(), line);
-      if (trimmed(line).empty()) continue;
-      opening_.push_back({file_.number(), std::string(line)});
-      plain += is_comment(line) ? 0 : 1;
-      plain_bytes += is_comment(line) ? 0 : line.size();
-      bytes += line.size();
-    }
-    last_opening_line_ = file_.number();
-    bytes_since_row_ = 0;
-    if (opening_.empty()) file_.fail("is empty");
-    if (plain == 0 && !has_room()) {
-      file_.fail("opens with comments up to the limit of ", max_opening_lines, " lines or ", max_opening_bytes >> 20U,
-                 " MiB; remove some");
-    }
-  }
-
-  bool next_line(std::string_view& line) {
-    if (replayed_ < opening_.size()) {
-      number_ = opening_[replayed_].number;
-      line = opening_[replayed_++].text;
-      return true;
-    }
-    const bool found = file_.next(line);
-    number_ = file_.number();
-    return found;
   }
 
   void check_progress(std::uint64_t number, std::string_view line) {
@@ -167,27 +133,14 @@ class ratings_reader {
   }
 
   void read_record(std::string_view line) {
-    const std::uint64_t first_line = number_;
-    bool closed = fields_.split(line, dialect_.separator);
+    const std::uint64_t first_line = file_.number();
+    const bool closed = fields_.split(line, dialect_.separator);
     if (is_comment(line) && !(closed && is_row_with_marked_id())) {
       ++comments_;
       return;
     }
     if (!closed) {
-      // A quoted field, such as a review, may hold line ends.
-      for (record_ = line; !closed;) {
-        if (record_.size() > max_line_bytes || number_ - first_line >= max_record_lines || !next_line(line)) {
-          file_.fail("line ", first_line, " opens a quote that is not closed within ", max_line_bytes, " bytes or ",
-                     max_record_lines, " lines");
-        }
-        record_.append("\n").append(line);
-        if (line.find('"') == std::string_view::npos) continue;
-        closed = fields_.split(record_, dialect_.separator);
-        if (fields_.has_stray_quote()) {
-          file_.fail("line ", first_line, " opens a quote that runs on to the middle of a field in line ", number_,
-                     "; close it or remove it");
-        }
-      }
+      file_.close_quote(line, dialect_.separator, fields_);
     } else if (fields_.used() == 0 || line == dialect_.header) {
       return;
     }
@@ -215,7 +168,7 @@ class ratings_reader {
     const std::optional<double> value = number_in(text);
     if (!value || std::abs(*value) > max_rating) {
       return reject(line,
-                    concat("has the rating \"", text.substr(0, 40), "\", which is not a number within +-",
+                    concat("has the rating \"", printable(text.substr(0, 40)), "\", which is not a number within +-",
                            static_cast<int>(max_rating)),
                     value ? "name the columns in a header" : "correct or remove the line");
     }
@@ -247,30 +200,17 @@ class ratings_reader {
     return false;
   }
 
-  std::string_view id(column which) {
-    const std::string_view text = fields_[dialect_.columns[which]];
-    // Text from a web page may have a no-break space where other rows have a plain one.
-    constexpr std::string_view no_break = "\xc2\xa0";
-    if (text.find(no_break) == std::string_view::npos) return text;
-    spaced_ = text;
-    for (std::size_t at = 0; (at = spaced_.find(no_break, at)) != std::string::npos;) spaced_.replace(at, 2, " ");
-    return spaced_;
-  }
+  std::string_view id(column which) { return with_plain_spaces(fields_[dialect_.columns[which]], spaced_); }
 
-  text_lines file_;
+  text_records file_;
   bad_rows policy_;
-  std::vector<numbered_line> opening_;
-  std::size_t replayed_ = 0;
-  std::uint64_t number_ = 0;
   std::uint64_t last_row_line_ = 0;
-  std::uint64_t last_opening_line_ = 0;
   std::size_t bytes_since_row_ = 0;
   std::uint64_t comments_ = 0;
   std::uint64_t skipped_ = 0;
   std::string first_problem_;
   dialect dialect_;
   fields fields_;
-  std::string record_;
   std::string spaced_;
   ratings result_;
 };

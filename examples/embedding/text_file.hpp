@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unicode/ucnv.h>
+#include <unicode/ucnv_cb.h>
 #include <zlib.h>
 
 #include <array>
@@ -44,12 +45,17 @@ class text_file {
     read_chunk();
     UErrorCode status = U_ZERO_ERROR;
     if (first) {
-      // Bytes that are no character become escapes such as \xE9, so that ids which differ stay different.
-      from_.reset(ucnv_open(
-          ucnv_detectUnicodeSignature(chunk_.data(), static_cast<std::int32_t>(chunk_.size()), nullptr, &status),
-          &status));
+      const char* declared =
+          ucnv_detectUnicodeSignature(chunk_.data(), static_cast<std::int32_t>(chunk_.size()), nullptr, &status);
+      from_.reset(ucnv_open(declared, &status));
       to_.reset(ucnv_open("UTF-8", &status));
-      ucnv_setToUCallBack(from_.get(), UCNV_TO_U_CALLBACK_ESCAPE, UCNV_ESCAPE_C, nullptr, nullptr, &status);
+      western_.reset(ucnv_open("windows-1252", &status));
+      // Either way, ids which differ in bytes that are no character stay different.
+      if (declared == nullptr) {
+        ucnv_setToUCallBack(from_.get(), read_as_western, this, nullptr, nullptr, &status);
+      } else {
+        ucnv_setToUCallBack(from_.get(), UCNV_TO_U_CALLBACK_ESCAPE, UCNV_ESCAPE_C, nullptr, nullptr, &status);
+      }
     }
     const char* source = chunk_.data();
     char* target = decoded_.data();
@@ -63,6 +69,17 @@ class text_file {
  private:
   static constexpr unsigned chunk_bytes = 1U << 18U;
   using converter = std::unique_ptr<UConverter, void (*)(UConverter*)>;
+
+  /// Reads bytes that are not UTF-8 as Windows-1252, which has Latin-1's letters and a character for every byte.
+  static void read_as_western(const void* file, UConverterToUnicodeArgs* to, const char* bytes, std::int32_t size,
+                              UConverterCallbackReason reason, UErrorCode* status) {
+    if (reason > UCNV_IRREGULAR) return;  // the converter is being reset or closed
+    *status = U_ZERO_ERROR;
+    std::array<UChar, 8> letters{};
+    UConverter* western = static_cast<const text_file*>(file)->western_.get();
+    const std::int32_t count = ucnv_toUChars(western, letters.data(), letters.size(), bytes, size, status);
+    ucnv_cbToUWriteUChars(to, letters.data(), count, 0, status);
+  }
 
   void read_chunk() {
     chunk_.resize(chunk_bytes);
@@ -90,6 +107,7 @@ class text_file {
 
   converter from_{nullptr, ucnv_close};
   converter to_{nullptr, ucnv_close};
+  converter western_{nullptr, ucnv_close};
   std::string decoded_ = std::string(std::size_t{5} * chunk_bytes, '\0');  // an escape takes four bytes
   std::array<UChar, 4096> pivot_{};
   UChar* pivot_source_ = pivot_.data();

@@ -33,8 +33,7 @@ class text_lines {
       const std::string_view rest = std::string_view(text_).substr(at_);
       while (length < rest.size() && (rest[length] > '\r' || (rest[length] != '\n' && rest[length] != '\r'))) ++length;
       if (length > max_line_bytes) {
-        fail("line ", number_ + 1, " is longer than the limit of ", max_line_bytes,
-             " bytes; is this a file of ratings?");
+        fail("line ", number_ + 1, " is longer than the limit of ", max_line_bytes, " bytes; is this the right file?");
       }
       // One more byte tells a lone CR from a CRLF.
       if (length + 1 < rest.size() || file_.ended()) {

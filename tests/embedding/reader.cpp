@@ -90,7 +90,8 @@ TEST_CASE("ratings read alike, however they are written") {
 }
 
 TEST_CASE("ids keep their text, and assumptions are reported") {
-  CHECK(parse("Zo\xe9,1,2\n").user_ids[0] == "Zo\\xE9");
+  CHECK(parse("Zo\xe9,1,2\n").user_ids[0] == "Zo\xc3\xa9");
+  CHECK(parse("\xef\xbb\xbfZo\xe9,1,2\n").user_ids[0] == "Zo\\xE9");
   CHECK(parse("Zo\xc3\xa9,1,2\n").user_ids[0] == "Zo\xc3\xa9");
   CHECK(parse("\xff\xfe\x3d\xd8\x01\xde" + widened(",1,2\n", 2, false)).user_ids[0] == "\xf0\x9f\x98\x81");
   CHECK(parse("user,item,rating\n1,2,3\n").notes.empty());
