@@ -98,7 +98,16 @@ embedding_math = static_library(
 embedding_sources = ['embedding/data_set.cpp', 'embedding/main.cpp', 'embedding/on_host.cpp']
 # Without ICU, as on a GPU host where nothing can be installed, only what reads ratings is left out.
 icu_dep = dependency('icu-uc', required: get_option('examples'), include_type: 'system', disabler: true)
-embedding_deps = [trainer_dep, icu_dep]
+# What runs once, before or after training.
+embedding_files = static_library(
+  'embedding_files',
+  'embedding/recommender.cpp',
+  'embedding/starting_point.cpp',
+  'embedding/weight_file.cpp',
+  dependencies: [example_dep, icu_dep],
+  override_options: ['unity=on', 'optimization=1'],
+)
+embedding_deps = [declare_dependency(link_with: embedding_files), trainer_dep, icu_dep]
 if have_mpi
   embedding_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
 endif

@@ -10,6 +10,7 @@
 #include <numeric>
 #include <vector>
 
+#include "embedding/rating_range.hpp"
 #include "embedding/text.hpp"
 #include "embedding/update_rule.hpp"
 #include "lockstep/cuda/rows.cuh"
@@ -31,22 +32,25 @@ struct score_sample {
   const float* rows;
   const float* targets;
   std::size_t width;
-  float* errors;
+  rating_range range;
+  float* slopes;  ///< Of each squared error, by its score.
   double* squared_errors;
 
   __device__ void operator()(std::size_t sample) const {
     const float* user = rows + 2 * sample * width;
     const float* item = user + width;
-    float error = user[width - 1] + item[width - 1] - targets[sample];
-    for (std::size_t column = 0; column + 1 < width; ++column) error += user[column] * item[column];
-    errors[sample] = error;
+    float score = user[width - 1] + item[width - 1];
+    for (std::size_t column = 0; column + 1 < width; ++column) score += user[column] * item[column];
+    const prediction predicted = range.predict(score);
+    const float error = predicted.rating - targets[sample];
+    slopes[sample] = 2 * error * predicted.slope;
     squared_errors[sample] += static_cast<double>(error) * error;
   }
 };
 
 struct differentiate_element {
   float* rows;
-  const float* errors;
+  const float* slopes;
   std::size_t width;
 
   __device__ void operator()(std::size_t i) const {
@@ -54,8 +58,8 @@ struct differentiate_element {
     const bool bias = i % width == width - 1;
     float* user = rows + sample * width + i;
     const float old_user = *user;
-    *user = 2 * errors[sample] * (bias ? 1 : user[width]);
-    user[width] = 2 * errors[sample] * (bias ? 1 : old_user);
+    *user = slopes[sample] * (bias ? 1 : user[width]);
+    user[width] = slopes[sample] * (bias ? 1 : old_user);
   }
 };
 
@@ -81,7 +85,7 @@ struct update_element {
     if (rule.adam) {
       rule.apply_adam(table.weights[at], table.means[at], table.squares[at], gradient);
     } else {
-      table.weights[at] -= rule.rate * gradient;
+      table.weights[at] = rule.kept * table.weights[at] - rule.rate * gradient;
     }
   }
 };
@@ -124,15 +128,16 @@ class cuda_math {
     std::unique_ptr<void, cudaError_t (*)(void*)> data_;
   };
 
-  explicit cuda_math(std::size_t most_samples) : errors_(most_samples), squared_errors_(most_samples) {}
+  explicit cuda_math(std::size_t most_samples) : slopes_(most_samples), squared_errors_(most_samples) {}
 
   static void gather(const table_state& table, const std::uint32_t* indices, std::size_t count, float* rows) {
     for_each(gather_element{table, indices, rows}, count * table.width);
   }
 
-  void score(float* rows, const float* targets, std::size_t samples, std::size_t width, bool differentiate) {
-    for_each(score_sample{rows, targets, width, errors_.data(), squared_errors_.data()}, samples);
-    if (differentiate) for_each(differentiate_element{rows, errors_.data(), width}, samples * width);
+  void score(float* rows, const float* targets, std::size_t samples, std::size_t width, rating_range range,
+             bool differentiate) {
+    for_each(score_sample{rows, targets, width, range, slopes_.data(), squared_errors_.data()}, samples);
+    if (differentiate) for_each(differentiate_element{rows, slopes_.data(), width}, samples * width);
   }
 
   double take_squared_error() {
@@ -168,7 +173,7 @@ class cuda_math {
     check(cudaLaunchKernelEx(&config, for_each_kernel<Work>, work, n), "launch a kernel");
   }
 
-  array<float> errors_;
+  array<float> slopes_;
   array<double> squared_errors_;
 };
 

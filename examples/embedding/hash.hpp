@@ -1,7 +1,8 @@
-// A hash, and a shuffle made from it. Checkpoints hold a hash of the shuffled split, so neither may change.
+// A hash, and a shuffle made from it. They decide what stored weights have not been trained on, so neither may change.
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace embedding {
 
@@ -17,6 +18,11 @@ constexpr std::uint64_t mix(std::uint64_t x) noexcept {
 /// Folds a value into a running hash. The order of values matters.
 constexpr std::uint64_t fold(std::uint64_t hash, std::uint64_t value) noexcept {
   return mix(mix(hash + golden_gamma) ^ value);
+}
+
+constexpr std::uint64_t fold_text(std::uint64_t hash, std::string_view text) noexcept {
+  for (const char letter : text) hash = fold(hash, static_cast<unsigned char>(letter));
+  return hash;
 }
 
 /// A keyed bijection of [0, size) that needs no table: a Feistel network over a grid of at least `size` cells.

@@ -89,13 +89,19 @@ EMBEDDING_INLINE inline void adam(const table_state& table, const touched_rows& 
   }
 }
 
-EMBEDDING_INLINE inline void sgd(const table_state& table, const touched_rows& touched, float rate) {
+EMBEDDING_INLINE inline void shrink(float* weights, std::size_t size, float kept) {
+  for (std::size_t i = 0; i < size; ++i) weights[i] *= kept;
+}
+
+EMBEDDING_INLINE inline void sgd(const table_state& table, const touched_rows& touched, const update_rule rule) {
   const std::size_t width = table.width;
+  if (rule.every_row) shrink(table.weights, table.rows * width, rule.kept);
   for (std::size_t i = 0; i < touched.count; ++i) {
     if (i + rows_ahead < touched.count) prefetch_row(table.weights + touched.indices[i + rows_ahead] * width, width);
     float* weights = table.weights + touched.indices[i] * width;
+    if (!rule.every_row && rule.kept != 1) shrink(weights, width, rule.kept);
     for (std::size_t column = 0; column < width; ++column)
-      weights[column] -= rate * touched.gradients[i * width + column];
+      weights[column] -= rule.rate * touched.gradients[i * width + column];
   }
 }
 
@@ -109,7 +115,7 @@ void host_math::gather(const table_state& table, const std::uint32_t* indices, s
   }
 }
 
-void host_math::score(float* rows, const float* targets, std::size_t samples, std::size_t width,
+void host_math::score(float* rows, const float* targets, std::size_t samples, std::size_t width, rating_range range,
                       bool differentiate) noexcept {
   const std::size_t factors = width - 1;
   double sum = 0;
@@ -117,18 +123,20 @@ void host_math::score(float* rows, const float* targets, std::size_t samples, st
     for (std::size_t i = 0; i < samples; ++i) {
       float* user = rows + 2 * i * width;
       float* item = user + width;
-      const float error = dot(user, item, factors) + user[factors] + item[factors] - targets[i];
+      const prediction predicted = range.predict(dot(user, item, factors) + user[factors] + item[factors]);
+      const float error = predicted.rating - targets[i];
       sum += static_cast<double>(error) * error;
       if (!differentiate) continue;
-      swap_scaled(user, item, factors, 2 * error);
-      user[factors] = item[factors] = 2 * error;
+      const float slope = 2 * error * predicted.slope;
+      swap_scaled(user, item, factors, slope);
+      user[factors] = item[factors] = slope;
     }
   });
   squared_error_ += sum;
 }
 
 void host_math::update(const table_state& table, const touched_rows& touched, const update_rule& rule) noexcept {
-  run_fast([&]() EMBEDDING_INLINE { rule.adam ? adam(table, touched, rule) : sgd(table, touched, rule.rate); });
+  run_fast([&]() EMBEDDING_INLINE { rule.adam ? adam(table, touched, rule) : sgd(table, touched, rule); });
 }
 
 }  // namespace embedding

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "embedding/rating_range.hpp"
 #include "embedding/text.hpp"
 #include "embedding/update_rule.hpp"
 #include "lockstep/lockstep.hpp"
@@ -56,7 +57,8 @@ class host_math {
 
   /// `rows` holds each sample's user and then its item. Adds up the squared errors, and if asked replaces the rows
   /// with that sum's gradients.
-  void score(float* rows, const float* targets, std::size_t samples, std::size_t width, bool differentiate) noexcept;
+  void score(float* rows, const float* targets, std::size_t samples, std::size_t width, rating_range range,
+             bool differentiate) noexcept;
   double take_squared_error() noexcept { return std::exchange(squared_error_, 0); }
 
   static void update(const table_state& table, const touched_rows& touched, const update_rule& rule) noexcept;

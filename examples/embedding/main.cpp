@@ -1,6 +1,9 @@
 // Learns users' and items' factors from their ratings, with the table sharded over the ranks or replicated.
+#include <stdexcept>
+
 #include "common/launch.hpp"
 #include "embedding/generate.hpp"
+#include "embedding/rating_range.hpp"
 #include "embedding/settings.hpp"
 
 int main(int argc, char** argv) {
@@ -16,7 +19,12 @@ int main(int argc, char** argv) {
   flags.text("--tables", chosen.tables, "Whether each rank holds some rows or all", {"sharded", "replicated"});
   flags.flag("--sparse", chosen.sparse, "Update only the rows that a step touched");
   flags.flag("--skip-bad-rows", chosen.skip_bad_rows, "Skip and count the rows of --data that cannot be read");
-  flags.may_differ("--skip-bad-rows");
+  flags.text("--y-range", chosen.y_range, "LOW,HIGH: predict with a sigmoid scaled to this range, such as 0,5.5");
+  flags.real("--weight-decay", chosen.weight_decay, true, "Decoupled decay; with sgd, none unless this is given");
+  flags.text("--recommend", chosen.recommend, "Print the best items that the user with this id has not rated");
+  flags.whole("--top", chosen.top, 1, embedding::max_ratings, "How many items --recommend prints");
+  flags.text("--items", chosen.items, "A file with the items' ids and titles, such as movies.csv");
+  for (const char* own : {"--skip-bad-rows", "--items"}) flags.may_differ(own);
   flags.exclude("--generate", "--data");
 
   trainer::backends built;
@@ -29,5 +37,13 @@ int main(int argc, char** argv) {
 #endif
   return trainer::launch(argc, argv, flags, chosen.shared, built, [&] {
     if (!chosen.generate.empty()) embedding::generated_size::parse(chosen.generate);
+    embedding::rating_range::parse(chosen.y_range);
+    if (flags.given("--top") && chosen.recommend.empty()) throw std::invalid_argument("--top needs --recommend USER");
+    if (!flags.given("--weight-decay")) {
+      if (chosen.shared.optimizer == "sgd") chosen.weight_decay = 0;
+    } else if (chosen.weight_decay * chosen.shared.learning_rate >= 1) {
+      throw std::invalid_argument(
+          "--weight-decay times --lr is 1 or more, so a step would erase the weights; lower one");
+    }
   });
 }

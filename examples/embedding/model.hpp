@@ -1,4 +1,4 @@
-// A rating is the product of a user's and an item's factors, plus a bias for each.
+// A rating is the product of a user's and an item's factors, plus a bias for each; with a range, a sigmoid of that.
 // Users and then items are the rows of one table, so that a step routes its rows once.
 #pragma once
 
@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "embedding/data_set.hpp"
+#include "embedding/rating_range.hpp"
 #include "embedding/rating_router.hpp"
 #include "embedding/update_rule.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
@@ -48,6 +49,8 @@ class model {
         math_(most_samples_) {}
 
   std::size_t width() const noexcept { return width_; }
+  rating_range range() const noexcept { return range_; }
+  void set_range(rating_range range) noexcept { range_ = range; }
   bool stop_requested() const noexcept { return sharded_ ? table_.stop_requested() : reducer_.stop_requested(); }
   void wait() { math_.wait(); }
 
@@ -148,7 +151,7 @@ class model {
     }
     targets_.write(0, staged_targets_.data(), batch_.size());
     look_up();
-    math_.score(batch_rows_.data(), targets_.data(), batch_.size(), width_, differentiate);
+    math_.score(batch_rows_.data(), targets_.data(), batch_.size(), width_, range_, differentiate);
     scored_ += batch_.size();
   }
 
@@ -159,6 +162,7 @@ class model {
   bool sharded_;
   bool routes_;
   bool adam_;
+  rating_range range_;
   lockstep::sharded_table<Transport> table_;
   lockstep::sparse_reducer<Transport> reducer_;
   std::size_t held_;

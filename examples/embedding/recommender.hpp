@@ -1,68 +1,61 @@
-// Picks, for the first few users, the items with the best predicted ratings among those that they have not rated.
+// Picks the items with the best predicted ratings among those that a user has not rated, and prints them: for the user
+// of --recommend, or else a few for the first few users.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
-#include <numeric>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "embedding/data_set.hpp"
+#include "embedding/rating_range.hpp"
+#include "embedding/settings.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
 class recommender {
  public:
-  explicit recommender(const data_set& data) : data_(data), users_(std::min<std::size_t>(3, data.all.users)) {
-    for (user& each : users_) each.rated.resize(data.all.items);
-    for (const std::vector<rating>* part : {&data.train, &data.valid}) {
-      for (const rating& row : *part) {
-        if (row.user < users_.size()) users_[row.user].rated[row.item] = true;
-      }
-    }
-  }
+  /// Throws for an unknown user, and on rank 0 for a bad file of --items, so make it before training.
+  recommender(const lockstep::job& job, const settings& chosen, const data_set& data);
 
-  std::size_t users() const noexcept { return users_.size(); }
-  void set_user(std::size_t number, const float* row, std::size_t width) {
-    users_[number].row.assign(row, row + width);
-  }
-
-  void consider(std::uint32_t item, const float* row) {
-    for (user& each : users_) {
-      if (each.rated[item]) continue;
-      const float biases = each.row.back() + row[each.row.size() - 1];
-      const float score = std::inner_product(each.row.begin(), each.row.end() - 1, row, biases);
-      const auto worse =
-          std::find_if(each.best.begin(), each.best.end(), [&](const auto& other) { return other.first < score; });
-      each.best.emplace(worse, score, item);
-      if (each.best.size() > 3) each.best.pop_back();
-    }
-  }
-
-  std::string line_for(std::uint32_t number) const {
-    std::string line = "user " + display_id(data_.all.user_ids, number);
-    const char* joint = " may like item ";
-    for (const auto& [score, item] : users_[number].best) {
-      std::array<char, 64> digits{};
-      std::snprintf(digits.data(), digits.size(), " (%.2f)", static_cast<double>(score));
-      line += std::exchange(joint, ", ") + display_id(data_.all.item_ids, item) + digits.data();
-    }
-    return users_[number].best.empty() ? line + " has rated every item" : line;
+  /// Every rank must call it.
+  template <class Model>
+  void run(Model& net) {
+    net.get_rows(first_user_, first_user_ + users_.size(), [&](std::size_t row, const float* values) {
+      users_[row - first_user_].row.assign(values, values + net.width());
+    });
+    net.get_rows(all_.users, std::size_t{all_.users} + all_.items, [&](std::size_t row, const float* values) {
+      consider(static_cast<std::uint32_t>(row - all_.users), values);
+    });
+    if (job_.rank() == 0) print(net.range());
   }
 
  private:
+  /// A score and an item. Scores decide, because a sigmoid rounds the best ones to the same rating.
+  using pick = std::pair<float, std::uint32_t>;
+
   struct user {
     std::vector<float> row;
     std::vector<bool> rated;
-    std::vector<std::pair<float, std::uint32_t>> best;
+    std::vector<pick> best;  ///< A heap with the worst on top, until it is printed.
   };
 
-  const data_set& data_;
+  void read_titles();
+  void consider(std::uint32_t item, const float* row);
+  void print(rating_range range);
+  std::string title_of(std::uint32_t item) const { return titles_.empty() ? "" : titles_[item]; }
+  std::string as_text(std::uint32_t number, const std::vector<pick>& best, rating_range range) const;
+  std::string as_json(const std::vector<pick>& best, rating_range range) const;
+
+  const lockstep::job& job_;
+  const settings& chosen_;
+  const ratings& all_;
+  std::uint32_t first_user_ = 0;
+  std::size_t count_ = 3;
   std::vector<user> users_;
+  std::vector<std::string> titles_;
 };
 
 }  // namespace embedding

@@ -14,6 +14,11 @@ struct settings {
   std::uint64_t factors = 64;
   std::string generate;
   std::string tables = "sharded";
+  std::string y_range;
+  double weight_decay = 0.01;
+  std::string recommend;
+  std::uint64_t top = 10;
+  std::string items;
   bool sparse = false;
   bool skip_bad_rows = false;
 };

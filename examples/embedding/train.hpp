@@ -4,100 +4,117 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "common/epochs.hpp"
 #include "common/launch.hpp"
-#include "embedding/generate.hpp"
 #include "embedding/model.hpp"
 #include "embedding/recommender.hpp"
 #include "embedding/run_identity.hpp"
+#include "embedding/starting_point.hpp"
+#include "embedding/text.hpp"
 #include "embedding/weight_file.hpp"
 #include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
-/// Ranks that read the same ratings in different orders would number their users and items differently.
 template <class Transport>
-data_set agreed_data_set(const lockstep::communicator<Transport>& world, const settings& chosen) {
+void require_same_settings(const lockstep::communicator<Transport>& world, const settings& chosen) {
   const trainer::options& shared = chosen.shared;
   trainer::require_same_flags(world, shared);
   world.require_same("--data", shared.data.empty() ? "left out" : "given");
   world.require_same("--init", shared.init.empty() ? "left out" : "given");
   world.require_same("--save", shared.save.empty() ? "left out" : "given");
-  data_set data = load_data_set(world.job(), chosen);
+  world.require_same("--weight-decay", chosen.weight_decay);  // its default depends on --optimizer
+}
+
+/// Ranks that read the same ratings in different orders would number their users and items differently.
+template <class Transport>
+data_set agreed_data_set(const lockstep::communicator<Transport>& world, const settings& chosen, split_by split) {
+  data_set data = load_data_set(world.job(), chosen, split);
   const auto bytes_of = [](const std::vector<rating>& rows) {
     return lockstep::host_view(rows.data(), rows.size() * sizeof(rating), lockstep::dtype::u8);
   };
   world.require_same("the number of ratings", data.train.size() + data.valid.size());
   world.require_same("the list of training ratings, in its order", bytes_of(data.train));
   world.require_same("the list of held-out ratings, in its order", bytes_of(data.valid));
+  world.require_same("the list of users' ids", view_of(data.all.user_ids));
+  world.require_same("the list of items' ids", view_of(data.all.item_ids));
   return data;
 }
 
+/// Takes `origin` by value, so that its copy of the weights is freed before training.
 template <class Transport, class Model>
-void start(const lockstep::communicator<Transport>& world, Model& net, const settings& chosen, const data_set& data) {
-  if (chosen.shared.init.empty()) {
-    return net.set_rows([&](std::size_t row, float* out) { starting_row(chosen.shared.seed, row, out, net.width()); });
-  }
-  weight_file file(data.all.users, data.all.items, chosen.factors);
-  trainer::load_weights(chosen.shared, file.tensors());
-  for (const lockstep::named_view& tensor : file.tensors()) world.require_same(tensor.name + " of --init", tensor.view);
-  net.set_rows([&](std::size_t row, float* out) { file.get(row, out); });
+void start(const lockstep::communicator<Transport>& world, Model& net, starting_point origin, const data_set& data) {
+  for (const lockstep::named_view& tensor : origin.match(data))
+    world.require_same(tensor.name + " of --init", tensor.view);
+  net.set_rows([&](std::size_t row, float* out) { origin.get(row, out); });
+  net.set_range(origin.range());
 }
 
 template <class Model>
 void save(const lockstep::job& job, Model& net, const settings& chosen, const data_set& data) {
   const bool writes = job.rank() == 0;
-  weight_file file(writes ? data.all.users : 0, writes ? data.all.items : 0, chosen.factors);
+  weight_tables tables(writes ? data.all.users : 0, writes ? data.all.items : 0, chosen.factors);
   net.get_rows(0, std::size_t{data.all.users} + data.all.items,
-               [&](std::size_t row, const float* values) { file.set(row, values); });
-  trainer::save_weights(job, chosen.shared, file.tensors());
+               [&](std::size_t row, const float* values) { tables.set(row, values); });
+  if (writes) write_weight_file(chosen, data, net.range(), tables);
 }
 
-template <class Model>
-void recommend(const lockstep::job& job, Model& net, const settings& chosen, const data_set& data) {
-  recommender picks(data);
-  const std::size_t users = data.all.users;
-  net.get_rows(0, picks.users(),
-               [&](std::size_t row, const float* values) { picks.set_user(row, values, net.width()); });
-  net.get_rows(users, users + data.all.items, [&](std::size_t row, const float* values) {
-    picks.consider(static_cast<std::uint32_t>(row - users), values);
-  });
-  for (std::uint32_t user = 0; user < picks.users(); ++user) trainer::say(job, chosen.shared, picks.line_for(user));
+inline void compare_with_mean(const lockstep::job& job, const settings& chosen, const data_set& data,
+                              rating_range range, double valid_loss) {
+  const double plain = data.loss_of_mean();
+  if (data.valid.empty() || valid_loss <= plain) return;
+  trainer::say(job, chosen.shared,
+               concat("always predicting the mean would do better, with a valid_loss of ", plain, "; try ",
+                      range.is_set() ? "" : "--y-range, without which predictions start at 0, or ",
+                      "other --epochs, --lr or --weight-decay"));
 }
 
 /// Returns the exit status.
 template <class Math, class Transport>
 int train(const lockstep::communicator<Transport>& world, const settings& chosen) {
   const trainer::options& shared = chosen.shared;
-  const data_set data = agreed_data_set(world, chosen);
-  model<Transport, Math> net(world, chosen, data);
-  start(world, net, chosen, data);
+  require_same_settings(world, chosen);
   lockstep::checkpoint state = trainer::open_checkpoint(world, shared);
+  starting_point origin(world.job(), chosen, shared.checkpoint.empty() ? std::nullopt : state.contents());
+  world.require_same("the range of --init", origin.range().text());
+  const data_set data = agreed_data_set(world, chosen, origin.split());
+  data.require_within(origin.range(), chosen);
+  recommender picks(world.job(), chosen, data);
+  model<Transport, Math> net(world, chosen, data);
+  start(world, net, std::move(origin), data);
   net.add_to(state);
-  run_identity identity(chosen, data);
+  run_identity identity(chosen, data, net.range());
   identity.add_to(state);
 
   const bool adam = shared.optimizer == "adam";
   const double total_steps =
       static_cast<double>(shared.epochs) *
       static_cast<double>(lockstep::batch_sampler(world, data.train.size(), shared.batch_size).steps_per_epoch());
-  bool stepped = false;
+  bool trained = false;
+  bool stepped = false;  // since the last line of figures
+  double valid_loss = 0;
   trainer::training_hooks hooks;
-  hooks.resumed = [&] { identity.check(); };
+  hooks.resumed = [&] {
+    for (const std::string& note : identity.resume(state)) trainer::say(world.job(), shared, note);
+    net.set_range(identity.range());
+  };
   hooks.step = [&](const lockstep::batch_sampler::batch& batch, std::uint64_t steps_done) {
-    stepped = true;
+    trained = stepped = true;
     net.train(data.train, batch,
-              adam ? update_rule::one_cycle(shared.learning_rate, steps_done, total_steps, !chosen.sparse)
-                   : update_rule::sgd(shared.learning_rate));
+              adam ? update_rule::one_cycle(shared.learning_rate, chosen.weight_decay, steps_done, total_steps,
+                                            !chosen.sparse)
+                   : update_rule::sgd(shared.learning_rate, chosen.weight_decay, !chosen.sparse));
   };
   hooks.stop_requested = [&] { return net.stop_requested(); };
   hooks.wait = [&] { net.wait(); };
   hooks.evaluate = [&] {
     const double train_loss = net.take_loss();
-    const double valid_loss = net.loss_on(data.valid);
+    valid_loss = net.loss_on(data.valid);
     // A loss over no ratings is NaN too.
     if ((std::exchange(stepped, false) && !std::isfinite(train_loss)) ||
         (!data.valid.empty() && !std::isfinite(valid_loss))) {
@@ -113,10 +130,13 @@ int train(const lockstep::communicator<Transport>& world, const settings& chosen
   };
   world.barrier();  // so that a rank's slower start is not counted as training
   if (!trainer::run_epochs(world.job(), shared, data.train.size(), state, hooks)) return trainer::stopped_status;
-  trainer::say(world.job(), shared, lockstep::report(world).summary());
+  if (trained) {
+    trainer::say(world.job(), shared, lockstep::report(world).summary());
+    compare_with_mean(world.job(), chosen, data, net.range(), valid_loss);
+  }
 
   if (!shared.save.empty()) save(world.job(), net, chosen, data);
-  recommend(world.job(), net, chosen, data);
+  picks.run(net);
   return 0;
 }
 

@@ -39,10 +39,13 @@ struct update_rule {
   float beta1 = 0;
   float square_correction = 1;
 
-  static update_rule sgd(double rate) noexcept { return {false, false, static_cast<float>(rate)}; }
+  /// Without decay an untouched row stays as it is, so it is not visited.
+  static update_rule sgd(double rate, double decay, bool every_row) noexcept {
+    return {false, every_row && decay != 0, static_cast<float>(rate), static_cast<float>(1 - decay * rate)};
+  }
 
   /// Adam on one cycle: the rate rises over the first quarter and then falls, while the momentum does the reverse.
-  static update_rule one_cycle(double peak_rate, std::uint64_t steps_done, double total_steps,
+  static update_rule one_cycle(double peak_rate, double decay, std::uint64_t steps_done, double total_steps,
                                bool every_row) noexcept {
     const double done = std::fmin(1.0, static_cast<double>(steps_done) / total_steps);
     const bool rising = done < 0.25;
@@ -54,7 +57,7 @@ struct update_rule {
     return {true,
             every_row,
             static_cast<float>(rate / (1 - std::pow(beta1, step))),
-            static_cast<float>(1 - 0.01 * rate),
+            static_cast<float>(1 - decay * rate),
             static_cast<float>(beta1),
             static_cast<float>(1 / (1 - std::pow(0.99, step)))};
   }

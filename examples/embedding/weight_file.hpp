@@ -1,29 +1,26 @@
-// The model as --init and --save hold it: four tensors, named as in fastai's EmbeddingDotBias.
+// The model as --init and --save hold it: four tensors, named as in fastai's EmbeddingDotBias, and what they mean.
 #pragma once
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "common/epochs.hpp"
+#include "embedding/data_set.hpp"
+#include "embedding/rating_range.hpp"
+#include "lockstep/lockstep.hpp"
 
 namespace embedding {
 
-class weight_file {
+/// Users' rows, and then items'.
+class weight_tables {
  public:
-  weight_file(std::size_t users, std::size_t items, std::size_t factors)
+  weight_tables(std::size_t users, std::size_t items, std::size_t factors)
       : users_(users), items_(items), factors_(factors), weights_((users + items) * factors), biases_(users + items) {}
 
-  std::vector<lockstep::named_view> tensors() {
-    const auto matrix = [](std::vector<float>& values, std::size_t first, std::size_t rows, std::size_t width) {
-      return lockstep::host_view(values.data() + first * width, rows * width)
-          .with_shape(std::vector<std::size_t>{rows, width});
-    };
-    return {{"u_weight.weight", matrix(weights_, 0, users_, factors_)},
-            {"i_weight.weight", matrix(weights_, users_, items_, factors_)},
-            {"u_bias.weight", matrix(biases_, 0, users_, 1)},
-            {"i_bias.weight", matrix(biases_, users_, items_, 1)}};
-  }
+  std::vector<lockstep::named_view> tensors();
 
   void get(std::size_t row, float* out) const { *std::copy_n(&weights_[row * factors_], factors_, out) = biases_[row]; }
 
@@ -39,5 +36,22 @@ class weight_file {
   std::vector<float> weights_;
   std::vector<float> biases_;
 };
+
+/// What a file records beside its tables. Each part is a tensor, because a header has no room for millions of ids, and
+/// because Python's load_file and save_file would lose metadata.
+struct weight_labels {
+  std::string user_ids;  ///< As `id_table::text` has them. Empty if the file has none.
+  std::string item_ids;
+  std::optional<std::uint64_t> held_out_seed;  ///< Where ratings were held out by their ids.
+  rating_range range;
+  std::size_t users = 0;
+  std::size_t items = 0;
+
+  /// Of --init. Throws if they are damaged, or the file has another number of factors.
+  static weight_labels read(const settings& chosen);
+};
+
+/// Writes --save. Throws instead if the tables are not finite.
+void write_weight_file(const settings& chosen, const data_set& data, rating_range range, weight_tables& tables);
 
 }  // namespace embedding

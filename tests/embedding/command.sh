@@ -1,26 +1,8 @@
 #!/bin/sh
 # Runs the embedding trainer as a user would. Its arguments are the program and lockstep-run.
-set -eu
-program=$1
+# shellcheck source=tests/embedding/support.sh
+. "$(dirname "$0")/support.sh"
 launcher=$2
-folder=$(mktemp -d)
-trap 'rm -rf "$folder"' EXIT
-
-fail() {
-  echo "$*" >&2
-  exit 1
-}
-
-train() { "$program" --device cpu --json "$@" 2>"$folder/said" >"$folder/lines" || fail "$(cat "$folder/said")"; }
-figure() { tail -n 1 "$folder/lines" | sed "s/.*\"$1\":\([^,}]*\).*/\1/"; }
-holds() { awk "BEGIN { exit !($1) }" || fail "expected $1"; }
-
-refuses() {
-  expected=$1
-  shift
-  if "$program" --device cpu --nproc-per-node 2 "$@" >/dev/null 2>"$folder/said"; then fail "accepted $*"; fi
-  grep -qF -- "$expected" "$folder/said" || fail "$* gave: $(cat "$folder/said")"
-}
 
 # It learns the planted structure: the ratings' variance is about 0.65, and the noise's 0.09.
 set -- --generate 100,80,20000 --factors 16 --lr 0.03

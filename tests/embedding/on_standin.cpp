@@ -16,6 +16,12 @@ TEST_CASE("the GPU's kernels train the table that one process would, on the stan
       1, [&](auto& world) { plan.train<embedding::cuda_math>(world, 3, recipe::steps, folder / "state"); });
 }
 
+TEST_CASE("the GPU's kernels apply a range and a decay as one process would, on the stand-ins") {
+  for_each_ranged_recipe([](const recipe& plan) {
+    test::standin_backend::run(2, [&](auto& world) { plan.train<embedding::cuda_math>(world); });
+  });
+}
+
 TEST_CASE("a batch goes to the GPU without a wait for the step before") {
   embedding::cuda_math::array<float> targets(2);
   std::vector<float> values{1, 2};

@@ -23,15 +23,24 @@ struct recipe {
 
   embedding::settings chosen;
   embedding::data_set data;
+  embedding::rating_range range;
 
   recipe(const char* tables, const char* optimizer, bool sparse) {
     chosen.tables = tables;
     chosen.shared.optimizer = optimizer;
     chosen.shared.batch_size = 16;
     chosen.sparse = sparse;
+    if (chosen.shared.optimizer == "sgd") chosen.weight_decay = 0;
     chosen.factors = width - 1;
     data.all = embedding::generate_ratings({users, rows - users, 114}, 5);
     data.train = data.all.rows;
+  }
+
+  recipe with_range_and_decay() const {
+    recipe changed = *this;
+    changed.range = {-1, 5.5};
+    changed.chosen.weight_decay = 0.3;
+    return changed;
   }
 
   static void start(std::size_t row, float* out) {
@@ -39,12 +48,19 @@ struct recipe {
     for (std::size_t i = 0; i < width; ++i) out[i] *= 30;
   }
 
-  static double error_of(const std::vector<double>& table, const embedding::rating& rated) {
+  /// `nudge` is added to the score.
+  double error_of(const std::vector<double>& table, const embedding::rating& rated, double nudge = 0) const {
     const double* user = &table[rated.user * width];
     const double* item = &table[(users + rated.item) * width];
-    double error = user[width - 1] + item[width - 1] - rated.value;
-    for (std::size_t i = 0; i + 1 < width; ++i) error += user[i] * item[i];
-    return error;
+    double score = user[width - 1] + item[width - 1] + nudge;
+    for (std::size_t i = 0; i + 1 < width; ++i) score += user[i] * item[i];
+    if (range.high == 0) return score - rated.value;
+    return range.low + (range.high - range.low) * (1 + std::tanh(score / 2)) / 2 - rated.value;
+  }
+
+  /// Of the squared error by the score, from a finite difference.
+  double slope_of(const std::vector<double>& table, const embedding::rating& rated) const {
+    return (std::pow(error_of(table, rated, 1e-5), 2) - std::pow(error_of(table, rated, -1e-5), 2)) / 2e-5;
   }
 
   static double annealed(double from, double middle, double to, double done) {
@@ -64,7 +80,7 @@ struct recipe {
       const std::size_t count = std::min<std::size_t>(16, data.train.size() - 16 * step);
       for (std::size_t k = 0; k < count; ++k) {
         const embedding::rating& rated = data.train[16 * step + k];
-        const double slope = 2 * error_of(table, rated) / static_cast<double>(count);
+        const double slope = slope_of(table, rated) / static_cast<double>(count);
         const std::size_t item = users + rated.item;
         touched[rated.user] = touched[item] = true;
         for (std::size_t i = 0; i < width; ++i) {
@@ -76,12 +92,13 @@ struct recipe {
       const double lr = annealed(rate / 25, rate, rate / 1e5, t / steps);
       const double beta = annealed(0.95, 0.85, 0.95, t / steps);
       for (std::size_t i = 0; i < table.size(); ++i) {
+        if (chosen.sparse && !touched[i / width]) continue;
         if (chosen.shared.optimizer == "sgd") {
-          table[i] -= rate * gradient[i];
-        } else if (touched[i / width] || !chosen.sparse) {
+          table[i] -= rate * (gradient[i] + chosen.weight_decay * table[i]);
+        } else {
           means[i] = beta * means[i] + (1 - beta) * gradient[i];
           squares[i] = 0.99 * squares[i] + 0.01 * gradient[i] * gradient[i];
-          table[i] *= 1 - 0.01 * lr;
+          table[i] *= 1 - chosen.weight_decay * lr;
           table[i] -= lr * means[i] / (1 - std::pow(beta, t + 1)) /
                       (std::sqrt(squares[i] / (1 - std::pow(0.99, t + 1))) + 1e-5);
         }
@@ -96,6 +113,7 @@ struct recipe {
   void train(const lockstep::communicator<Transport>& world, std::uint64_t begin = 0, std::uint64_t end = steps,
              const std::string& folder = "") const {
     embedding::model<Transport, Math> net(world, chosen, data);
+    net.set_range(range);
     lockstep::checkpoint state(world, folder);
     net.add_to(state);
     begin == 0 ? net.set_rows(start) : static_cast<void>(state.load());
@@ -104,8 +122,8 @@ struct recipe {
       if (step == end) return state.save();
       net.train(data.train, batch,
                 chosen.shared.optimizer == "sgd"
-                    ? embedding::update_rule::sgd(rate)
-                    : embedding::update_rule::one_cycle(rate, step, steps, !chosen.sparse));
+                    ? embedding::update_rule::sgd(rate, chosen.weight_decay, !chosen.sparse)
+                    : embedding::update_rule::one_cycle(rate, chosen.weight_decay, step, steps, !chosen.sparse));
       ++step;
     }
 
@@ -131,6 +149,16 @@ void for_each_recipe(const Check& check) {
     check(recipe(tables, "adam", false));
     check(recipe(tables, "adam", true));
     check(recipe(tables, "sgd", false));
+  }
+}
+
+/// Calls `check` with each way of updating the table under --y-range and --weight-decay.
+template <class Check>
+void for_each_ranged_recipe(const Check& check) {
+  for (const char* optimizer : {"adam", "sgd"}) {
+    CAPTURE(optimizer);
+    check(recipe("sharded", optimizer, false).with_range_and_decay());
+    check(recipe("replicated", optimizer, true).with_range_and_decay());
   }
 }
 
