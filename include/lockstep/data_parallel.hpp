@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -24,6 +25,8 @@ struct listed_shard {
   std::string name;
   tensor_view value;
 };
+
+struct replica_facts;
 
 struct shard_listing {
   bool is_sharded = false;  ///< If not, every rank lists every parameter whole.
@@ -64,6 +67,10 @@ class data_parallel {
   /// This rank has no gradient for the parameter in this step, or in this micro-batch or leaf,
   /// whatever the buffer holds. Local and thread-safe; it needs no `begin`.
   void skip(slot parameter, options call = {});
+
+  /// This rank cannot complete its gradients, as when backward runs out of memory. Call it at any time before `finish`
+  /// or `synchronize`, and then call that: on every rank its result is `dropped`. Local and thread-safe.
+  void drop_step();
 
   /// Readies the remaining gradients, and completes the step.
   step_result finish(options call = {});
@@ -112,7 +119,9 @@ class data_parallel {
   friend gradient_comparison compare_with_one_rank(data_parallel<AnyTransport>& replica, WholeBatch&& whole_batch);
 
   friend class checkpoint;
+  friend struct detail::replica_facts;
 
+  std::uint64_t finished_steps() const noexcept;
   gradient_comparison compare(const std::function<void()>& whole_batch);
   /// The result throws a usage error once the replica is gone.
   std::function<detail::shard_listing()> shard_lister() const;

@@ -124,6 +124,10 @@ class step_result {
   /// No rank with samples had a gradient for this parameter. The optimizer should pass it over.
   bool unused(slot parameter) const { return !reader_->was_used(step_, parameter.index()); }
 
+  /// Some rank called `drop_step`. The gradients may hold anything, and the optimizer must not run. Such a step is not
+  /// `finite` either, so whatever passes over an overflow passes over it too.
+  bool dropped() const { return reader_->was_dropped(step_); }
+
   /// Some rank had had SIGTERM when this step began; see `job::catch_sigterm`. It stays true in later steps.
   bool stop_requested() const { return reader_->stop_requested(step_); }
 

@@ -195,22 +195,22 @@ TEST_CASE("buckets that need no packing are joined in waves that grow, and shrin
 TEST_CASE("a bucket is made ready while the collective before it still runs" * doctest::skip(test::races_are_fatal)) {
   std::promise<void> seen;
   standin_backend::run(2, [&](gpu_world& world) {
-    layered_model model(world, test::layers_for(3), placement::arena);
+    layered_model model(world, test::layers_for(4), placement::arena);
     lockstep::data_parallel replica(world, model.list(), test::with_buckets_of(wave_bytes));
     model.write_all(2);
     replica.synchronize(mean_over(1), model.stream());
     replica.begin(mean_over(1), model.stream());
-    for (const std::size_t layer : {5U, 4U}) replica.ready(slot(layer), model.stream());
+    for (const std::size_t layer : {7U, 6U}) replica.ready(slot(layer), model.stream());
     const auto wait = [](void* promise) { static_cast<std::promise<void>*>(promise)->get_future().wait(); };
     if (world.rank().value() == 1) test::succeed(cudaLaunchHostFunc(model.stream(), wait, &seen));
-    for (const std::size_t layer : {3U, 2U, 1U, 0U}) replica.ready(slot(layer), model.stream());
+    for (const std::size_t layer : {5U, 4U, 3U, 2U}) replica.ready(slot(layer), model.stream());
     if (world.rank().value() == 0) {
       // Rank 1's GPU holds up the second bucket, and the third gets this rank's share of the weight.
-      CHECK(lockstep::detail::poll_until([&] { return model.holds(0, 1); }, std::chrono::seconds(30)));
+      CHECK(lockstep::detail::poll_until([&] { return model.holds(2, 1); }, std::chrono::seconds(30)));
       seen.set_value();
     }
     replica.finish(model.stream());
-    CHECK(model.holds(0, 2));
+    CHECK(model.holds(2, 2));
   });
 }
 

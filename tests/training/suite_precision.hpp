@@ -73,4 +73,46 @@ TEST_CASE_TEMPLATE_DEFINE("when one rank overflows, all skip and halve the scale
   }
 }
 
+TEST_CASE_TEMPLATE_DEFINE("a step that one rank drops is dropped on all, and the next is right", Backend,
+                          dropped_steps) {
+  enum mode : std::uint8_t { replicated, sharded, reproducible };
+  for (const int ranks : {1, 3}) {
+    Backend::run(ranks, [](auto& world) {
+      for (const mode chosen : {replicated, sharded, reproducible}) {
+        model net(world, {300, 300, 300});
+        lockstep::data_parallel_options options;
+        options.bucket_bytes = 1024;
+        options.shard_optimizer = chosen == sharded;
+        options.leaves = chosen == reproducible ? 4 : 0;
+        data_parallel replica(world, net.list, options);
+        // The last rank gives up after this many gradients, or not at all.
+        const auto step_until = [&](std::size_t finished) {
+          const bool drops = finished <= 3 && world.rank() == world.size() - 1;
+          for (auto& gradient : net.gradients) gradient.set(numbers(300, 5));
+          if (chosen == reproducible) {
+            for (const lockstep::leaf& part : replica.leaves(4)) {
+              if (!drops || finished != 0) replica.add_leaf(part, mean_over(1));
+            }
+          } else {
+            replica.begin(mean_over(1));
+            for (std::size_t i = 0; i < (drops ? finished : 3); ++i) replica.ready(slot(2 - i));
+          }
+          if (drops) replica.drop_step();
+          return replica.finish();
+        };
+        for (const std::size_t finished : {0U, 2U, 3U}) {
+          const lockstep::step_result spoilt = step_until(finished);
+          CHECK(spoilt.dropped());
+          CHECK(!spoilt.finite());
+          const lockstep::step_result next = step_until(4);
+          CHECK(!next.dropped());
+          CHECK(next.finite());
+          const lockstep::shard own = replica.shards()[0];
+          CHECK(std::abs(net.gradients[own.parameter.index()].get()[own.offset] - 5) < 1e-5);
+        }
+      }
+    });
+  }
+}
+
 }  // namespace test::training_suite

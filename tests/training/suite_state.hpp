@@ -79,6 +79,9 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
     CHECK(mean.get() == numbers{1e6 + 4, 0});
     CHECK(variance.get()[0] == doctest::Approx(26.0 / 3).epsilon(1e-6));
     CHECK(layer.total_count() == 3);
+    tensor count(world, numbers{0});
+    layer.copy_total_count(count);
+    CHECK(count.get() == numbers{3});
 
     auto dy = own((3 + 6) / 2.0, 12);
     auto dy_centred = own((3 * -3 + 6 * -1) / 2.0, 12 * 4);

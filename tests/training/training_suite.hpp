@@ -21,6 +21,7 @@
   TEST_CASE_TEMPLATE_INVOKE(clipping, backend);            \
   TEST_CASE_TEMPLATE_INVOKE(half_gradients, backend);      \
   TEST_CASE_TEMPLATE_INVOKE(shared_overflow, backend);     \
+  TEST_CASE_TEMPLATE_INVOKE(dropped_steps, backend);       \
   TEST_CASE_TEMPLATE_INVOKE(exact_metrics, backend);       \
   TEST_CASE_TEMPLATE_INVOKE(buffers, backend);             \
   TEST_CASE_TEMPLATE_INVOKE(seeds, backend);               \

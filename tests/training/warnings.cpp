@@ -46,6 +46,21 @@ void train(const host_world& world, int steps, const std::function<double(int)>&
   }
 }
 
+TEST_CASE("a dropped step that the program does not ask about is named") {
+  const auto drop = [](bool asks) {
+    return printed_in(2, [&](host_world& world) {
+      model net(world);
+      data_parallel replica(world, net.list);
+      if (world.rank() == 1) replica.drop_step();
+      const lockstep::step_result step = replica.synchronize(mean_over(1));
+      if (asks) CHECK(step.dropped());
+      replica.synchronize(mean_over(1));
+    });
+  };
+  check_one_warning(drop(false), "rank 1: step 1 was dropped");
+  check_silent(drop(true));
+}
+
 void train_apart(const host_world& world, int steps) {
   train(world, steps, [&](int /*step*/) { return world.rank().value(); });
 }

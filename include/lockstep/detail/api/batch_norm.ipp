@@ -42,4 +42,9 @@ double shared_batch_norm<Transport>::total_count(options call) const {
   return state_->total_count(stream_of(state_->comm(), call));
 }
 
+template <class Transport>
+void shared_batch_norm<Transport>::copy_total_count(tensor count, options call) const {
+  state_->copy_total_count(count, stream_of(state_->comm(), call));
+}
+
 }  // namespace lockstep

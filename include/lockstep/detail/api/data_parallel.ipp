@@ -47,6 +47,11 @@ void data_parallel<Transport>::skip(slot parameter, options call) {
 }
 
 template <class Transport>
+void data_parallel<Transport>::drop_step() {
+  state_->reducer().drop();
+}
+
+template <class Transport>
 step_result data_parallel<Transport>::finish(options call) {
   const auto turn = state_->comm().take_turn(call.site);
   return state_->finish(stream_of(state_->comm(), call), call.site);
@@ -120,6 +125,11 @@ step_report data_parallel<Transport>::report(detail::call_site site) {
   state_->reducer().require_idle("report");
   state_->comm().note_memory(state_->bound().memory_bytes());
   return detail::report_on(state_->comm(), site);
+}
+
+template <class Transport>
+std::uint64_t data_parallel<Transport>::finished_steps() const noexcept {
+  return state_->current().finished;
 }
 
 template <class Transport>

@@ -12,6 +12,7 @@ class step_reader {
   virtual double total_weight(std::uint64_t step) = 0;
   virtual bool any_rank_had_data(std::uint64_t step) = 0;
   virtual bool stop_requested(std::uint64_t step) = 0;
+  virtual bool was_dropped(std::uint64_t step) = 0;
   virtual bool overflowed(std::uint64_t step) = 0;
   virtual bool was_used(std::uint64_t step, std::size_t parameter) = 0;
   virtual const std::uint32_t* overflow_flag(std::uint64_t step) = 0;

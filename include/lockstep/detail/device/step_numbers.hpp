@@ -22,6 +22,7 @@ struct step_numbers {
   double ranks_stopping;
   std::uint32_t non_finite;
   std::uint32_t was_non_finite;  // in the step before
+  std::uint8_t was_dropped;
   std::uint8_t had_sigterm;
   std::uint8_t had_bad_weight;  // on this rank, in any step so far
 
@@ -39,7 +40,7 @@ struct step_numbers {
 struct totals_memory {
   step_numbers* numbers;
   double* shares;
-  std::uint8_t* used;  // one for each parameter, then the overflow of a shard, then what `unused` gives
+  std::uint8_t* used;  // one for each parameter, then what has spoilt the step, then what `unused` gives
   std::size_t leaves;
   std::size_t parameters;
 

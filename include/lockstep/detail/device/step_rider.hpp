@@ -1,7 +1,8 @@
 // A step's totals as fp32 numbers that are summed with its buckets, and the work that pack and unpack do on them.
 //
 // The weights ride with the first bucket, so that bucket is scaled before their total is known: by the rank's weight,
-// and by the total's inverse as it is unpacked. The flags that say who used a parameter ride with the last bucket.
+// and by the total's inverse as it is unpacked. The flags that say who used a parameter ride with the last bucket,
+// and the first of them also says whether a rank has dropped the step.
 //
 // Weights are counted in a unit, which is 1 unless those of the first step would take gradients out of fp32's range.
 // It returns to 1 if a later total does not fit it.
@@ -41,6 +42,7 @@ struct step_rider {
   bool arrives = false;
   bool follows_sums = false;  ///< The weights of the micro-batches have been added up in `at`.
   bool skips_some = false;    ///< `at.used` says which parameters this rank used.
+  bool drops = false;         ///< This rank has dropped the step.
 
   LOCKSTEP_DETAIL_HOST_DEVICE bool has_work() const noexcept { return weights != nullptr || usage != nullptr; }
 
@@ -71,6 +73,10 @@ struct step_rider {
         usage[i] = count_of(has_samples && (!skips_some || at.used[i] != 0));
       }
     }
+    if (thread != 0) return;
+    if (!arrives && drops) usage[0] = beyond_any_count;
+    if (arrives) at.numbers->was_dropped = usage[0] >= beyond_any_count ? 1 : 0;
+    if (arrives && at.numbers->was_dropped != 0) at.numbers->non_finite = 1;
   }
 
   LOCKSTEP_DETAIL_HOST_DEVICE void choose_unit(double first_total) const noexcept {
@@ -81,6 +87,8 @@ struct step_rider {
   }
 
  private:
+  static constexpr float beyond_any_count = 0x1p30F;
+
   LOCKSTEP_DETAIL_HOST_DEVICE static double not_a_number() noexcept {
     return bit_cast<double>(std::uint64_t{0x7ff8} << 48U);
   }

@@ -79,7 +79,7 @@ class batch_statistics {
 
   void forward(std::size_t count, const tensor_view& mean, const tensor_view& variance, stream_type stream,
                call_site site) {
-    const std::array<slice, 2> moments{checked(mean), checked(variance)};
+    const std::array<slice, 2> moments{checked(mean, channels_), checked(variance, channels_)};
     const bool is_alone = alone_->is_this_thread();
     Device& device = comm_->device();
     device.enqueue(stream, [&] {
@@ -117,7 +117,7 @@ class batch_statistics {
           "a weight of 0 would drop the gradient that this rank's values get through shared batch-norm; make the loss "
           "a sum, and give this call and the step sum_over(1e-30)");
     }
-    const std::array<slice, 2> sums{checked(sum_dy), checked(sum_dy_centred)};
+    const std::array<slice, 2> sums{checked(sum_dy, channels_), checked(sum_dy_centred, channels_)};
     if (!count && values != last_count_ && !std::exchange(has_warned_, true)) {
       comm_->warn(
           "the shared_batch_norm at ", site.file, ":", site.line, " is used on ", values, " and on ", last_count_,
@@ -145,6 +145,12 @@ class batch_statistics {
     return count;
   }
 
+  void copy_total_count(const tensor_view& count, stream_type stream) const {
+    require_forward("copy_total_count");
+    const slice target = checked(count, 1);
+    comm_->device().enqueue(stream, [&] { comm_->device().unpack({merged(), 1, dtype::f64}, only(target), {}); });
+  }
+
   device_comm<Device>& comm() const noexcept { return *comm_; }
 
  private:
@@ -160,10 +166,10 @@ class batch_statistics {
     if (!has_forward_) comm_->refuse("shared_batch_norm's `", name, "` needs a `forward` first");
   }
 
-  slice checked(const tensor_view& view) const {
-    if (view.size() != channels_ || !is_floating(view.type()) || view.memory() != Device::kind || view.read_only() ||
+  slice checked(const tensor_view& view, std::size_t size) const {
+    if (view.size() != size || !is_floating(view.type()) || view.memory() != Device::kind || view.read_only() ||
         view.data() == nullptr) {
-      comm_->refuse("shared_batch_norm got ", describe(view), " in ", describe(view.memory()), "; pass ", channels_,
+      comm_->refuse("shared_batch_norm got ", describe(view), " in ", describe(view.memory()), "; pass ", size,
                     " writable floating elements in ", describe(Device::kind));
     }
     if (const std::string where = comm_->misplacement(view.data()); !where.empty())

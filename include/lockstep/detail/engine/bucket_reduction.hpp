@@ -20,7 +20,7 @@ class totals_carrier {
   /// goes on before that bucket comes.
   virtual void begin(reduced_from source, const weight_data& last, bool overlaps, call_site site) = 0;
   /// Before the last bucket, with what `step_totals::share_usage` would take.
-  virtual void note_usage(const std::vector<std::uint8_t>& used_here, axis_order order) = 0;
+  virtual void note_usage(const std::vector<std::uint8_t>& used_here, bool drops, axis_order order) = 0;
 
  protected:
   ~totals_carrier() = default;

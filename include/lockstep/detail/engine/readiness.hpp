@@ -11,9 +11,9 @@ namespace lockstep::detail {
 
 class readiness {
  public:
-  /// Empty tensors are in no bucket, so they matter only if the `last_waits_for_all`.
-  readiness(const bucket_plan& plan, std::size_t tensors, bool last_waits_for_all = false)
-      : last_waits_for_all_(last_waits_for_all), first_bucket_(tensors), arrived_(tensors) {
+  /// With `keeps_last`, the last bucket never starts here: it carries what only the end of the step knows.
+  readiness(const bucket_plan& plan, std::size_t tensors, bool keeps_last = false)
+      : kept_(keeps_last ? 1 : 0), first_bucket_(tensors), arrived_(tensors) {
     std::vector<char> seen(tensors);
     // A bucket waits only for the tensors that first appear in it: earlier buckets waited for the rest.
     for (std::size_t index = 0; index < plan.size(); ++index) {
@@ -32,34 +32,28 @@ class readiness {
     missing_ = needed_;
     std::fill(arrived_.begin(), arrived_.end(), 0);
     next_ = 0;
-    arrivals_ = 0;
   }
 
   bool has_arrived(std::size_t tensor) const { return arrived_[tensor] != 0; }
 
   void arrive(std::size_t tensor) {
     arrived_[tensor] = 1;
-    ++arrivals_;
     if (first_bucket_[tensor] != 0) --missing_[first_bucket_[tensor] - 1];
   }
 
-  bool can_start() const noexcept {
-    if (last_waits_for_all_ && next_ + 1 == missing_.size()) return arrivals_ == arrived_.size();
-    return next_ < missing_.size() && missing_[next_] == 0;
-  }
+  bool can_start() const noexcept { return next_ + kept_ < missing_.size() && missing_[next_] == 0; }
 
   /// The index of the bucket that starts now.
   std::size_t start() noexcept { return next_++; }
   std::size_t started() const noexcept { return next_; }
 
  private:
-  bool last_waits_for_all_;
+  std::size_t kept_;
   std::vector<std::size_t> first_bucket_;  // its index plus 1; 0 for an empty tensor
   std::vector<char> arrived_;
   std::vector<std::size_t> needed_;
   std::vector<std::size_t> missing_;
   std::size_t next_ = 0;
-  std::size_t arrivals_ = 0;
 };
 
 }  // namespace lockstep::detail

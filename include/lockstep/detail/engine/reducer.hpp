@@ -6,6 +6,7 @@
 #include <exception>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/base/task.hpp"
@@ -113,9 +114,16 @@ class reducer {
     start_ready_buckets(stream);
   }
 
+  void drop() {
+    const std::lock_guard lock(mutex_);
+    comm_.monitor().throw_if_failed();
+    step_.is_dropped = true;
+  }
+
   void finish(stream_type stream, call_site site) {
     const std::lock_guard lock(mutex_);
     if (tree_) {
+      if (step_.is_dropped) add_empty_leaves(stream);
       if (tree_->first_leaf() + step_.additions != tree_->end_leaf()) {
         comm_.refuse("`finish` was called before leaf ", tree_->first_leaf() + step_.additions,
                      " was added; add every one of `leaves`, empty ones too");
@@ -164,13 +172,7 @@ class reducer {
       comm_.refuse("`add_leaf` got leaf ", leaf, " out of turn; add this rank's leaves, ", tree_->first_leaf(), " to ",
                    tree_->end_leaf() - 1, ", in order, then call `finish`");
     }
-    totals_.pass_on_sigterm(stream);
-    last_leaf_ = added;
-    fold(added, stream, [&] {
-      totals_.add_weight(added, step_.additions == 0, leaf);
-      tree_->add_leaf(leaf, step_.additions == 0, sources_, &totals_.numbers()->fold_scale,
-                      !added.is_mean && added.loss_scale == 1);
-    });
+    fold_leaf(leaf, added, stream);
   }
 
   /// Forgets the step under way. Only for one whose tasks will never run, as in a capture that failed.
@@ -254,7 +256,28 @@ class reducer {
     step_.phase = step_phase::accumulating;
   }
 
+  void fold_leaf(std::size_t leaf, const weight_data& added, stream_type stream) {
+    totals_.pass_on_sigterm(stream);
+    last_leaf_ = added;
+    fold(added, stream, [&] {
+      totals_.add_weight(added, step_.additions == 0, leaf);
+      tree_->add_leaf(leaf, step_.additions == 0, sources_, &totals_.numbers()->fold_scale,
+                      !added.is_mean && added.loss_scale == 1);
+    });
+  }
+
+  LOCKSTEP_DETAIL_COLD void add_empty_leaves(stream_type stream) {
+    weight_data nothing;
+    nothing.keeps_sum = last_leaf_.keeps_sum;
+    while (tree_->first_leaf() + step_.additions != tree_->end_leaf())
+      fold_leaf(tree_->first_leaf() + step_.additions, nothing, stream);
+  }
+
   void open(const weight_data& last, stream_type stream, call_site site) {
+    if (std::exchange(step_.has_unread_drop, false) && !std::exchange(has_warned_of_drop_, true)) {
+      comm_.warn("step ", step_.finished,
+                 " was dropped, and the program did not ask; if `dropped()`, do not run the optimizer, on any rank");
+    }
     totals_.pass_on_sigterm(stream);
     const bool has_sums = step_.additions != 0;
     step_.open(tree_ ? reduced_from::leaf_tree : has_sums ? reduced_from::sums : reduced_from::gradients, last, site);
@@ -306,10 +329,11 @@ class reducer {
       reset();
       throw;
     }
+    step_.has_unread_drop = step_.is_dropped;
     reset();
     step_.finish(stream, comm_.device().capturing(stream));
     if (!step_.was_captured) growth_.conclude();
-    places_.deliver_held(stream);
+    if (!step_.has_unread_drop) places_.deliver_held(stream);
   }
 
   // The device's side: tasks.
@@ -325,8 +349,8 @@ class reducer {
       for (std::size_t index = 0; index < marks_.size(); ++index)
         used_here_[index] = marks_[index].used_earlier ? 1 : 0;
     }
-    carrier_ != nullptr ? carrier_->note_usage(used_here_, places_.order())
-                        : totals_.share_usage(step_.site, used_here_, reduction_.scatters(), places_.order());
+    carrier_ != nullptr ? carrier_->note_usage(used_here_, step_.is_dropped, places_.order())
+                        : totals_.share_usage(step_.site, used_here_, step_.is_dropped, places_.order());
   }
 
   void add_to_sums(std::size_t index, const weight_data& added, bool is_first_or_last) {
@@ -376,6 +400,7 @@ class reducer {
   std::optional<stream_type> unfollowed_;
   weight_data last_leaf_;
   bool began_in_capture_ = false;
+  bool has_warned_of_drop_ = false;
 
   // Tasks read these. Each is written before the task that reads it is queued.
   bool watches_growth_ = false;

@@ -31,12 +31,14 @@ struct step {
   weight_data weight;  ///< Of the last micro-batch or leaf.
   call_site site;
   bool is_audited = false;
+  bool is_dropped = false;      ///< By this rank.
   bool reads_gradients = true;  ///< If not, it has not looked for an overflow either.
 
   // The last step's result.
   bool has_result = false;
   bool has_norm = false;
   bool was_captured = false;
+  bool has_unread_drop = false;  ///< This rank dropped it, and the program has not asked since.
   Stream stream{};
 
   void open(reduced_from from, const weight_data& last, call_site made_at) noexcept {
@@ -50,6 +52,7 @@ struct step {
   void abandon() noexcept {
     phase = step_phase::idle;
     additions = 0;
+    is_dropped = false;
   }
 
   void finish(Stream on, bool captured) noexcept {

@@ -50,6 +50,7 @@ struct derive_scale_program {
     n.ranks_stopping = at.shares[1 + at.leaves];
     n.was_non_finite = n.non_finite;
     n.non_finite = 0;
+    n.was_dropped = 0;
     n.clipped_by = 1;
     const double divisor = last.divisor(n.total_weight);
     if (n.total_weight == 0) {
@@ -77,21 +78,29 @@ struct step_alone_program {
   }
 };
 
+/// Ranks take the greatest of 0, 1 for an overflow, and this.
+inline constexpr std::uint8_t dropped_step = 2;
+
 struct offer_usage_program {
   totals_memory at;
+  bool drops;
 
   LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
     // A rank without samples used nothing, whatever its buffers hold.
     if (at.numbers->own_weight == 0) {
       for (std::size_t i = 0; i < at.parameters; ++i) at.used[i] = 0;
     }
-    at.used[at.parameters] = static_cast<std::uint8_t>(at.numbers->non_finite);
+    at.used[at.parameters] = drops ? dropped_step : static_cast<std::uint8_t>(at.numbers->non_finite);
   }
 };
 
 struct take_overflow_program {
   totals_memory at;
-  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const { at.numbers->non_finite = at.used[at.parameters]; }
+
+  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
+    at.numbers->non_finite = at.used[at.parameters] != 0 ? 1 : 0;
+    at.numbers->was_dropped = at.used[at.parameters] == dropped_step ? 1 : 0;
+  }
 };
 
 /// All but `pass_on_sigterm`, `read` and `was_used` run inside a task.
@@ -136,17 +145,17 @@ class step_totals {
     comm_.device().run(derive);
   }
 
-  /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so then the flag travels too.
+  /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so the flag travels too.
   /// Ranks whose gradients differ in `order` have added unlike elements, and this call fails.
-  void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool shares_overflow, axis_order order) {
+  void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool drops, axis_order order) {
     auto& device = comm_.device();
     if (!store_usage(used_here)) {
-      if (comm_.size() == 1) return;
+      if (comm_.size() == 1 && !drops) return;
       device.fill(at_.used, 1, at_.parameters);
     }
-    device.run(offer_usage_program{at_});
+    device.run(offer_usage_program{at_, drops});
     comm_.make(usage_call(site, order), [&](const call& made) { comm_.transport().all_reduce(made, usage()); });
-    if (shares_overflow) device.run(take_overflow_program{at_});
+    device.run(take_overflow_program{at_});
   }
 
   /// Puts `used_here` on the device, unless this rank used every parameter. Returns whether it did so.

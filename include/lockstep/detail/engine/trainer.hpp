@@ -131,6 +131,12 @@ class trainer final : public step_reader {
   bool any_rank_had_data(std::uint64_t number) override { return numbers(number).ranks_with_data != 0; }
   bool stop_requested(std::uint64_t number) override { return numbers(number).ranks_stopping != 0; }
 
+  bool was_dropped(std::uint64_t number) override {
+    const bool is_dropped = numbers(number).was_dropped != 0;
+    step_.has_unread_drop = false;
+    return is_dropped;
+  }
+
   bool overflowed(std::uint64_t number) override {
     overflow_flag(number);
     return numbers(number).non_finite != 0;
@@ -146,6 +152,7 @@ class trainer final : public step_reader {
   const std::uint32_t* overflow_flag(std::uint64_t number) override {
     require_latest(number);
     step_.wants_overflow = true;
+    step_.has_unread_drop = false;
     if (!std::exchange(step_.reads_gradients, true)) {
       comm_->warn("`finite` was first asked in step ", number,
                   ", so this once a single rank answers from the gradients as they are "

@@ -89,7 +89,8 @@ class wave_reduction final : public bucket_reduction, public totals_carrier {
     }
   }
 
-  void note_usage(const std::vector<std::uint8_t>& used_here, axis_order order) override {
+  void note_usage(const std::vector<std::uint8_t>& used_here, bool drops, axis_order order) override {
+    rider_.drops = drops;
     rider_.skips_some = totals_.store_usage(used_here);
     order_ = order;
   }

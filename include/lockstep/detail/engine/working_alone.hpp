@@ -17,6 +17,8 @@ class working_alone {
 
   bool is_this_thread() const noexcept { return thread_.load(std::memory_order_relaxed) == this_thread_id(); }
 
+  bool is_any_thread() const noexcept { return thread_.load(std::memory_order_relaxed) != 0; }
+
   class scope {
    public:
     explicit scope(const any_comm& comm) : state_(of(comm)) { state_->thread_ = this_thread_id(); }
