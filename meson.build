@@ -298,6 +298,7 @@ endif
 blas_dep = dependency('openblas', required: get_option('blas'), include_type: 'system')
 
 libtorch_dep = not_found
+libtorch_cuda_dep = not_found
 if get_option('libtorch') != ''
   libtorch = get_option('libtorch')
   libtorch_libraries = []
@@ -316,6 +317,13 @@ if get_option('libtorch') != ''
       link_args: '-Wl,--allow-shlib-undefined',
       dependencies: libtorch_libraries,
     )
+    if fs.exists(libtorch / 'lib/libtorch_cuda.so')
+      libtorch_cuda_dep = declare_dependency(
+        # No symbol of it is named, but it registers the operators.
+        link_args: '-Wl,--push-state,--no-as-needed,' + libtorch / 'lib/libtorch_cuda.so' + ',--pop-state',
+        dependencies: [libtorch_dep, cpp.find_library('c10_cuda', dirs: libtorch / 'lib')],
+      )
+    endif
   endif
 endif
 

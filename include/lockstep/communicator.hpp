@@ -8,6 +8,7 @@
 #include <type_traits>
 #include <vector>
 
+#include "lockstep/detail/base/adapter_services.hpp"
 #include "lockstep/detail/base/arguments.hpp"
 #include "lockstep/job.hpp"
 #include "lockstep/tensor.hpp"

@@ -12,15 +12,8 @@
 #include <iterator>
 #include <sstream>
 
-#include "lockstep/adapters/libtorch.hpp"
+#include "libtorch/support.hpp"
 #include "lockstep/adapters/libtorch_sampler.hpp"
-#include "lockstep/checkpoint/checkpoint.hpp"
-#include "lockstep/lockstep.hpp"
-#include "support/host_backend.hpp"
-#include "support/scratch_folder.hpp"
-
-#undef CHECK  // libtorch has one too
-#include <doctest/doctest.h>
 
 namespace {
 
@@ -211,7 +204,7 @@ TEST_CASE("libtorch's loader yields batch_sampler's batches, an epoch for each w
   CHECK(test::contains(test::message_of([] { lockstep::libtorch::sampler(second_of_two{}, 21, 5); }), "drop_last"));
 }
 
-TEST_CASE("the snippet of docs/adapters.md takes a step that one rank has no samples for") {
+TEST_CASE("a loop over batch_sampler takes a step that one rank has no samples for") {
   test::on_threads(2, [](lockstep::job& job) {
     torch::nn::LinearImpl model(1, 1);
     torch::nn::init::zeros_(model.bias);

@@ -1,9 +1,9 @@
 // The adapter on stand-in GPUs. A libtorch for the CPU is given just enough of CUDA to have a current stream.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "lockstep/adapters/libtorch.hpp"
+#include "libtorch/support.hpp"
 
-#undef CHECK  // libtorch has one too
+// After libtorch, whose CHECK that removes.
 #include "cuda/support.hpp"
 
 namespace {
@@ -81,6 +81,11 @@ extern "C" std::int32_t aoti_torch_get_current_cuda_stream(std::int32_t gpu, voi
   *stream = current_stream(gpu);
   return 0;
 }
+
+// Without kernels the rest cannot run on the stand-ins, but it must compile for a GPU.
+template class lockstep::libtorch::distributed_module<lockstep::cuda::transport>;
+template class lockstep::detail::shared_norm_on<lockstep::cuda::transport>;
+template class lockstep::detail::gathering<lockstep::cuda::transport>;
 
 TEST_CASE("a libtorch whose streams have no native handle is asked through its C interface") {
   struct older_stream {

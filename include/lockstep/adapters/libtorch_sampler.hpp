@@ -66,8 +66,8 @@ class sampler final : public torch::data::samplers::Sampler<> {
     const std::uint64_t smallest = short_batch == 0 ? global_batch_ : short_batch;
     if (smallest < place_.ranks()) {
       place_.refuse("a batch of ", detail::counted(smallest, "sample"), " leaves some of ", place_.ranks(),
-                    " ranks without one, which libtorch's loader cannot carry; set pad or drop_last, or loop over "
-                    "lockstep::batch_sampler");
+                    " ranks without one, which libtorch's loader cannot carry; use "
+                    "lockstep::libtorch::make_data_loader, or set pad or drop_last");
     }
     position_ = to;
     epoch_ = to.epoch;

@@ -134,6 +134,8 @@ class checkpoint {
   std::optional<checkpoint_contents> contents(detail::call_site site = detail::call_site::here());
 
  private:
+  friend struct detail::checkpoint_extension;
+
   template <class Transport>
   static detail::byte_mover mover_of(const communicator<Transport>& world) {
     return [world](const tensor_view& bytes, int from, int to) {
@@ -147,6 +149,7 @@ class checkpoint {
                                                           const checkpoint_options& options);
   [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
   void insert(detail::state_entry entry);
+  const detail::any_comm& comm() const noexcept;
 
   std::shared_ptr<detail::checkpoint_session> session_;
   detail::rank_state state_;

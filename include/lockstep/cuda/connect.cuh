@@ -1,20 +1,12 @@
 // Collectives on GPUs. For training include "lockstep/cuda/cuda.cuh", which adds the parts that need CUB.
 #pragma once
 
-#include "lockstep/communicator.hpp"
+#include "lockstep/cuda/communicator.hpp"
 #include "lockstep/cuda/options.hpp"
 #include "lockstep/detail/api/communicator.ipp"
 #include "lockstep/detail/transport/nccl/transport.cuh"
 
 namespace lockstep::cuda {
-
-/// Only a template argument, as in `data_parallel<transport>`.
-struct transport {
-  using device_type = detail::cuda_device;
-  using stream_type = cudaStream_t;
-};
-
-using communicator = lockstep::communicator<transport>;
 
 /// Connects the job's ranks over NCCL, a GPU each, and makes this rank's GPU the thread's current one.
 /// Every rank of the job must call it, and it blocks until all have. Throws if this rank has no GPU. A job of one does

@@ -61,7 +61,7 @@ foreach name : ['gpu_first', 'gpu_second']
 endforeach
 executable('gpu_two_libraries', '../libraries/main.cpp', dependencies: dl)
 
-if libtorch_dep.found() and fs.exists(libtorch / 'lib/libtorch_cuda.so')
+if libtorch_cuda_dep.found()
   libtorch_flags = [
     '--expt-relaxed-constexpr',
     '-isystem=' + libtorch / 'include/torch/csrc/api/include',
@@ -71,9 +71,7 @@ if libtorch_dep.found() and fs.exists(libtorch / 'lib/libtorch_cuda.so')
     'gpu_libtorch_tests',
     cuda_objects.process('libtorch.cu', extra_args: as_cuda + libtorch_flags),
     link_with: [gpu_tests_main, gpu_backend],
-    # No symbol of libtorch_cuda is named, but it registers the operators.
-    link_args: ['-Wl,--push-state,--no-as-needed,' + libtorch / 'lib/libtorch_cuda.so' + ',--pop-state'],
-    dependencies: [gpu_test_dep, libtorch_dep, cpp.find_library('c10_cuda', dirs: libtorch / 'lib')],
+    dependencies: [gpu_test_dep, libtorch_cuda_dep],
     build_by_default: false,
   )
 endif

@@ -5,6 +5,23 @@
 #include "lockstep/detail/engine/load_count.hpp"
 
 namespace lockstep {
+namespace detail {
+
+/// Runs `call()` while the brokers' state stands in its entries. It returns whether it has loaded them.
+inline void with_brokers(const rank_state& state, const std::function<bool()>& call) {
+  for (const auto& broker : state.brokers) broker->lend();
+  bool was_loaded = false;
+  std::exception_ptr failure;
+  try {
+    was_loaded = call();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  for (const auto& broker : state.brokers) broker->take_back(was_loaded);
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace detail
 
 LOCKSTEP_DETAIL_API void checkpoint::add(detail::named_source tensor) {
   insert({std::move(tensor), detail::entry_kind::whole});
@@ -54,16 +71,35 @@ LOCKSTEP_DETAIL_API bool checkpoint::was_loaded(const std::string& name) const {
   return blob != state_.blobs.end() && blob->second.was_asked_for;
 }
 
-LOCKSTEP_DETAIL_API void checkpoint::prepare(detail::call_site site) { session_->prepare(state_, site); }
+LOCKSTEP_DETAIL_API void checkpoint::prepare(detail::call_site site) {
+  detail::with_brokers(state_, [&] {
+    session_->prepare(state_, site);
+    return false;
+  });
+}
 
-LOCKSTEP_DETAIL_API void checkpoint::save(detail::call_site site) { session_->save(state_, site); }
+LOCKSTEP_DETAIL_API void checkpoint::save(detail::call_site site) {
+  detail::with_brokers(state_, [&] {
+    session_->save(state_, site);
+    return false;
+  });
+}
 
-LOCKSTEP_DETAIL_API void checkpoint::save_async(detail::call_site site) { session_->save_async(state_, site); }
+LOCKSTEP_DETAIL_API void checkpoint::save_async(detail::call_site site) {
+  detail::with_brokers(state_, [&] {
+    session_->save_async(state_, site);
+    return false;
+  });
+}
 
 LOCKSTEP_DETAIL_API void checkpoint::wait() { session_->wait(); }
 
 LOCKSTEP_DETAIL_API std::optional<loaded_checkpoint> checkpoint::load(detail::call_site site) {
-  const std::optional<std::size_t> world_size = session_->load(state_, site);
+  std::optional<std::size_t> world_size;
+  detail::with_brokers(state_, [&] {
+    world_size = session_->load(state_, site);
+    return world_size.has_value();
+  });
   if (!world_size) return std::nullopt;
   detail::load_count(session_->comm().group().job()).add();
   return loaded_checkpoint{static_cast<int>(*world_size)};
@@ -92,6 +128,8 @@ LOCKSTEP_DETAIL_API std::shared_ptr<detail::checkpoint_session> checkpoint::open
 LOCKSTEP_DETAIL_API void checkpoint::refuse(const std::string& name, const std::string& why) const {
   session_->comm().refuse("cannot add \"", name, "\" to the checkpoint: ", why);
 }
+
+LOCKSTEP_DETAIL_API const detail::any_comm& checkpoint::comm() const noexcept { return session_->comm(); }
 
 LOCKSTEP_DETAIL_API void checkpoint::insert(detail::state_entry entry) {
   const auto known = state_.first_by_name.find(entry.tensor.name);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <type_traits>
@@ -17,6 +18,7 @@
 namespace lockstep::detail {
 
 struct shard_listing;
+struct checkpoint_extension;
 
 /// A name, and a tensor that can be found again. It is written `{"w", tensor}`, as a `named_view` is.
 struct named_source {
@@ -62,19 +64,20 @@ struct named_source {
 using byte_mover = std::function<void(const tensor_view& bytes, int from, int to)>;
 inline constexpr int to_all_members = -1;
 
-enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state };
+enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state, shard };
 
 /// One call of an `add` function.
 struct state_entry {
   state_entry(named_source added, entry_kind added_as) : tensor(std::move(added)), kind(added_as) {}
 
-  bool is_part() const noexcept { return kind == entry_kind::range || kind == entry_kind::rows; }
+  bool is_part() const noexcept { return kind != entry_kind::whole && kind != entry_kind::optimizer_state; }
 
   named_source tensor;
   entry_kind kind;
   tensor_view when_added;  ///< Only of a tensor that is found by its address.
-  tensor_form whole;       ///< Of a range or rows,
-  part_layout place;       ///< and where they lie in it.
+  tensor_form whole;       ///< Of a part,
+  part_layout place;       ///< and where that lies in it.
+  tensor_shape strides;    ///< Of the layout in which a shard counts; empty if that is row-major.
   std::function<shard_listing()> shards;
   bool may_have_padding = false;
   bool was_asked_for = false;  ///< By the last `load`.
@@ -85,11 +88,22 @@ struct blob_entry {
   bool was_asked_for = false;
 };
 
+/// For an adapter whose library keeps state where no entry can point: it stands in entries only during a call.
+class state_broker {
+ public:
+  virtual ~state_broker() = default;
+  /// Before the entries are asked for their views.
+  virtual void lend() = 0;
+  /// Afterwards, whatever has happened. `was_loaded` says that the entries were filled.
+  virtual void take_back(bool was_loaded) = 0;
+};
+
 /// What one rank saves and loads. All of it is borrowed.
 struct rank_state {
   std::vector<state_entry> entries;
   std::map<std::string, blob_entry> blobs;
   std::set<std::string> optional;
+  std::vector<std::shared_ptr<state_broker>> brokers;
   /// Places in `entries`.
   std::map<std::string, std::size_t> first_by_name;
   std::multimap<const void*, std::size_t> by_address;

@@ -25,14 +25,6 @@ struct state_item {
   std::size_t entry = 0;
 };
 
-/// Empty for a row-major view.
-inline tensor_shape strides_of(const tensor_view& view) {
-  tensor_shape strides;
-  if (view.size() == 0 || is_row_major(view)) return strides;
-  for (std::size_t axis = 0; axis < view.dimensions(); ++axis) strides.push_back(view.stride(axis));
-  return strides;
-}
-
 inline tensor_view laid_out(const tensor_view& flat, const tensor_shape& shape, const tensor_shape& strides) {
   return strides.empty() ? flat.with_shape(shape) : flat.with_shape(shape, strides);
 }
@@ -157,7 +149,8 @@ inline std::vector<state_item> items_of(const rank_state& state, std::size_t ind
                                 view.size(), "; add it as it is now to a new checkpoint object"));
     }
     const tensor_form whole{view.defined() ? stored_name_of(view.type()) : entry.whole.type, entry.whole.shape};
-    items.push_back({name, view, whole, entry.place, {}, entry.kind, true});
+    const entry_kind kind = entry.kind == entry_kind::shard ? entry_kind::optimizer_state : entry.kind;
+    items.push_back({name, view, whole, entry.place, entry.strides, kind, true});
   }
   for (state_item& item : items) {
     item.entry = index;

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/base/layout.hpp"
 #include "lockstep/tensor.hpp"
 
 namespace lockstep::detail {
@@ -20,6 +21,14 @@ inline const char* stored_name_of(dtype type) noexcept {
   constexpr std::array<const char*, 12> names{"F64", "F32", "F16", "BF16", "I8",  "U8",
                                               "I16", "U16", "I32", "U32",  "I64", "U64"};
   return names[static_cast<std::size_t>(type)];
+}
+
+/// Empty for a row-major view.
+inline tensor_shape strides_of(const tensor_view& view) {
+  tensor_shape strides;
+  if (view.size() == 0 || is_row_major(view)) return strides;
+  for (std::size_t axis = 0; axis < view.dimensions(); ++axis) strides.push_back(view.stride(axis));
+  return strides;
 }
 
 /// A tensor's dtype and shape, as a file gives them.

@@ -72,6 +72,8 @@ class any_comm {
   virtual void check(call_site site) = 0;
   virtual bool capturing(const void* stream) const = 0;
   virtual std::size_t device_bytes_in_use() const = 0;
+  /// Its number in this process, or -1 for the host.
+  virtual int gpu() const noexcept = 0;
   /// Empty if the device can use this memory. Otherwise it completes "the tensor is ...", with the fix.
   virtual std::string misplacement(const void* data) const = 0;
   /// Blocking copies from and to the device, in order on the communicator's stream.

@@ -59,6 +59,11 @@ class device_comm final : public any_comm {
   }
   std::size_t device_bytes_in_use() const override { return device_.memory_in_use(); }
 
+  int gpu() const noexcept override {
+    if constexpr (Device::kind != memory_kind::host) return device_.gpu();
+    return -1;
+  }
+
   std::string misplacement([[maybe_unused]] const void* data) const override {
     if constexpr (Device::kind != memory_kind::host) return device_.misplacement(data);
     return {};

@@ -1,0 +1,114 @@
+// A libtorch module, its optimizer and the random state in a checkpoint. It includes the rest of the adapter, and
+// weight files. Needs nlohmann/json.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include "lockstep/adapters/libtorch.hpp"
+#include "lockstep/checkpoint/checkpoint.hpp"
+#include "lockstep/checkpoint/safetensors.hpp"
+#include "lockstep/detail/libtorch/optimizer_state.hpp"
+
+namespace lockstep {
+namespace detail {
+
+/// Adds libtorch's state to a checkpoint, under a prefix.
+struct checkpoint_extension {
+  checkpoint& state;
+  const std::string& prefix;
+  std::unordered_map<const void*, std::string> names{};
+
+  void add_tensor(const std::string& name, const at::Tensor& tensor) {
+    names.emplace(tensor.unsafeGetTensorImpl(), name);
+    state.add({prefix + name, [tensor] { return tensor; }});
+  }
+
+  void add_optimizer(torch::optim::Optimizer& optimizer) {
+    const auto broker = std::make_shared<optimizer_broker>(optimizer);
+    const auto* const sharded = dynamic_cast<const parameter_pieces*>(&optimizer);
+    std::unordered_set<const void*> seen;
+    std::size_t outsiders = 0;
+    for (const auto& group : optimizer.param_groups()) {
+      const std::optional<state_recipe> recipe = state_recipe::of(group.options());
+      if (!recipe) {
+        state.refuse(prefix + "optimizer",
+                     "it is not libtorch's SGD, Adam, AdamW, RMSprop or Adagrad; add its tensors with `add`");
+      }
+      for (const at::Tensor& parameter : group.params()) {
+        const void* const key = parameter.unsafeGetTensorImpl();
+        if (!parameter.requires_grad() || !seen.insert(key).second) continue;
+        if (names.count(key) == 0) add_tensor(concat("optimizer.parameter.", outsiders++), parameter);
+        if (!recipe->fields.empty())
+          add_parameter(*broker, *recipe, parameter, sharded ? sharded->pieces_of(parameter) : nullptr);
+      }
+    }
+    state.add({prefix + "optimizer.lr", [broker]() -> auto& { return broker->rates; }});
+    state.state_.brokers.push_back(broker);
+  }
+
+  void add_generators() {
+    add_generator("random.cpu", at::kCPU);
+    const at::Device device = torch_device_of(state.comm());
+    if (device.is_cpu()) return;
+    add_generator("random.cuda", device);
+    state.make_optional(prefix + "random.cuda");
+  }
+
+ private:
+  void add_parameter(optimizer_broker& broker, const state_recipe& recipe, const at::Tensor& parameter,
+                     const std::vector<parameter_piece>* pieces) {
+    const std::string& name = names.at(parameter.unsafeGetTensorImpl());
+    optimizer_broker::tracked& tracked =
+        broker.track(recipe, pieces ? *pieces : std::vector<parameter_piece>{{parameter}});
+    state.add_value(concat(prefix, "optimizer.step.", name), tracked.steps);
+    const tensor_view whole = view_of(parameter);
+    for (const state_recipe::field& field : recipe.fields) {
+      for (const parameter_piece& piece : tracked.pieces) {
+        named_source source(concat(prefix, "optimizer.", field.name, ".", name),
+                            [&broker, field, of = piece.tensor] { return broker.tensor(of, field); });
+        state_entry entry(std::move(source), pieces ? entry_kind::shard : entry_kind::whole);
+        entry.whole = tensor_form::of(whole);
+        entry.strides = strides_of(whole);
+        entry.place = part_layout::range(static_cast<std::uint64_t>(piece.offset),
+                                         static_cast<std::uint64_t>(piece.tensor.numel()));
+        state.insert(std::move(entry));
+      }
+    }
+  }
+
+  void add_generator(const char* name, at::Device device) {
+    const auto broker = std::make_shared<generator_broker>(device);
+    state.add_rank_state(prefix + name, broker->bytes);
+    state.state_.brokers.push_back(broker);
+  }
+};
+
+}  // namespace detail
+
+namespace libtorch {
+
+/// Adds all that a libtorch trainer needs to resume, on any number of ranks and with the optimizer sharded or not:
+///
+/// - the module's parameters and buffers, under PyTorch's names;
+/// - the optimizer's state and each group's learning rate, and any tensor that it trains outside the module;
+/// - each rank's default random generators.
+///
+/// The optimizer is SGD, Adam, AdamW, RMSprop, Adagrad or a `sharded_optimizer`; another throws a usage error. It is
+/// borrowed, and must have all its groups by now. A second model needs a `prefix` for its names. Local.
+inline void add_training_state(checkpoint& state, const torch::nn::Module& module, torch::optim::Optimizer& optimizer,
+                               const std::string& prefix = {}) {
+  detail::checkpoint_extension extension{state, prefix};
+  for (const auto& [name, tensor] : detail::tensors_of(module)) extension.add_tensor(name, tensor);
+  extension.add_optimizer(optimizer);
+  extension.add_generators();
+}
+
+}  // namespace libtorch
+}  // namespace lockstep

@@ -1,0 +1,114 @@
+// libtorch's own Adam, AdamW and SGD with their state shared out among the ranks, as Python's ZeroRedundancyOptimizer.
+#pragma once
+
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
+
+#include <functional>
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "lockstep/adapters/libtorch/module.hpp"
+#include "lockstep/detail/libtorch/parameter_pieces.hpp"
+
+namespace lockstep::libtorch {
+
+/// It is an `Optimizer`, with the usual groups, schedulers and `zero_grad`, but each rank keeps the state of one Wth of
+/// the elements and updates only those. It borrows the `distributed_module`, after whose `backward` a rank has only
+/// that part of the gradients: clip with the module's `clip_norm`, and save with `add_training_state`.
+template <class Optimizer>
+class sharded_optimizer final : public Optimizer, public detail::parameter_pieces {
+  static constexpr bool is_sgd = std::is_same_v<Optimizer, torch::optim::SGD>;
+  static constexpr bool is_adam = std::is_same_v<Optimizer, torch::optim::Adam>;
+  static_assert(is_sgd || is_adam || std::is_same_v<Optimizer, torch::optim::AdamW>,
+                "sharded_optimizer takes torch::optim::Adam, AdamW or SGD");
+  using options_type =
+      std::conditional_t<is_sgd, torch::optim::SGDOptions,
+                         std::conditional_t<is_adam, torch::optim::AdamOptions, torch::optim::AdamWOptions>>;
+
+ public:
+  /// `trained` is what the stock optimizer takes: tensors, or groups of them. It turns the module's `shard_optimizer`
+  /// on. Every rank must call it, between steps, and it blocks.
+  template <class Transport, class Trained = std::vector<torch::optim::OptimizerParamGroup>>
+  sharded_optimizer(distributed_module<Transport>& distributed, const Trained& trained, const options_type& chosen = {},
+                    detail::call_site site = detail::call_site::here())
+      : Optimizer(trained, chosen), rank_(distributed.world_.job().rank()) {
+    if (!std::exchange(distributed.options_.shard_optimizer, true))
+      distributed.replica_.rebind(distributed.list_, distributed.options_, distributed.world_.at(site));
+    cut(distributed.dense_, distributed.replica_.shards());
+    distributed.on_gradients_ = [watched = std::weak_ptr(self_)] {
+      if (const auto self = watched.lock()) (*self)->lay_tripwire();
+    };
+    update_and_gather_ = [&distributed, site](const std::function<void()>& update) {
+      {
+        const timed_section<Transport> timed(distributed.world_, activity::optimizer, distributed.world_.at(site));
+        update();
+      }
+      distributed.replica_.gather_weights(distributed.world_.at(site));
+    };
+  }
+
+  sharded_optimizer(const sharded_optimizer&) = delete;
+  sharded_optimizer& operator=(const sharded_optimizer&) = delete;
+
+  /// Updates this rank's part, and gives every rank all the weights. Every rank must call it; on the host it blocks.
+  at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
+    at::Tensor loss;
+    if (closure) {
+      const at::AutoGradMode with_gradients(true);
+      loss = closure();
+    }
+    if (has_tripped()) {
+      throw error(error_kind::usage, rank_,
+                  "the gradients were scaled by their norm, as by clip_grad_norm_, but with a sharded optimizer a rank "
+                  "has only a part of them; call distributed.clip_norm(limit) in its place");
+    }
+    update_and_gather_([this] {
+      const pieces_in_groups stepped(*this);
+      Optimizer::step();
+    });
+    return loss;
+  }
+
+  /// These two throw a usage error, since a rank has only its part.
+  void save(torch::serialize::OutputArchive& /*archive*/) const override { refuse_archive(); }
+  void load(torch::serialize::InputArchive& /*archive*/) override { refuse_archive(); }
+
+ private:
+  class pieces_in_groups {
+   public:
+    explicit pieces_in_groups(sharded_optimizer& owner) : owner_(owner) {
+      for (auto& group : owner_.param_groups()) others_.push_back(owner_.with_gradients(group.params()));
+      swap();
+    }
+    pieces_in_groups(const pieces_in_groups&) = delete;
+    pieces_in_groups& operator=(const pieces_in_groups&) = delete;
+    ~pieces_in_groups() {
+      swap();
+      owner_.release_gradients();
+    }
+
+   private:
+    void swap() noexcept {
+      for (std::size_t i = 0; i < others_.size(); ++i) owner_.param_groups()[i].params().swap(others_[i]);
+    }
+
+    sharded_optimizer& owner_;
+    std::vector<std::vector<at::Tensor>> others_;
+  };
+
+  [[noreturn]] void refuse_archive() const {
+    throw error(error_kind::usage, rank_,
+                "torch::save and torch::load would take only this rank's part of a sharded optimizer; use "
+                "lockstep::libtorch::add_training_state");
+  }
+
+  global_rank rank_;
+  std::shared_ptr<sharded_optimizer*> self_ = std::make_shared<sharded_optimizer*>(this);
+  std::function<void(const std::function<void()>&)> update_and_gather_;
+};
+
+}  // namespace lockstep::libtorch
