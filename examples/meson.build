@@ -64,6 +64,7 @@ endif
 
 # The MLP. Each transport has a translation unit, which the unity build of the rest leaves alone.
 mlp_sources = ['mlp/on_host.cpp', 'mlp/main.cpp']
+# The vision example takes its images from here too.
 mlp_model = static_library(
   'mlp_model',
   'mlp/dataset.cpp',
@@ -128,13 +129,37 @@ if have_cuda
   )
 endif
 
-# The language model. Its time is spent inside libtorch, whose headers take minutes to optimise.
-if libtorch_dep.found()
+# The trainers on libtorch. Their time is spent inside it, and its headers take minutes to optimise.
+if not libtorch_dep.found()
+  subdir_done()
+endif
+torch_deps = [trainer_dep, libtorch_dep]
+if have_mpi
+  torch_deps += declare_dependency(compile_args: '-DTRAINER_HAS_MPI', dependencies: lockstep_mpi_compiled_dep)
+endif
+if have_cuda and libtorch_cuda_dep.found()
+  gpus = static_library(
+    'trainer_gpus',
+    cuda_objects.process('common/gpus.cu', extra_args: ['-O1', separate_compilation]),
+    build_by_default: false,
+  )
+  torch_deps += declare_dependency(
+    compile_args: '-DTRAINER_HAS_CUDA',
+    link_with: gpus,
+    dependencies: [lockstep_compiled_dep, lockstep_cuda_dep, libtorch_cuda_dep],
+  )
+endif
+foreach name, own : {
+  'transformer': {'sources': []},
+  'vision': {'sources': [], 'deps': declare_dependency(link_with: mlp_model, dependencies: autograd_dep)},
+  'gpt2': {'sources': 'gpt2/files.cpp'},
+}
   executable(
-    'transformer',
-    'transformer/main.cpp',
-    dependencies: [trainer_dep, libtorch_dep],
+    name,
+    name / 'main.cpp',
+    own['sources'],
+    dependencies: [torch_deps, own.get('deps', [])],
     override_options: ['optimization=0'],
     build_by_default: false,
   )
-endif
+endforeach

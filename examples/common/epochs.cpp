@@ -18,6 +18,7 @@ namespace {
 
 const lockstep::named_view* first_not_finite(const std::vector<lockstep::named_view>& weights) {
   for (const lockstep::named_view& tensor : weights) {
+    if (tensor.view.type() != lockstep::dtype::f32) continue;
     const auto* const values = static_cast<const float*>(tensor.view.data());
     if (!std::all_of(values, values + tensor.view.size(), [](float value) { return std::isfinite(value); }))
       return &tensor;

@@ -25,9 +25,6 @@ constexpr bool has_ucx = true;
 constexpr bool has_ucx = false;
 #endif
 
-// Below this, a rank spends longer on its gradients' traffic than on its samples.
-constexpr std::uint64_t least_samples_per_rank = 32;
-
 /// Returns the number of GPUs to use, which is 0 on the CPU.
 int choose_device(options& shared, const backends& built) {
   if (shared.device == "cpu") return 0;
@@ -36,8 +33,8 @@ int choose_device(options& shared, const backends& built) {
     throw std::invalid_argument("--device cuda: no GPU was found; check nvidia-smi, or use --device cpu");
   }
   if (shared.device == "cuda" && !built.cuda) {
-    throw std::invalid_argument(
-        "--device cuda: this program was built without nvcc and NCCL; install them and rebuild");
+    throw std::invalid_argument(std::string("--device cuda: this program was built without ") + built.cuda_needs +
+                                "; install them and rebuild");
   }
   shared.device = gpus > 0 && built.cuda ? "cuda" : "cpu";
   return shared.device == "cuda" ? gpus : 0;
@@ -49,8 +46,13 @@ lockstep::job_options plan_job(const options& shared, int gpus) {
   std::uint64_t ranks = shared.ranks;
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
-    ranks = gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1, devices);
-    if (ranks < devices) plan.note = "by default at most one rank per 32 samples of the batch";
+    ranks =
+        gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / shared.least_samples_per_rank, 1, devices);
+    if (ranks < devices) {
+      const std::uint64_t least = shared.least_samples_per_rank;
+      plan.note = "by default at most one rank per " + (least == 1 ? "sample" : std::to_string(least) + " samples") +
+                  " of the batch";
+    }
     for (; shared.ranks_divide % ranks != 0; --ranks) {
       plan.note = "by default the number of ranks divides " + std::to_string(shared.ranks_divide);
     }
@@ -60,12 +62,14 @@ lockstep::job_options plan_job(const options& shared, int gpus) {
 }
 
 /// So that a mistyped path costs no training.
-void require_writable(const std::filesystem::path& path) {
+void require_writable(std::filesystem::path path, bool is_folder) {
   std::error_code ignored;
-  const std::filesystem::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  if (std::filesystem::exists(path, ignored) && !std::filesystem::is_regular_file(path, ignored)) {
-    throw std::invalid_argument("--save " + path.string() + ": that is not a file");
+  if (is_folder && !path.has_filename()) path = path.parent_path();
+  const std::filesystem::file_status found = std::filesystem::status(path, ignored);
+  if (exists(found) && !(is_folder ? is_directory(found) : is_regular_file(found))) {
+    throw std::invalid_argument("--save " + path.string() + ": that is not a " + (is_folder ? "folder" : "file"));
   }
+  const std::filesystem::path folder = is_directory(found) ? path : path.has_parent_path() ? path.parent_path() : ".";
   if (::access((folder / ".").c_str(), W_OK) != 0) {
     const std::string cause = std::generic_category().message(errno);
     throw std::invalid_argument("--save " + path.string() + ": cannot write in " + folder.string() + ": " + cause);
@@ -82,7 +86,7 @@ bool was_started_by_mpi() {
 
 int run_rank(lockstep::job& job, const options& shared, const backends& built) {
   if (!shared.checkpoint.empty()) job.catch_sigterm();
-  if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save);
+  if (job.rank() == 0 && !shared.save.empty()) require_writable(shared.save, shared.weights_are_folders);
   if (shared.device == "cuda") return built.cuda(job);
   if (job.local_size() < job.size() && built.mpi && (was_started_by_mpi() || !has_ucx)) return built.mpi(job);
   return built.host(job);

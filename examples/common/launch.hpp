@@ -13,6 +13,7 @@ struct backends {
   std::function<int(lockstep::job&)> host;  ///< For CPU ranks, on several hosts too if it is built with UCX.
   std::function<int(lockstep::job&)> mpi;   ///< For CPU ranks on several hosts that MPI has started.
   std::function<int(lockstep::job&)> cuda;
+  const char* cuda_needs = "nvcc and NCCL";
 };
 
 /// Parses the flags, calls `check` (which may throw, or adjust the options), and runs the right backend on every rank.

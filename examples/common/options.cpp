@@ -61,8 +61,9 @@ command_line::command_line(const std::string& name, const std::string& descripti
   real("--lr", shared.learning_rate, true, "The learning rate");
   whole("--seed", shared.seed, 0, no_limit, "Decides the starting weights and the order of samples");
   flag("--no-shuffle", shared.no_shuffle, "Take the samples in the order of the data set");
-  text("--init", shared.init, "Read the starting weights from this safetensors file");
-  text("--save", shared.save, "Write the final weights to this safetensors file");
+  const std::string weights = shared.weights_are_folders ? "Hugging Face folder" : "safetensors file";
+  text("--init", shared.init, "Read the starting weights from this " + weights);
+  text("--save", shared.save, "Write the final weights to this " + weights);
   text("--checkpoint", shared.checkpoint, "Save the training state in this folder, and resume from it");
   whole("--checkpoint-every", shared.checkpoint_every, 1, no_limit, "Steps between checkpoints (default: at the end)");
   parser_->app.get_option("--checkpoint-every")->needs("--checkpoint");

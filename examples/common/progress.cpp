@@ -4,6 +4,7 @@
 
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
@@ -32,7 +33,7 @@ std::string as_text(const figures& line) {
   for (const auto& [name, value] : line) {
     std::array<char, 32> digits{};
     if (const double* real = std::get_if<double>(&value)) {
-      std::snprintf(digits.data(), digits.size(), "%#.4g", *real);
+      std::snprintf(digits.data(), digits.size(), std::isnan(*real) ? "-" : "%#.4g", *real);
     } else {
       std::snprintf(digits.data(), digits.size(), "%llu", static_cast<unsigned long long>(std::get<0>(value)));
     }

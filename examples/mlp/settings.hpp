@@ -2,12 +2,10 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <string>
 
 #include "autograd/kernels.hpp"
 #include "common/options.hpp"
+#include "common/step_options.hpp"
 #include "lockstep/lockstep.hpp"
 
 namespace mlp {
@@ -17,11 +15,8 @@ inline constexpr std::size_t reproducible_leaves = 8;
 
 struct settings {
   trainer::options shared;
-  std::uint64_t micro_batches = 1;
+  trainer::step_options step;
   autograd::precision precision = autograd::precision::fp32;
-  std::optional<lockstep::dtype> wire;
-  double clip_norm = 0;  ///< 0: no clipping.
-  bool shard_optimizer = false;
   bool reproducible = false;
 };
 

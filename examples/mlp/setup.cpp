@@ -1,7 +1,5 @@
 #include "mlp/setup.hpp"
 
-#include <unistd.h>
-
 #include <array>
 #include <cstddef>
 #include <memory>
@@ -39,14 +37,6 @@ std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const setti
     trainer::say(job, chosen.shared, advice);
   }
   return autograd::make_host_device();
-}
-
-dataset find_dataset(const lockstep::job& job, const trainer::options& shared) {
-  if (!shared.data.empty()) return read_dataset(shared.data);
-  if (::access(installed_dataset, F_OK) == 0) return read_dataset(installed_dataset);
-  trainer::say(job, shared,
-               "Fashion-MNIST (Debian's dataset-fashion-mnist) is not installed: training on generated data");
-  return generate_dataset();
 }
 
 network make_network(const lockstep::job& job, const settings& chosen, const dataset& data, autograd::device& where) {

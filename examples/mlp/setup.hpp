@@ -12,9 +12,6 @@ namespace mlp {
 /// The CPU, with BLAS held to this rank's threads. Call it before connecting, which no rank leaves before all have.
 std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const settings& chosen);
 
-/// --data, or else Fashion-MNIST, or else generated images.
-dataset find_dataset(const lockstep::job& job, const trainer::options& shared);
-
 /// With the weights of --init on rank 0.
 network make_network(const lockstep::job& job, const settings& chosen, const dataset& data, autograd::device& where);
 

@@ -17,6 +17,7 @@
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/lockstep.hpp"
 #include "mlp/setup.hpp"
+#include "mlp/shared_dataset.hpp"
 
 namespace mlp {
 
@@ -39,7 +40,8 @@ class training {
     trainer::training_hooks hooks;
     hooks.step = [this](const batch& samples, std::uint64_t steps_done) { step(samples, steps_done); };
     hooks.stop_requested = [this] { return last_step_ && last_step_->stop_requested(); };
-    if (on_gpu_ && !scales_loss()) hooks.stop_interval = gpu_stop_interval;  // the loss scaler reads every step anyway
+    if (on_gpu_ && !scales_loss())
+      hooks.stop_interval = trainer::gpu_stop_interval;  // the loss scaler reads every step anyway
     hooks.wait = [this] { trained_ = model_.take_training_tally(); };
     hooks.evaluate = [this] { return evaluate(); };
     hooks.resumed = [this] { scaler_.restore(scaler_state_); };
@@ -55,22 +57,9 @@ class training {
  private:
   using batch = lockstep::batch_sampler::batch;
 
-  /// By then the loss scale has fallen as far as helps, so it is the activations that overflow.
-  static constexpr std::uint64_t most_skipped_steps = 40;
-
-  /// Asking about SIGTERM waits for the GPU, which then idles until the next step is queued.
-  static constexpr std::uint64_t gpu_stop_interval = 64;
-
   dataset agreed_dataset() const {
     trainer::require_same_flags(world_, settings_.shared);
-    dataset data = find_dataset(world_.job(), settings_.shared);
-    world_.require_same("the source of the images",
-                        data.generated ? "generated, as Fashion-MNIST is missing" : "files");
-    world_.require_same("the training images", data.train.images);
-    world_.require_same("the training labels", data.train.labels);
-    world_.require_same("the test images", data.test.images);
-    world_.require_same("the test labels", data.test.labels);
-    return data;
+    return shared_dataset(world_, settings_.shared);
   }
 
   bool scales_loss() const { return settings_.precision == autograd::precision::fp16; }
@@ -97,13 +86,11 @@ class training {
 
   lockstep::data_parallel_options replica_options() const {
     lockstep::data_parallel_options options;
-    options.shard_optimizer = settings_.shard_optimizer;
+    options.shard_optimizer = settings_.step.shard_optimizer;
     if (settings_.reproducible) {
       options.leaves = reproducible_leaves;
-    } else if (settings_.wire) {
-      options.wire_type = settings_.wire;
-    } else if (settings_.precision == autograd::precision::bf16) {
-      options.wire_type = lockstep::dtype::bf16;  // not so fp16: without their loss scale, gradients would underflow
+    } else {
+      options.wire_type = settings_.step.wire_type();
     }
     return options;
   }
@@ -137,7 +124,7 @@ class training {
 
   /// Only the last micro-batch communicates, and it does so while its backward pass runs.
   lockstep::step_result reduce_micro_batches(const batch& samples) {
-    const std::size_t parts = std::clamp<std::size_t>(samples.size(), 1, settings_.micro_batches);
+    const std::size_t parts = std::clamp<std::size_t>(samples.size(), 1, settings_.step.micro_batches);
     const auto boundary = [&](std::size_t part) { return samples.offset() + samples.size() * part / parts; };
     for (std::size_t part = 0; part + 1 < parts; ++part) {
       differentiate(samples, boundary(part), boundary(part + 1));
@@ -159,14 +146,14 @@ class training {
       const bool usable = scaler_.update(result.finite());
       scaler_state_ = scaler_.state();
       skipped_steps_ = usable ? 0 : skipped_steps_ + 1;
-      if (skipped_steps_ == most_skipped_steps)
+      if (skipped_steps_ == trainer::most_skipped_steps)
         throw trainer::diverged("fp16 overflowed in " + std::to_string(skipped_steps_) + " steps in a row");
       if (!usable) return;
     } else if (!on_gpu_ &&
                !result.finite()) {  // Asking would stall a GPU, so there the next save or epoch's end tells.
       throw trainer::diverged("the gradients of step " + std::to_string(steps_done + 1) + " are not finite");
     }
-    if (settings_.clip_norm > 0) replica_.clip_norm(settings_.clip_norm);
+    if (settings_.step.clip_norm > 0) replica_.clip_norm(settings_.step.clip_norm);
     update_weights();
     replica_.gather_weights();
   }

@@ -75,7 +75,7 @@ TEST_CASE_FIXTURE(workplace, "on stand-in GPUs, the int8 wire rounds a step by a
   chosen.shared.optimizer = "sgd";
   chosen.shared.save = *this / "from-gpus";
   chosen.shared.json = true;
-  chosen.wire = lockstep::dtype::i8;
+  chosen.step.wire = "int8";
   write_split("t10k", 1);
   test::on_threads(2, [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); });
   const weights right = train("--batch-size 2 --max-steps 1 --optimizer sgd");
@@ -92,9 +92,9 @@ TEST_CASE_FIXTURE(workplace,
   chosen.shared.checkpoint = *this / "state";
   chosen.shared.save = *this / "from-gpus";
   chosen.shared.json = true;
-  chosen.shard_optimizer = true;
-  chosen.micro_batches = 2;
-  chosen.clip_norm = 0.5;
+  chosen.step.shard_optimizer = true;
+  chosen.step.micro_batches = 2;
+  chosen.step.clip_norm = 0.5;
   for (const int ranks : {2, 3}) {
     chosen.shared.max_steps = static_cast<std::uint64_t>(ranks - 1);
     test::on_threads(ranks, [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); });

@@ -136,15 +136,16 @@ conda_environment() {
   echo "$folder"
 }
 
-# Sets $python and LOCKSTEP_PYTHON to a Python that has PyTorch, which it installs under build/ if need be.
+# Sets $python and LOCKSTEP_PYTHON to a Python that has PyTorch and transformers, which it installs under build/ if need
+# be. PyPI's PyTorch brings all of CUDA with it, so without a GPU conda-forge's comes first.
 install_pytorch() {
-  local found modules='torch, numpy, safetensors'
+  local found others=(numpy safetensors transformers) modules='torch, numpy, safetensors, transformers'
   [[ -z ${LOCKSTEP_PYTHON:-} ]] || modules=torch
   if "$python" -c "import $modules" 2>/dev/null; then
     return
-  elif found=$(conda_environment pytorch-cpu pytorch-cpu=2.13 python=3.12 safetensors numpy); then
+  elif ! nvidia-smi -L &>/dev/null && found=$(conda_environment pytorch-cpu pytorch-cpu=2.13 python=3.12 "${others[@]}"); then
     python=$found/bin/python
-  elif found=$(python_environment pytorch torch numpy safetensors); then
+  elif found=$(python_environment pytorch 'torch==2.13.*' "${others[@]}"); then
     python=$found
   else
     return 1

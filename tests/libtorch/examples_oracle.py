@@ -1,0 +1,167 @@
+"""Compares the vision and gpt2 examples with one PyTorch process. Run it through tests/libtorch/run.
+
+Arguments: the folder of the programs, and optionally a real GPT-2's folder and tokens in place of a small random one.
+"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from transformers import GPT2Config, GPT2LMHeadModel, logging
+
+TESTS = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(TESTS.parent / "bench" / "peers"), str(TESTS / "mlp")]
+from gpt2 import mean_loss, open_model, read_blocks  # noqa: E402
+from oracle import distance, write_split  # noqa: E402
+from vision import MODELS  # noqa: E402
+
+Tensors = dict[str, torch.Tensor]
+verdicts: list[bool] = []
+
+
+def judge(is_right: bool, text: str) -> None:
+    verdicts.append(is_right)
+    print("ok    " if is_right else "FAILED", text, flush=True)
+
+
+def start(program: Path, flags: str) -> subprocess.CompletedProcess[str]:
+    command = [str(program), "--device", "cpu", "--json", "--no-shuffle", *flags.split()]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def run(program: Path, flags: str) -> dict[str, float]:
+    done = start(program, flags)
+    if done.returncode != 0 or "warning" in done.stderr:
+        sys.exit(f"{program.name} {flags}: {done.stderr}")
+    return dict(json.loads(done.stdout.splitlines()[-1]))
+
+
+def train(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    loss_of: Callable[[torch.Tensor], torch.Tensor],
+    batches: tuple[torch.Tensor, ...],
+    parts: int = 1,
+    clip: float = 0,
+) -> None:
+    for batch in batches:
+        optimizer.zero_grad()
+        for part in range(parts):
+            if len(own := batch[len(batch) * part // parts : len(batch) * (part + 1) // parts]):
+                (loss_of(own) * len(own) / len(batch)).backward()
+        if clip:
+            nn.utils.clip_grad_norm_(model.parameters(), clip)
+        optimizer.step()
+
+
+def error_of(found: Tensors, wanted: Tensors, before: Tensors, names: Callable[[str], bool] = bool) -> float:
+    """As a part of the distance moved."""
+    wanted = {name: tensor for name, tensor in wanted.items() if names(name)}
+    return distance(found, wanted) / distance(before, wanted)
+
+
+def check_vision(program: Path, folder: Path, name: str) -> None:
+    # The batches have 37, 37 and 2 samples: shares are uneven, and in the end one is empty.
+    images, labels = write_split(folder, "train", 76)
+    test_images, test_labels = write_split(folder, "t10k", 53)
+    before = MODELS[name]().state_dict()
+    save_file(before, folder / "start")
+    shared = f"--model {name} --data {folder} --init {folder}/start --save {folder}/end --batch-size 37 --epochs 1"
+    shared += " --optimizer sgd --lr 0.01"
+
+    def compare(line: dict[str, float], text: str, parts: int = 1, clip: float = 0, tolerance: float = 2e-3) -> None:
+        model = MODELS[name]().double()
+        model.load_state_dict(before)
+
+        def loss_of(own: torch.Tensor) -> torch.Tensor:
+            return nn.functional.cross_entropy(model(images[own].view(-1, 1, 28, 28).double()), labels[own])
+
+        train(model, torch.optim.SGD(model.parameters(), 0.01), loss_of, torch.arange(76).split(37), parts, clip)
+        end, wanted = load_file(folder / "end"), model.state_dict()
+        weights = error_of(end, wanted, before, lambda key: key.endswith(("weight", "bias")))
+        statistics = error_of(end, wanted, before, lambda key: "running" in key)
+        scores = model.eval()(test_images.view(-1, 1, 28, 28).double())
+        loss = abs(line["valid_loss"] - nn.functional.cross_entropy(scores, test_labels).item())
+        counts = all(torch.equal(end[key], wanted[key]) for key in wanted if "num_batches" in key)
+        is_whole = end.keys() == wanted.keys() and counts and line["valid_samples"] == 53
+        judge(
+            is_whole and weights < tolerance and max(statistics, loss) < tolerance / 20,
+            f"{name} {text}: weights {weights:.1e}, running statistics {statistics:.1e}, loss {loss:.1e}",
+        )
+
+    for ranks in (1, 2, 3):
+        compare(run(program, f"{shared} --nproc-per-node {ranks}"), f"on {ranks}")
+    more = f"{shared} --accumulate 2 --clip-norm 0.5 --checkpoint {folder}/{name}"
+    run(program, f"{more} --nproc-per-node 3 --shard-optimizer --max-steps 1")
+    compare(run(program, f"{more} --nproc-per-node 2 --threads"), "in micro-batches, clipped and resumed", 2, 0.5)
+
+
+def check_gpt2(program: Path, folder: Path, source: Path, tokens: Path, context: int, more: str = "") -> None:
+    flags = f"--init {source} --data {tokens} --save {folder}/tuned --context {context} --batch-size 4 --max-steps 4"
+    line = run(program, f"{flags} --optimizer sgd --lr 0.01 --nproc-per-node 3 {more}")
+    blocks = read_blocks(str(tokens), context)
+    trained = len(blocks) - len(blocks) // 10
+    model = open_model(str(source))
+    before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    batches = torch.arange(trained).split(4)[:4]
+    train(model, torch.optim.SGD(model.parameters(), 0.01), lambda own: mean_loss(model, blocks[own]), batches)
+    tuned, notes = GPT2LMHeadModel.from_pretrained(folder / "tuned", output_loading_info=True)
+    with torch.no_grad():
+        error = error_of(dict(tuned.named_parameters()), dict(model.named_parameters()), before)
+        losses = [mean_loss(model, block[None]).item() for block in blocks[trained:]]
+    loss = abs(line["valid_loss"] - sum(losses) / len(losses))
+    judge(
+        error < 1e-3 and loss < 1e-4 and line["valid_samples"] == len(losses) and not any(notes.values()),
+        f"gpt2 from {source.name} {more}: weights {error:.1e}, loss {loss:.1e}",
+    )
+
+
+def check_small_gpt2s(program: Path, folder: Path) -> None:
+    tokens = folder / "tokens"
+    sizes = {"vocab_size": 101, "n_positions": 16, "n_embd": 24, "n_layer": 2, "n_head": 3, "initializer_range": 0.2}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+    GPT2LMHeadModel(GPT2Config(**sizes)).save_pretrained(folder / "usual")
+    odd = {"tie_word_embeddings": False, "n_inner": 40, "scale_attn_by_inverse_layer_idx": True}
+    GPT2LMHeadModel(GPT2Config(**sizes, **odd, activation_function="gelu")).save_pretrained(folder / "untied")
+    GPT2LMHeadModel(GPT2Config(**sizes)).transformer.save_pretrained(folder / "unprefixed", max_shard_size="20KB")
+    # Of 14 blocks 13 train, so the last batch has one.
+    save_file({"tokens": torch.randint(101, (1, 14 * 9 + 5), dtype=torch.int16)}, tokens)
+    for source, more in [("usual", ""), ("untied", "--shard-optimizer"), ("unprefixed", "--accumulate 2")]:
+        check_gpt2(program, folder, folder / source, tokens, 9, more)
+
+    shutil.copytree(folder / "usual", folder / "shallow")
+    GPT2Config(**sizes | {"n_layer": 1}).save_pretrained(folder / "shallow")
+    save_file({"tokens": torch.tensor([5, 101] * 20)}, folder / "foreign")
+    for flags, cause in [
+        (f"--init {folder}/shallow --data {tokens}", "more layers"),
+        (f"--init {folder}/usual --data {folder}/foreign", "token 1 is 101"),
+        (f"--init {folder}/usual --data {__file__}", "one integer tensor"),
+        (f"--init {folder}/usual --data {tokens} --context 17", "only 16 positions"),
+    ]:
+        done = start(program, f"{flags} --nproc-per-node 1")
+        judge(done.returncode != 0 and cause in done.stderr, f"gpt2 refuses: {done.stderr.splitlines()[-1]}")
+
+
+def main(programs: Path, folder: Path, real: list[str]) -> int:
+    torch.manual_seed(0)
+    logging.disable_progress_bar()
+    if real:
+        check_gpt2(programs / "gpt2", folder, Path(real[0]), Path(real[1]), 64)
+    else:
+        for name in MODELS:
+            check_vision(programs / "vision", folder, name)
+        check_small_gpt2s(programs / "gpt2", folder)
+    print(f"{sum(verdicts)} passed, {len(verdicts) - sum(verdicts)} failed")
+    return 0 if all(verdicts) else 1
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(sys.argv[1]), Path(scratch), sys.argv[2:]))
