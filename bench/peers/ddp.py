@@ -10,7 +10,10 @@ from torch import nn
 
 
 def time_steps(
-    model: nn.Module, loss_of: Callable[[nn.Module, torch.Tensor], torch.Tensor], batches: list[torch.Tensor], rate: float
+    model: nn.Module,
+    loss_of: Callable[[nn.Module, torch.Tensor], torch.Tensor],
+    batches: list[torch.Tensor],
+    rate: float,
 ) -> None:
     """Trains on each rank's share of these global batches of indices, with DDP and Adam at their fastest settings."""
     dist.init_process_group("gloo")

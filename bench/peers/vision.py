@@ -58,7 +58,7 @@ class Vgg(nn.Module):
         return self.classifier(self.features(images).flatten(1))
 
 
-MODELS = {"resnet": ResNet, "vgg": Vgg}
+MODELS: dict[str, type[nn.Module]] = {"resnet": ResNet, "vgg": Vgg}
 
 
 def main() -> None:

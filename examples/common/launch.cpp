@@ -25,6 +25,9 @@ constexpr bool has_ucx = true;
 constexpr bool has_ucx = false;
 #endif
 
+// Below this, a rank spends longer on its gradients' traffic than on its samples.
+constexpr std::uint64_t least_samples_per_rank = 32;
+
 /// Returns the number of GPUs to use, which is 0 on the CPU.
 int choose_device(options& shared, const backends& built) {
   if (shared.device == "cpu") return 0;
@@ -46,13 +49,8 @@ lockstep::job_options plan_job(const options& shared, int gpus) {
   std::uint64_t ranks = shared.ranks;
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
-    ranks =
-        gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / shared.least_samples_per_rank, 1, devices);
-    if (ranks < devices) {
-      const std::uint64_t least = shared.least_samples_per_rank;
-      plan.note = "by default at most one rank per " + (least == 1 ? "sample" : std::to_string(least) + " samples") +
-                  " of the batch";
-    }
+    ranks = gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1, devices);
+    if (ranks < devices) plan.note = "by default at most one rank per 32 samples of the batch";
     for (; shared.ranks_divide % ranks != 0; --ranks) {
       plan.note = "by default the number of ranks divides " + std::to_string(shared.ranks_divide);
     }

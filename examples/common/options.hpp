@@ -33,9 +33,7 @@ struct options {
   bool threads = false;
 
   bool weights_are_folders = false;  ///< No flag: --init and --save name folders.
-  /// No flag: below this, a rank spends longer on its gradients' traffic than on its samples.
-  std::uint64_t least_samples_per_rank = 32;
-  std::uint64_t ranks_divide = 0;  ///< No flag: where set, the default number of ranks divides it.
+  std::uint64_t ranks_divide = 0;    ///< No flag: where set, the default number of ranks divides it.
   /// No flag: the name and value of each flag on which the ranks must agree. `command_line::parse` fills it in.
   std::vector<std::pair<std::string, std::string>> agreed_flags;
 };

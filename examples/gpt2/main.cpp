@@ -87,7 +87,6 @@ int main(int argc, char** argv) {
   chosen.epochs = 1;
   chosen.learning_rate = 5e-5;
   chosen.weights_are_folders = true;
-  chosen.least_samples_per_rank = 1;
   trainer::command_line flags("gpt2", "Fine-tunes the Hugging Face GPT-2 of --init on the tokens of --data.", chosen);
   flags.whole("--context", chosen.context, 1, INT32_MAX, "Tokens in a block, which is one sample (default: 128)");
   chosen.step.add_to(flags);

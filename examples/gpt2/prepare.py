@@ -29,7 +29,9 @@ def main() -> None:
         wanted = ["*.json", "merges.txt", "model*.safetensors"]
         snapshot_download(args.model, local_dir=args.folder, allow_patterns=wanted, ignore_patterns="*/*")
     tokenizer = AutoTokenizer.from_pretrained(args.folder)
-    tokens = [token for ids in tokenizer(documents, verbose=False).input_ids for token in [*ids, tokenizer.eos_token_id]]
+    tokens = [
+        token for ids in tokenizer(documents, verbose=False).input_ids for token in [*ids, tokenizer.eos_token_id]
+    ]
     save_file({"tokens": np.array(tokens, dtype=np.int32)}, args.tokens)
     print(f"{len(tokens)} tokens in {args.tokens}, for the model in {args.folder}")
 

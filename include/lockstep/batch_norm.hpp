@@ -46,10 +46,12 @@ class shared_batch_norm {
 
   /// All ranks' values in a channel at the last `forward`, as the unbiased running variance needs. Local.
   double total_count(options call = {}) const;
-  /// The same, into one floating element in the device's memory. It does not wait.
-  void copy_total_count(tensor count, options call = {}) const;
 
  private:
+  friend struct detail::adapter_access;
+
+  void copy_total_count(tensor count, options call) const;
+
   std::unique_ptr<detail::batch_statistics<typename Transport::device_type>> state_;
 };
 

@@ -26,8 +26,6 @@ struct listed_shard {
   tensor_view value;
 };
 
-struct replica_facts;
-
 struct shard_listing {
   bool is_sharded = false;  ///< If not, every rank lists every parameter whole.
   std::vector<listed_shard> shards;
@@ -69,7 +67,8 @@ class data_parallel {
   void skip(slot parameter, options call = {});
 
   /// This rank cannot complete its gradients, as when backward runs out of memory. Call it at any time before `finish`
-  /// or `synchronize`, and then call that: on every rank its result is `dropped`. Local and thread-safe.
+  /// or `synchronize`, and then call that: on every rank its result is `dropped`. Local and thread-safe. A step in a
+  /// CUDA graph cannot be dropped.
   void drop_step();
 
   /// Readies the remaining gradients, and completes the step.
@@ -119,9 +118,10 @@ class data_parallel {
   friend gradient_comparison compare_with_one_rank(data_parallel<AnyTransport>& replica, WholeBatch&& whole_batch);
 
   friend class checkpoint;
-  friend struct detail::replica_facts;
+  friend struct detail::adapter_access;
 
   std::uint64_t finished_steps() const noexcept;
+  bool is_dropping() const noexcept;
   gradient_comparison compare(const std::function<void()>& whole_batch);
   /// The result throws a usage error once the replica is gone.
   std::function<detail::shard_listing()> shard_lister() const;

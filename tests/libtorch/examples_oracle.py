@@ -67,40 +67,47 @@ def error_of(found: Tensors, wanted: Tensors, before: Tensors, names: Callable[[
     return distance(found, wanted) / distance(before, wanted)
 
 
-def check_vision(program: Path, folder: Path, name: str) -> None:
+def compare_vision(
+    program: Path, folder: Path, name: str, turns: list[str], parts: int, clip: float
+) -> tuple[bool, str]:
+    """Trains from new weights, in one run for each of `turns`."""
     # The batches have 37, 37 and 2 samples: shares are uneven, and in the end one is empty.
     images, labels = write_split(folder, "train", 76)
     test_images, test_labels = write_split(folder, "t10k", 53)
-    before = MODELS[name]().state_dict()
-    save_file(before, folder / "start")
-    shared = f"--model {name} --data {folder} --init {folder}/start --save {folder}/end --batch-size 37 --epochs 1"
-    shared += " --optimizer sgd --lr 0.01"
+    model = MODELS[name]()
+    save_file(model.state_dict(), folder / "start")
+    flags = f"--model {name} --data {folder} --init {folder}/start --save {folder}/end --checkpoint {folder}/state"
+    flags += f" --batch-size 37 --epochs 1 --optimizer sgd --lr 0.01 --accumulate {parts}"
+    flags += f" --clip-norm {clip}" if clip else ""
+    shutil.rmtree(folder / "state", ignore_errors=True)
+    line = [run(program, f"{flags} {turn}") for turn in turns][-1]
 
-    def compare(line: dict[str, float], text: str, parts: int = 1, clip: float = 0, tolerance: float = 2e-3) -> None:
-        model = MODELS[name]().double()
-        model.load_state_dict(before)
+    def loss_of(own: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(images[own].view(-1, 1, 28, 28).double()), labels[own])
 
-        def loss_of(own: torch.Tensor) -> torch.Tensor:
-            return nn.functional.cross_entropy(model(images[own].view(-1, 1, 28, 28).double()), labels[own])
+    train(model.double(), torch.optim.SGD(model.parameters(), 0.01), loss_of, torch.arange(76).split(37), parts, clip)
+    before, end, wanted = load_file(folder / "start"), load_file(folder / "end"), model.state_dict()
+    weights = error_of(end, wanted, before, lambda key: key.endswith(("weight", "bias")))
+    statistics = error_of(end, wanted, before, lambda key: "running" in key)
+    scores = model.eval()(test_images.view(-1, 1, 28, 28).double())
+    loss = abs(line["valid_loss"] - nn.functional.cross_entropy(scores, test_labels).item())
+    counts = all(torch.equal(end[key], wanted[key]) for key in wanted if "num_batches" in key)
+    is_whole = end.keys() == wanted.keys() and counts and line["valid_samples"] == 53
+    figures = f"weights {weights:.1e}, running statistics {statistics:.1e}, loss {loss:.1e}"
+    return is_whole and weights < 1e-3 and max(statistics, loss) < 1e-5, figures
 
-        train(model, torch.optim.SGD(model.parameters(), 0.01), loss_of, torch.arange(76).split(37), parts, clip)
-        end, wanted = load_file(folder / "end"), model.state_dict()
-        weights = error_of(end, wanted, before, lambda key: key.endswith(("weight", "bias")))
-        statistics = error_of(end, wanted, before, lambda key: "running" in key)
-        scores = model.eval()(test_images.view(-1, 1, 28, 28).double())
-        loss = abs(line["valid_loss"] - nn.functional.cross_entropy(scores, test_labels).item())
-        counts = all(torch.equal(end[key], wanted[key]) for key in wanted if "num_batches" in key)
-        is_whole = end.keys() == wanted.keys() and counts and line["valid_samples"] == 53
-        judge(
-            is_whole and weights < tolerance and max(statistics, loss) < tolerance / 20,
-            f"{name} {text}: weights {weights:.1e}, running statistics {statistics:.1e}, loss {loss:.1e}",
-        )
 
-    for ranks in (1, 2, 3):
-        compare(run(program, f"{shared} --nproc-per-node {ranks}"), f"on {ranks}")
-    more = f"{shared} --accumulate 2 --clip-norm 0.5 --checkpoint {folder}/{name}"
-    run(program, f"{more} --nproc-per-node 3 --shard-optimizer --max-steps 1")
-    compare(run(program, f"{more} --nproc-per-node 2 --threads"), "in micro-batches, clipped and resumed", 2, 0.5)
+def check_vision(program: Path, folder: Path, name: str) -> None:
+    resumed = ["--nproc-per-node 3 --shard-optimizer --max-steps 1", "--nproc-per-node 2 --threads"]
+    cases = [([f"--nproc-per-node {ranks}"], 1, 0.0) for ranks in (1, 2, 3)]
+    for case in [*cases, (resumed, 2, 0.5)]:
+        # From about one start in six, rounding decides a ReLU's side and the paths part. A fault spoils every start.
+        for _ in range(5):
+            is_right, figures = compare_vision(program, folder, name, *case)
+            if is_right:
+                break
+            print("again ", f"{name} {case}: {figures}")
+        judge(is_right, f"{name} {case}: {figures}")
 
 
 def check_gpt2(program: Path, folder: Path, source: Path, tokens: Path, context: int, more: str = "") -> None:

@@ -92,9 +92,9 @@ TEST_CASE("a trained tensor that the module did not list is named, and an input 
   };
   CHECK(!test::contains(train([](nn::Sequential& /*model*/) { return torch::ones({4}); }), "warning"));
   check_says(train([](nn::Sequential& /*model*/) { return torch::ones({4}).requires_grad_(); }),
-             "a tensor of shape [4] was updated");
+             "a tensor of shape [4] is trained");
   check_says(train([](nn::Sequential& model) { return model->parameters()[1].requires_grad_(), torch::ones({4}); }),
-             "parameter '0.bias' was updated");
+             "parameter '0.bias' is trained");
 }
 
 TEST_CASE("stock batch-norm is named once, unless it is frozen, and a converted one needs a loss") {
@@ -115,6 +115,26 @@ TEST_CASE("stock batch-norm is named once, unless it is frozen, and a converted 
       train([](const world_type& world, nn::Sequential& model) { adapter::convert_sync_batch_norm(world, *model); },
             false),
       "a batch of no rows");
+}
+
+TEST_CASE("a second backward without zero_grad adds up means, and is named where it would not") {
+  const auto twice = [](const lockstep::weight& own, bool scales, const std::function<void(const Tensor&)>& between) {
+    return printed_by(2, [&](const world_type& world) {
+      nn::Sequential model = perceptron();
+      adapter::distributed_module distributed(world, *model);
+      lockstep::loss_scaler scaler;
+      if (scales) distributed.use_loss_scaler(scaler);
+      distributed.backward(mean_loss(model, own_samples(world)), own);
+      for (const Tensor& parameter : model->parameters()) between(parameter.grad());
+      distributed.backward(mean_loss(model, own_samples(world)), own);
+    });
+  };
+  const auto keep = [](const Tensor& /*gradient*/) {};
+  const std::string named = "the gradients still hold";
+  CHECK(!test::contains(twice(mean_over(3), false, keep), named));
+  check_says(twice(sum_over(3), false, keep), "warning: rank 0: " + named);
+  check_says(twice(mean_over(3), true, keep), "failed: rank ");
+  CHECK(!test::contains(twice(mean_over(3), true, [](const Tensor& gradient) { gradient.data().zero_(); }), named));
 }
 
 TEST_CASE("clip_grad_norm_ and torch::save are refused with a sharded optimizer") {

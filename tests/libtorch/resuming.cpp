@@ -98,6 +98,38 @@ TEST_CASE("a sharded optimizer keeps each element's state on one rank") {
   });
 }
 
+TEST_CASE("a frozen parameter takes no room in the optimizer's state, and keeps what it gets once it is trained") {
+  const test::scratch_folder folder;
+  Tensor moment;
+  for (const bool resumes : {false, true}) {
+    run_silently(1, [&](const world_type& world) {
+      nn::Sequential model = perceptron();
+      const Tensor late = model->parameters()[0].requires_grad_(false);
+      optim::Adam optimizer(model->parameters());
+      const auto moment_now = [&] {
+        return static_cast<optim::AdamParamState&>(*optimizer.state().at(late.unsafeGetTensorImpl())).exp_avg();
+      };
+      lockstep::checkpoint state(world, folder / "run");
+      adapter::add_training_state(state, *model, optimizer);
+      if (resumes) {
+        state.load();
+        CHECK(moment_now().equal(moment));
+        return;
+      }
+      state.save();
+      const std::vector<lockstep::stored_tensor> saved = state.contents()->tensors;
+      CHECK(std::count_if(saved.begin(), saved.end(),
+                          [](const auto& each) { return each.shape == std::vector<std::uint64_t>{33, 4}; }) == 1);
+      state.load();
+      late.requires_grad_();
+      mean_loss(model, pattern({3, 4})).backward();
+      optimizer.step();
+      moment = moment_now();
+      state.save();
+    });
+  }
+}
+
 TEST_CASE("a checkpoint restores the generator, and tensors that the optimizer trains outside the module") {
   const test::scratch_folder folder;
   run_silently(1, [&](const world_type& world) {

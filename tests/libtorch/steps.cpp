@@ -100,6 +100,24 @@ TEST_CASE("with a loss scaler, an overflow on one rank changes no weight, and th
   });
 }
 
+TEST_CASE("a loss may be fp16, and a gradient in a flat buffer is there again after an overflow") {
+  run_silently(2, [](const world_type& world) {
+    nn::LinearImpl layer(nn::LinearOptions(2, 1).bias(false));
+    const Tensor flat = torch::zeros({3, 2});
+    layer.weight.mutable_grad() = flat.slice(0, 1, 2);
+    adapter::distributed_module distributed(world, layer);
+    lockstep::loss_scaler scaler;
+    distributed.use_loss_scaler(scaler);
+    const auto step = [&] {
+      return distributed.backward(layer.forward(torch::ones({1, 2})).sum().to(torch::kHalf), mean_over(1));
+    };
+    CHECK(!step().finite());
+    CHECK(!layer.weight.grad().defined());
+    CHECK(step().finite());
+    CHECK(flat[1].equal(torch::ones({2})));
+  });
+}
+
 /// Reentrant checkpointing: backward runs the layer again, and a backward of its own through it.
 struct recomputed : torch::autograd::Function<recomputed> {
   static Tensor forward(torch::autograd::AutogradContext* saved, const Tensor& input, nn::LinearImpl* layer) {

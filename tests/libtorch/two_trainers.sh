@@ -2,6 +2,7 @@
 # two_trainers.sh MANUAL: prints one program with both sides of the manual's diff. $TRAINER chooses which one runs.
 set -euo pipefail
 
+# shellcheck disable=SC2016  # Markdown's backticks
 lines=$(sed -n '/^```diff/,/^```$/{/^```/d;p}' "$1")
 grep '^.#include' <<<"$lines" | cut -c2-
 for side in alone:+ parallel:-; do

@@ -80,7 +80,7 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
     CHECK(variance.get()[0] == doctest::Approx(26.0 / 3).epsilon(1e-6));
     CHECK(layer.total_count() == 3);
     tensor count(world, numbers{0});
-    layer.copy_total_count(count);
+    lockstep::detail::adapter_access::copy_total_count(layer, count, world.stream());
     CHECK(count.get() == numbers{3});
 
     auto dy = own((3 + 6) / 2.0, 12);

@@ -43,7 +43,7 @@ struct checkpoint_extension {
       }
       for (const at::Tensor& parameter : group.params()) {
         const void* const key = parameter.unsafeGetTensorImpl();
-        if (!parameter.requires_grad() || !seen.insert(key).second) continue;
+        if (!seen.insert(key).second) continue;
         if (names.count(key) == 0) add_tensor(concat("optimizer.parameter.", outsiders++), parameter);
         if (!recipe->fields.empty())
           add_parameter(*broker, *recipe, parameter, sharded ? sharded->pieces_of(parameter) : nullptr);
@@ -67,12 +67,13 @@ struct checkpoint_extension {
     const std::string& name = names.at(parameter.unsafeGetTensorImpl());
     optimizer_broker::tracked& tracked =
         broker.track(recipe, pieces ? *pieces : std::vector<parameter_piece>{{parameter}});
+    tracked.is_frozen = !parameter.requires_grad() && pieces == nullptr;
     state.add_value(concat(prefix, "optimizer.step.", name), tracked.steps);
     const tensor_view whole = view_of(parameter);
     for (const state_recipe::field& field : recipe.fields) {
       for (const parameter_piece& piece : tracked.pieces) {
         named_source source(concat(prefix, "optimizer.", field.name, ".", name),
-                            [&broker, field, of = piece.tensor] { return broker.tensor(of, field); });
+                            [&broker, field, of = piece.tensor]() -> auto& { return broker.tensor(of, field); });
         state_entry entry(std::move(source), pieces ? entry_kind::shard : entry_kind::whole);
         entry.whole = tensor_form::of(whole);
         entry.strides = strides_of(whole);

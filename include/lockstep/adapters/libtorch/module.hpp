@@ -25,13 +25,6 @@
 namespace lockstep {
 namespace detail {
 
-struct replica_facts {
-  template <class Transport>
-  static std::uint64_t steps(const data_parallel<Transport>& replica) noexcept {
-    return replica.finished_steps();
-  }
-};
-
 inline bool is_out_of_memory(const std::exception& failure) {
   // libtorch's allocator for the CPU has no exception of its own.
   return dynamic_cast<const c10::OutOfMemoryError*>(&failure) != nullptr ||
@@ -81,7 +74,12 @@ class distributed_module {
   /// them too. A rank without samples gives a weight of 0, and a loss that may be undefined.
   step_result backward(const at::Tensor& loss, const weight& own, call_site site = call_site::here()) {
     const weight scaled = with_scale(own);
-    checks_.before_pass(loss, detail::access::state(own), steps());
+    // Asking whether a step was dropped would make the host wait for a GPU.
+    const bool may_ask = world_.device.is_cpu() || drops_ || scaler_ != nullptr;
+    if (!may_ask && detail::adapter_access::is_dropping(replica_))
+      world_.refuse(
+          "on GPUs, `drop_step` needs distributed.drop_steps_when_out_of_memory() on every rank before training");
+    prepare(loss, own, /*is_last=*/true);
     replica_.begin(scaled, world_.at(site));
     differentiate(loss, {scaled, site}, /*overlaps=*/true);
     const bool has_samples = std::exchange(has_samples_, false) || !detail::access::state(own).is_known_zero();
@@ -89,13 +87,12 @@ class distributed_module {
     if (std::exchange(has_given_up_, false)) make_missing_gradients();
     const step_result step = replica_.finish(world_.at(site));
 
-    // Asking would make the host wait for a GPU.
-    const bool may_ask = world_.device.is_cpu() || drops_ || scaler_ != nullptr;
     if (may_ask && step.dropped()) return skipped(step);
     for (auto& table : tables_) table.reduce(scaled, site);
     if (scaler_ != nullptr && !update_scale(step)) return skipped(step);
     if (!has_samples && !step.empty()) clear_unused(step);
     if (on_gradients_) on_gradients_();
+    checks_.note_result(dense_);
     return step;
   }
 
@@ -103,7 +100,7 @@ class distributed_module {
   /// in fp32 or wider, so `grad()` is left empty. Local, unless the loss comes through synchronised layers.
   void accumulate(const at::Tensor& loss, const weight& own, call_site site = call_site::here()) {
     const weight scaled = with_scale(own);
-    checks_.before_pass(loss, detail::access::state(own), steps());
+    prepare(loss, own, /*is_last=*/false);
     differentiate(loss, {scaled, site}, /*overlaps=*/false);
     has_accumulated_ = true;
     has_samples_ = has_samples_ || !detail::access::state(own).is_known_zero();
@@ -164,7 +161,7 @@ class distributed_module {
   template <class Optimizer>
   friend class sharded_optimizer;
 
-  std::uint64_t steps() const noexcept { return detail::replica_facts::steps(replica_); }
+  std::uint64_t steps() const noexcept { return detail::adapter_access::finished_steps(replica_); }
 
   parameters enlist(torch::nn::Module& module, call_site site) {
     const std::unordered_set<const void*> sparse = detail::sparse_weights_of(module);
@@ -214,13 +211,27 @@ class distributed_module {
     return scaler_ == nullptr ? own : own.with_loss_scale(detail::access::state(own).loss_scale * scaler_->scale());
   }
 
+  void prepare(const at::Tensor& loss, const weight& own, bool is_last) {
+    const detail::weight_data& given = detail::access::state(own);
+    // Only a plain mean leaves the last step's result as it is, so that the new gradients are added to it.
+    const bool is_new_mode = scaler_ != nullptr || on_gradients_ || !is_last;
+    const bool is_plain_mean = given.is_mean && given.loss_scale == 1 && !given.keeps_sum && !options_.shard_optimizer;
+    if (is_new_mode || !is_plain_mean) checks_.require_cleared(/*refuses=*/is_new_mode);
+    checks_.before_pass(loss, given, steps());
+    for (const auto& [parameter, view] : std::exchange(set_aside_, {})) {
+      if (!parameter.grad().defined()) parameter.mutable_grad() = view;
+    }
+  }
+
   void differentiate(const at::Tensor& loss, const detail::backward_pass& pass, bool overlaps) {
     graph_.look_behind(loss);
-    const detail::backward_passes::scope weighed(*passes_, pass, graph_.has_exchanges() || checks_.shares_layers());
+    // A function of the program's may hide exchanges in a backward of its own.
+    const detail::backward_passes::scope weighed(*passes_, pass, graph_.has_exchanges() || graph_.has_function());
     if (has_given_up_) return graph_.give_up();
     ready_.begin(graph_, overlaps);
     try {
-      if (loss.defined()) loss.backward(scaler_ == nullptr ? at::Tensor() : at::full_like(loss, scaler_->scale()));
+      if (loss.defined())
+        (scaler_ == nullptr ? loss : loss.to(detail::wide_type_of(loss)) * scaler_->scale()).backward();
     } catch (const std::exception& failure) {
       ready_.end();
       if (!detail::is_out_of_memory(failure)) throw;
@@ -265,7 +276,10 @@ class distributed_module {
   }
 
   step_result skipped(const step_result& step) {
-    for (const at::Tensor& parameter : dense_) parameter.mutable_grad().reset();
+    for (const at::Tensor& parameter : dense_) {
+      const at::Tensor gradient = std::exchange(parameter.mutable_grad(), {});
+      if (gradient.defined() && gradient.is_view()) set_aside_.emplace_back(parameter, gradient.zero_());
+    }
     for (auto& table : tables_) table.discard();
     return step;
   }
@@ -294,6 +308,8 @@ class distributed_module {
   std::function<void()> on_gradients_;
   std::uint64_t drops_here_ = 0;
   bool has_named_floor_ = false;
+  /// Parameters whose gradients are parts of the program's flat buffer, from a skipped step until the next.
+  std::vector<std::pair<at::Tensor, at::Tensor>> set_aside_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 
   // The step under way.

@@ -133,6 +133,11 @@ std::uint64_t data_parallel<Transport>::finished_steps() const noexcept {
 }
 
 template <class Transport>
+bool data_parallel<Transport>::is_dropping() const noexcept {
+  return state_->current().is_dropped;
+}
+
+template <class Transport>
 gradient_comparison data_parallel<Transport>::compare(const std::function<void()>& whole_batch) {
   return detail::compare_gradients(*state_, whole_batch);
 }

@@ -37,6 +37,7 @@ template <class Device>
 step_result replay_step(trainer<Device>& replica, cudaGraphExec_t graph, std::uint64_t id,
                         const call_options<cudaStream_t>& options) {
   replica.reducer().require_idle("replay");
+  replica.reducer().require_undropped();
   replica.bound().totals().pass_on_sigterm(stream_of(replica.comm(), options));
   replica.bound().drop_stale_state(stream_of(replica.comm(), options));
   replay_calls(replica.comm(), graph, id, options);

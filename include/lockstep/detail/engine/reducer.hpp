@@ -75,6 +75,12 @@ class reducer {
       comm_.refuse("`", name, "` was called in the middle of a step; call it after `finish` or `synchronize`");
   }
 
+  /// For a graph, which does at each replay what it did when it was captured.
+  void require_undropped() const {
+    if (step_.is_dropped)
+      comm_.refuse("`drop_step` cannot drop a step in a CUDA graph; give that step a weight of 0 instead");
+  }
+
   void begin(const weight_data& last, stream_type stream, call_site site) {
     const std::lock_guard lock(mutex_);
     require_can_add("begin", last, stream);
@@ -319,6 +325,7 @@ class reducer {
 
   void close(stream_type stream, bool shares_weights) {
     try {
+      if (step_.is_dropped && comm_.device().capturing(stream)) require_undropped();
       comm_.device().enqueue(stream, [&] {
         if (shares_weights) share_weights(0);
         for (std::size_t index = readiness_.started(); index < plan_.size(); ++index) reduce_bucket(index);

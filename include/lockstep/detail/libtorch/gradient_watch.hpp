@@ -85,18 +85,19 @@ class gradient_watch {
   }
 
   void look_at(const std::vector<const watched*>& entries) {
-    if (!is_on_) return;
-    std::vector<at::Tensor> now;
-    now.reserve(entries.size());
-    for (const watched* entry : entries) now.push_back(checksum_of(*entry).to(entry->checksum.device()));
-    for (std::size_t i = 0; i < entries.size(); ++i) {
-      if (now[i].equal(entries[i]->checksum)) continue;
-      is_on_ = false;
-      return report_(entries[i]->name);
+    if (!is_on_ || entries.empty()) return;
+    std::vector<at::Tensor> changes;
+    changes.reserve(entries.size());
+    for (const watched* entry : entries) {
+      const at::Tensor now = checksum_of(*entry).to(entry->checksum.device());
+      changes.push_back((now != entry->checksum).to(entries[0]->checksum.device()));
     }
+    const at::Tensor changed = at::stack(changes).cpu().nonzero();
+    is_on_ = changed.numel() == 0;
+    if (!is_on_) report_(entries[static_cast<std::size_t>(changed[0].item<std::int64_t>())]->name);
   }
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   bool is_on_;
   std::function<void(const std::string&)> report_;
   std::unordered_map<const void*, watched> watched_;

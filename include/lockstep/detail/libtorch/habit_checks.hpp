@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -31,9 +32,11 @@ class habit_checks {
         dense_(action_ != on_drift::ignore, [this](const std::string& name) { report_plain_backward(name); }),
         sparse_(action_ != on_drift::ignore, [this](const std::string& name) { report_plain_backward(name); }),
         outsiders_(action_ != on_drift::ignore, [this](const std::string& name) {
-          report(name,
-                 " was updated with this rank's gradient alone, as it was not a trained parameter of the module when "
-                 "the distributed_module was made; register or unfreeze it, and then make a new one");
+          world_.warn(
+              name,
+              " is trained, but the distributed_module does not synchronise it, as it was not a trained parameter of "
+              "the module when that was made; unless you see to that yourself, register or unfreeze it, and make a new "
+              "one");
         }) {
     for (const auto& item : module.named_parameters()) names_.emplace(item.value().unsafeGetTensorImpl(), item.key());
     for_each_batch_norm(module, [&](const std::string& name, auto& layer) {
@@ -51,12 +54,30 @@ class habit_checks {
     if (std::exchange(plain_exchanges_, now) != now) after_plain_exchange_ = parameter.grad();
   }
 
-  /// Whether the module has a layer that will communicate in forward and backward.
-  bool shares_layers() const {
-    for (const norm& each : norms_) {
-      if (is_training(each) && norm_mark::on(*each.running_mean) != nullptr) return world_.size() > 1;
+  /// After a step. One gradient stands for all: the last layer's, which is seldom zero.
+  void note_result(const std::vector<at::Tensor>& parameters) {
+    for (auto each = parameters.rbegin(); each != parameters.rend(); ++each) {
+      if (!each->grad().defined()) continue;
+      result_ = {*each, weak_tensor(each->grad().getIntrusivePtr()), each->grad()._version()};
+      return;
     }
-    return false;
+  }
+
+  /// Before a pass that would scale the last step's result again, if that is still there.
+  void require_cleared(bool refuses) {
+    const std::optional<result> last = std::exchange(result_, std::nullopt);
+    if (!last || (!refuses && (has_named_result_ || action_ == on_drift::ignore))) return;
+    const at::Tensor& gradient = last->parameter.grad();
+    if (gradient.unsafeGetTensorImpl() != last->gradient._unsafe_get_target() || gradient._version() != last->version ||
+        !gradient.any().template item<bool>()) {
+      return;
+    }
+    const char* const problem =
+        "the gradients still hold the last step's result, which this one would weigh wrongly; call zero_grad() between "
+        "steps, and for two losses in one step, pass their sum";
+    if (refuses) world_.refuse(problem);
+    has_named_result_ = true;
+    world_.warn(problem);
   }
 
   void before_pass(const at::Tensor& loss, const weight_data& own, std::uint64_t steps) {
@@ -102,6 +123,22 @@ class habit_checks {
     const at::Tensor* running_mean;
   };
 
+  using weak_tensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  struct result {
+    at::Tensor parameter;
+    weak_tensor gradient;  // so that no later gradient gets its address
+    std::int64_t version;
+  };
+
+  /// Whether the module has a layer that will communicate in forward and backward.
+  bool shares_layers() const {
+    for (const norm& each : norms_) {
+      if (is_training(each) && norm_mark::on(*each.running_mean) != nullptr) return world_.size() > 1;
+    }
+    return false;
+  }
+
   static bool is_training(const norm& each) {
     const auto layer = each.layer.lock();
     return layer && layer->is_training();
@@ -136,12 +173,9 @@ class habit_checks {
   }
 
   void report_plain_backward(const std::string& name) const {
-    report(name,
-           " was updated with this rank's gradient alone, so the ranks now train separate models; call "
-           "distributed.backward(loss, weight) in place of the last loss.backward() before each optimizer.step()");
-  }
-
-  void report(const std::string& name, const char* problem) const {
+    const char* const problem =
+        " was updated with this rank's gradient alone, so the ranks now train separate models; call "
+        "distributed.backward(loss, weight) in place of the last loss.backward() before each optimizer.step()";
     if (action_ != on_drift::fail) return world_.warn(name, problem);
     const error mistake(error_kind::mismatch, world_.job().rank(), name + problem);
     world_.job().fail(mistake);
@@ -160,6 +194,8 @@ class habit_checks {
   at::Tensor after_plain_exchange_;  // a gradient from such a pass, which the program may since have cleared
   bool has_named_exchange_ = false;
   bool has_named_norm_ = false;
+  std::optional<result> result_;
+  bool has_named_result_ = false;
   gradient_watch dense_;
   gradient_watch sparse_;
   gradient_watch outsiders_;

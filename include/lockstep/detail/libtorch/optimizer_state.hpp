@@ -90,6 +90,7 @@ class optimizer_broker final : public state_broker {
     state_recipe recipe;
     std::vector<parameter_piece> pieces;
     std::int64_t steps = -1;
+    bool is_frozen = false;  ///< Its state is lent as empty tensors instead, unless it has been trained.
   };
 
   /// Borrows the optimizer.
@@ -118,7 +119,8 @@ class optimizer_broker final : public state_broker {
         if (!state) state = each.recipe.make();
         for (const state_recipe::field& field : each.recipe.fields) {
           at::Tensor& kept = field.of(*state);
-          kept = !kept.defined() ? at::zeros_like(piece.tensor) : kept.is_sparse() ? kept.to_dense() : kept;
+          if (!kept.defined() && !each.is_frozen) kept = at::zeros_like(piece.tensor);
+          if (kept.defined() && kept.is_sparse()) kept = kept.to_dense();
         }
       }
     }

@@ -132,7 +132,7 @@ class shared_norm_on final : public shared_norm, public std::enable_shared_from_
     /// The count stays on the device, so that a GPU is not waited for. A batch of nothing changes nothing.
     void update_running_statistics() const {
       at::Tensor total = at::empty({1}, wide_);
-      layer_->statistics_.copy_total_count(total, layer_->world_.at(layer_->site_));
+      adapter_access::copy_total_count(layer_->statistics_, total, layer_->world_.at(layer_->site_));
       const at::Tensor share = total.sign().mul_(settings_.momentum);
       const at::Tensor unbiased = variance_ * (total / (total - 1).clamp_min_(1));
       const at::Tensor kept = 1 - share;
