@@ -98,6 +98,8 @@ int launch(int argc, char** argv, command_line& flags, options& shared, const ba
   std::string refusal;
   try {
     if (!flags.parse(argc, argv)) return 0;
+    if (!shared.weights_are_folders && !shared.save.empty() && shared.save == shared.checkpoint)
+      throw std::invalid_argument("--save names a file and --checkpoint a folder; give them different paths");
     if (check) check();
     plan = plan_job(shared, choose_device(shared, built));
   } catch (const std::exception& failure) {

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <malloc.h>
 #include <torch/utils.h>
+#include <zlib.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -12,6 +13,7 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -61,6 +63,13 @@ int launch_on_libtorch(int argc, char** argv, command_line& flags, options& shar
   return launch(argc, argv, flags, shared, built, check);
 }
 
+/// Of the bytes of a vector or a string, and those that gave `before`.
+template <class Values>
+std::uint32_t digest_of(const Values& values, std::uint32_t before = 0) {
+  return static_cast<std::uint32_t>(
+      ::crc32_z(before, reinterpret_cast<const Bytef*>(values.data()), values.size() * sizeof values[0]));
+}
+
 /// This rank's part of the samples from `begin` to `end`.
 template <class World>
 std::pair<std::int64_t, std::int64_t> share_of(const World& world, std::int64_t begin, std::int64_t end) {
@@ -82,17 +91,25 @@ class torch_training {
   }
 
   /// Returns false if SIGTERM stopped it. `validate` gives an epoch's figures from valid_loss on.
-  bool run(std::uint64_t samples, const loss_function& loss_of, const std::function<figures()>& validate) {
+  /// A checkpoint must have the same `digest` of the data and the model's settings.
+  bool run(std::uint64_t samples, std::uint32_t digest, const loss_function& loss_of,
+           const std::function<figures()>& validate) {
     lockstep::checkpoint state = open_checkpoint(world_, chosen_);
     lockstep::libtorch::add_training_state(state, model_, *optimizer_);
-    if (type_ == at::kHalf) state.add_value("scaler", scaler_);
+    state.add_value("scaler", scaler_);
+    std::uint32_t saved_digest = digest;
+    state.add_value("trainer.digest", saved_digest);
+    if (!chosen_.checkpoint.empty()) require_same_optimizer(state);
 
     training_hooks hooks;
     hooks.step = [&](const auto& batch, std::uint64_t steps_done) { step(batch, steps_done, loss_of); };
     hooks.stop_requested = [&] { return last_step_ && last_step_->stop_requested(); };
     hooks.wait = [&] { loss_sum_ = loss_sum_.cpu(); };
     hooks.evaluate = [&] { return evaluate(validate); };
-    hooks.resumed = [&] { optimizer_->param_groups()[0].options().set_lr(chosen_.learning_rate); };
+    hooks.resumed = [&] {
+      if (saved_digest != digest) refuse_checkpoint("other data, or another configuration of the model");
+      optimizer_->param_groups()[0].options().set_lr(chosen_.learning_rate);
+    };
     if (device_.is_cuda()) hooks.stop_interval = gpu_stop_interval;
     if (!run_epochs(world_.job(), chosen_, samples, state, hooks)) return false;
     say(world_.job(), chosen_, distributed_.replica().report().summary());
@@ -112,6 +129,19 @@ class torch_training {
     if (!chosen_.step.shard_optimizer) return std::make_unique<Stock>(model_.parameters(), chosen_.learning_rate);
     return std::make_unique<lockstep::libtorch::sharded_optimizer<Stock>>(distributed_, model_.parameters(),
                                                                           chosen_.learning_rate);
+  }
+
+  [[noreturn]] void refuse_checkpoint(const std::string& what) const {
+    throw std::runtime_error("the checkpoint " + chosen_.checkpoint + " was saved with " + what +
+                             "; match it, or use another folder");
+  }
+
+  void require_same_optimizer(lockstep::checkpoint& state) const {
+    const std::optional<lockstep::checkpoint_contents> saved = state.contents();
+    if (!saved) return;
+    const auto is_moment = [](const auto& each) { return each.name.rfind("optimizer.exp_avg.", 0) == 0; };
+    const std::string used = std::any_of(saved->tensors.begin(), saved->tensors.end(), is_moment) ? "adam" : "sgd";
+    if (used != chosen_.optimizer) refuse_checkpoint("--optimizer " + used);
   }
 
   /// Micro-batches are cut from the global batch, so that batch-norm sees the same ones on any number of ranks.

@@ -7,6 +7,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 #include <numeric>
+#include <regex>
 #include <stdexcept>
 
 #include "common/epochs.hpp"
@@ -145,6 +146,13 @@ void write_folder(const std::string& folder, const config& sizes, const std::vec
   const fs::path to = folder;
   fs::create_directory(to);
   lockstep::save_safetensors(to / "model.safetensors", weights, {{"format", "pt"}});
+  // The parts of an earlier model would be read in place of this one.
+  if (fs::remove(to / "model.safetensors.index.json")) {
+    const std::regex part(R"(model-\d+-of-\d+\.safetensors)");
+    for (const fs::directory_entry& entry : fs::directory_iterator(to)) {
+      if (std::regex_match(entry.path().filename().string(), part)) fs::remove(entry);
+    }
+  }
   // By a new name: a file in Hugging Face's cache is a link to one that other folders share.
   const auto replace = [&](const char* name, const std::function<void(std::ofstream&)>& write) {
     const fs::path fresh = to / (std::string(name) + ".new");

@@ -20,19 +20,16 @@ struct settings : trainer::torch_options {
 };
 
 /// Block i is tokens iC to iC + C: the inputs, and one further on, the targets.
-template <class World>
-torch::Tensor read_blocks(const World& world, const settings& chosen, const config& sizes, torch::Device device) {
+torch::Tensor cut_blocks(const std::vector<std::int32_t>& tokens, const settings& chosen, const config& sizes) {
   const auto context =
       chosen.context != 0 ? static_cast<std::int64_t>(chosen.context) : std::min(usual_context, sizes.positions);
   if (context > sizes.positions)
     throw std::invalid_argument("--context: this model has only " + std::to_string(sizes.positions) + " positions");
-  const std::vector<std::int32_t> tokens = read_tokens(chosen.data, sizes.vocabulary);
-  world.require_same("the tokens of --data", tokens);
   if (static_cast<std::int64_t>(tokens.size()) <= context) {
     throw std::invalid_argument("--data has " + std::to_string(tokens.size()) + " tokens, and one block needs " +
                                 std::to_string(context + 1) + "; use more text, or a shorter --context");
   }
-  return at::tensor(tokens).to(device).unfold(0, context + 1, context);
+  return at::tensor(tokens).unfold(0, context + 1, context);
 }
 
 template <class World>
@@ -57,7 +54,9 @@ template <class World>
 int train(const World& world, torch::Device device, const settings& chosen) {
   const config sizes = read_config(chosen.init);
   world.require_same("the config.json of --init", sizes.json);
-  const torch::Tensor blocks = read_blocks(world, chosen, sizes, device);
+  const std::vector<std::int32_t> tokens = read_tokens(chosen.data, sizes.vocabulary);
+  world.require_same("the tokens of --data", tokens);
+  const torch::Tensor blocks = cut_blocks(tokens, chosen, sizes).to(device);
   const std::int64_t trained = blocks.size(0) - blocks.size(0) / 10;
 
   language_model model(sizes);
@@ -68,8 +67,8 @@ int train(const World& world, torch::Device device, const settings& chosen) {
     return indices.numel() == 0 ? torch::Tensor() : model.loss(blocks.index_select(0, indices).to(torch::kLong));
   };
   trainer::torch_training training(world, device, model, chosen);
-  if (!training.run(static_cast<std::uint64_t>(trained), loss_of,
-                    [&] { return validate(world, model, blocks.slice(0, trained), chosen); })) {
+  if (!training.run(static_cast<std::uint64_t>(trained), trainer::digest_of(tokens, trainer::digest_of(sizes.json)),
+                    loss_of, [&] { return validate(world, model, blocks.slice(0, trained), chosen); })) {
     return trainer::stopped_status;
   }
   if (world.rank() != 0 || chosen.save.empty()) return 0;

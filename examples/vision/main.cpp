@@ -75,7 +75,8 @@ int train(const World& world, torch::Device device, const settings& chosen) {
                                      training_set.labels.index_select(0, indices));
   };
   trainer::torch_training training(world, device, *model, chosen);
-  if (!training.run(data.train.labels.size(), loss_of, [&] { return validate(world, *model, test_set); }))
+  const std::uint32_t digest = trainer::digest_of(data.train.labels, trainer::digest_of(data.train.images));
+  if (!training.run(data.train.labels.size(), digest, loss_of, [&] { return validate(world, *model, test_set); }))
     return trainer::stopped_status;
   model->to(torch::kCPU);
   trainer::save_weights(world.job(), chosen, lockstep::libtorch::state_dict(*model));

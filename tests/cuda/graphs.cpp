@@ -94,7 +94,16 @@ TEST_CASE("what cannot be captured or replayed is refused, and training goes on"
       CHECK(test::contains(refusal(model.stream(), [&] { world.sum(1, model.stream()); }), "cannot capture"));
       CHECK(test::contains(refusal(model.stream(), [&] { world.check(); }), "cannot capture"));
 
+      const auto dropping = [&] {
+        model.replica.drop_step();
+        model.step();
+      };
+      CHECK(test::contains(refusal(model.stream(), dropping), "drop_step"));
+
       const captured_step stale(model.replica, model.stream(), [&] { model.step(); });
+      model.replica.drop_step();
+      CHECK(test::contains(test::message_of([&] { stale.replay(); }), "drop_step"));
+      CHECK(model.replica.synchronize(lockstep::mean_over(1), model.stream()).dropped());
       model.replica.rebind(model.list());
       CHECK(test::contains(test::message_of([&] { stale.replay(); }), "capture it again"));
       model.feed(1, 1);

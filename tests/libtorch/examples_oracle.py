@@ -146,7 +146,14 @@ def check_small_gpt2s(program: Path, folder: Path) -> None:
     shutil.copytree(folder / "usual", folder / "shallow")
     GPT2Config(**sizes | {"n_layer": 1}).save_pretrained(folder / "shallow")
     save_file({"tokens": torch.tensor([5, 101] * 20)}, folder / "foreign")
+    save_file({"tokens": load_file(tokens)["tokens"].flip(1)}, folder / "reversed")
+    # The second run reads what the first wrote over a model in several files.
+    resumed = f"--init {folder}/unprefixed --checkpoint {folder}/resumed --context 9"
+    run(program, f"{resumed} --data {tokens} --max-steps 1 --save {folder}/unprefixed")
+    run(program, f"{resumed} --data {tokens} --max-steps 2 --precision fp16")
     for flags, cause in [
+        (f"{resumed} --data {folder}/reversed", "other data"),
+        (f"{resumed} --data {tokens} --optimizer sgd", "--optimizer adam"),
         (f"--init {folder}/shallow --data {tokens}", "more layers"),
         (f"--init {folder}/usual --data {folder}/foreign", "token 1 is 101"),
         (f"--init {folder}/usual --data {__file__}", "one integer tensor"),

@@ -130,7 +130,7 @@ TEST_CASE("a second backward without zero_grad adds up means, and is named where
     });
   };
   const auto keep = [](const Tensor& /*gradient*/) {};
-  const std::string named = "the gradients still hold";
+  const std::string named = "parameter '0.weight' still has";
   CHECK(!test::contains(twice(mean_over(3), false, keep), named));
   check_says(twice(sum_over(3), false, keep), "warning: rank 0: " + named);
   check_says(twice(mean_over(3), true, keep), "failed: rank ");
@@ -150,6 +150,43 @@ TEST_CASE("clip_grad_norm_ and torch::save are refused with a sharded optimizer"
   });
   check_says(printed, "failed: rank ");
   check_says(printed, "distributed.clip_norm");
+}
+
+TEST_CASE("a sharded optimizer needs its module, all of its parameters, and one learning rate") {
+  using distributed_type = adapter::distributed_module<lockstep::host::transport>;
+  using change = std::function<void(std::optional<distributed_type>&, optim::Optimizer&)>;
+  const auto train = [](std::size_t left_out, const change& after_backward) {
+    return printed_by(2, [&](const world_type& world) {
+      nn::Sequential model = perceptron();
+      std::optional<distributed_type> distributed(std::in_place, world, *model);
+      std::vector<Tensor> trained = model->parameters();
+      trained.resize(trained.size() - left_out);
+      adapter::sharded_optimizer<optim::SGD> optimizer(*distributed, trained, 0.1);
+      distributed->backward(mean_loss(model, own_samples(world)), mean_over(3));
+      if (world.rank() == 1) after_backward(distributed, optimizer);
+      optimizer.step();
+    });
+  };
+  check_says(train(1, [](auto& /*distributed*/, auto& /*optimizer*/) {}),
+             "parameter '4.bias' is in no sharded_optimizer");
+  check_says(train(0, [](auto& distributed, auto& /*optimizer*/) { distributed.reset(); }), "is gone");
+  check_says(
+      train(0, [](auto& /*distributed*/, auto& optimizer) { optimizer.param_groups()[0].options().set_lr(0.2); }),
+      "the learning rate of the sharded optimizer");
+}
+
+TEST_CASE("once its sharded optimizer is gone, a module gives whole gradients again") {
+  run_silently(2, [](const world_type& world) {
+    nn::Sequential model = perceptron();
+    nn::Sequential reference = perceptron();
+    adapter::distributed_module distributed(world, *model);
+    {
+      const adapter::sharded_optimizer<optim::Adam> optimizer(distributed, model->parameters());
+    }
+    distributed.backward(mean_loss(model, share_of(world, pattern({4, 4}))), mean_over(2));
+    mean_loss(reference, pattern({4, 4})).backward();
+    check_same_gradients(*model, *reference);
+  });
 }
 
 TEST_CASE("a rank that waits in backward is located at the caller's line") {

@@ -42,7 +42,7 @@ TEST_CASE("each of 1,001 samples is loaded once at a batch of 100, and an empty 
   }
 }
 
-TEST_CASE("a loader goes on from its position, however far its workers were ahead") {
+TEST_CASE("each walk is the next epoch, or goes on from a position that was set, however far its workers were ahead") {
   run_silently(2, [](const world_type& world) {
     const auto loader = adapter::make_data_loader(world, numbered(21), torch::data::DataLoaderOptions(5).workers(2));
     const lockstep::batch_sampler reference(world, 21, 5);
@@ -58,8 +58,8 @@ TEST_CASE("a loader goes on from its position, however far its workers were ahea
     };
     check_walk(0, 0, 2);
     CHECK(loader->position() == lockstep::sampler_position{0, 10});
-    check_walk(0, 10, 3);
-    check_walk(1, 0, 1);
+    check_walk(1, 0, 5);
+    check_walk(2, 0, 1);
     loader->position() = {7, 15};
     check_walk(7, 15, 2);
   });

@@ -49,6 +49,7 @@ TEST_CASE("sync_batch_norm takes a share of one row, with each of a stock layer'
       }
       check_same_gradients(*model, *reference);
       check_same_state(*model, *reference);
+      model = std::dynamic_pointer_cast<nn::SequentialImpl>(model->clone());
       model->eval();
       reference->eval();
       if (world.rank() == 1) CHECK(is_close(model->forward(pattern({3, 4})), reference->forward(pattern({3, 4}))));

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "lockstep/adapters/libtorch/tensor.hpp"
@@ -38,6 +39,7 @@ class sync_batch_norm_impl : public torch::nn::BatchNorm1dImpl {
     detail::share_layer(*this, world, site);
   }
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a module's forward is never virtual
   at::Tensor forward(const at::Tensor& input) {
     double share = options.momentum().value_or(0);
     if (is_training() && options.track_running_stats()) {
@@ -47,6 +49,13 @@ class sync_batch_norm_impl : public torch::nn::BatchNorm1dImpl {
     return at::batch_norm(input, weight, bias, running_mean, running_var,
                           is_training() || !options.track_running_stats(), share, options.eps(),
                           at::globalContext().userEnabledCuDNN());
+  }
+
+  /// As any clone, it keeps to one rank until it is converted.
+  std::shared_ptr<Module> clone(const std::optional<at::Device>& device = std::nullopt) const override {
+    const auto copy = std::make_shared<sync_batch_norm_impl>(*this);
+    static_cast<BatchNorm1dImpl&>(*copy) = dynamic_cast<BatchNorm1dImpl&>(*BatchNorm1dImpl::clone(device));
+    return copy;
   }
 };
 

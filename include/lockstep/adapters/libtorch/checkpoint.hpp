@@ -53,6 +53,12 @@ struct checkpoint_extension {
     state.state_.brokers.push_back(broker);
   }
 
+  void require_free_prefix() const {
+    if (state.state_.first_by_name.count(prefix + "optimizer.lr") != 0)
+      state.refuse(prefix + "optimizer.lr",
+                   "add_training_state has had that prefix; give a second model one of its own");
+  }
+
   void add_generators() {
     add_generator("random.cpu", at::kCPU);
     const at::Device device = torch_device_of(state.comm());
@@ -106,6 +112,7 @@ namespace libtorch {
 inline void add_training_state(checkpoint& state, const torch::nn::Module& module, torch::optim::Optimizer& optimizer,
                                const std::string& prefix = {}) {
   detail::checkpoint_extension extension{state, prefix};
+  extension.require_free_prefix();
   for (const auto& [name, tensor] : detail::tensors_of(module)) extension.add_tensor(name, tensor);
   extension.add_optimizer(optimizer);
   extension.add_generators();

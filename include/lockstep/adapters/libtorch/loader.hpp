@@ -91,10 +91,11 @@ class data_loader : detail::loader_base<Dataset> {
   }
 
   /// The place after the last batch that was handed out, whatever the workers have loaded. Give it to a checkpoint's
-  /// `add_value`. Each walk goes from there to the end of that epoch, so one that was broken off is taken up again.
+  /// `add_value`. Each walk is the next epoch, also after one that was broken off, unless this has been changed since.
   sampler_position& position() noexcept { return position_; }
 
   auto begin() {
+    if (handed_out_ == position_ && position_.samples_consumed != 0) position_ = {position_.epoch + 1, 0};
     rest_.emplace(sampler_.epoch(position_.epoch, position_.samples_consumed).begin());
     if (*rest_ == batch_iterator()) position_ = {position_.epoch + 1, 0};
     base::reset();
@@ -125,13 +126,14 @@ class data_loader : detail::loader_base<Dataset> {
     const detail::data_wait timed(listener_.get());
     current_.reset();
     current_ = base::next();
-    if (current_) position_ = current_->share.next_position();
+    if (current_) handed_out_ = position_ = current_->share.next_position();
     return current_ ? &*current_ : nullptr;
   }
 
   batch_sampler sampler_;
   std::shared_ptr<detail::data_wait_listener> listener_;
   sampler_position position_;
+  sampler_position handed_out_;
   std::optional<batch_iterator> rest_;
   std::optional<value_type> current_;
 };

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstdint>
 #include <exception>
-#include <functional>
 #include <memory>
 #include <new>
 #include <string>
@@ -19,6 +18,7 @@
 #include "lockstep/data_parallel.hpp"
 #include "lockstep/detail/libtorch/habit_checks.hpp"
 #include "lockstep/detail/libtorch/ready_gradients.hpp"
+#include "lockstep/detail/libtorch/shard_users.hpp"
 #include "lockstep/detail/libtorch/sparse_table.hpp"
 #include "lockstep/loss_scaler.hpp"
 
@@ -79,7 +79,7 @@ class distributed_module {
     if (!may_ask && detail::adapter_access::is_dropping(replica_))
       world_.refuse(
           "on GPUs, `drop_step` needs distributed.drop_steps_when_out_of_memory() on every rank before training");
-    prepare(loss, own, /*is_last=*/true);
+    prepare(loss, own, /*is_last=*/true, site);
     replica_.begin(scaled, world_.at(site));
     differentiate(loss, {scaled, site}, /*overlaps=*/true);
     const bool has_samples = std::exchange(has_samples_, false) || !detail::access::state(own).is_known_zero();
@@ -91,7 +91,7 @@ class distributed_module {
     for (auto& table : tables_) table.reduce(scaled, site);
     if (scaler_ != nullptr && !update_scale(step)) return skipped(step);
     if (!has_samples && !step.empty()) clear_unused(step);
-    if (on_gradients_) on_gradients_();
+    shard_users_->after_backward();
     checks_.note_result(dense_);
     return step;
   }
@@ -100,7 +100,7 @@ class distributed_module {
   /// in fp32 or wider, so `grad()` is left empty. Local, unless the loss comes through synchronised layers.
   void accumulate(const at::Tensor& loss, const weight& own, call_site site = call_site::here()) {
     const weight scaled = with_scale(own);
-    prepare(loss, own, /*is_last=*/false);
+    prepare(loss, own, /*is_last=*/false, site);
     differentiate(loss, {scaled, site}, /*overlaps=*/false);
     has_accumulated_ = true;
     has_samples_ = has_samples_ || !detail::access::state(own).is_known_zero();
@@ -117,6 +117,8 @@ class distributed_module {
   /// In place of `clip_grad_norm_`, after `backward`, and right with a sharded optimizer and sparse gradients too.
   /// Returns the norm before clipping, for which it waits for a GPU. After a step that was skipped, that is 0.
   double clip_norm(double limit, call_site site = call_site::here()) {
+    if (steps() == 0 || has_accumulated_)
+      world_.refuse("`clip_norm` works on a step's gradients; call it after `backward`");
     double sparse_squares = 0;
     for (const auto& table : tables_) sparse_squares += table.sum_of_squares();
     if (sparse_squares == 0 || !(limit > 0)) {
@@ -211,11 +213,29 @@ class distributed_module {
     return scaler_ == nullptr ? own : own.with_loss_scale(detail::access::state(own).loss_scale * scaler_->scale());
   }
 
-  void prepare(const at::Tensor& loss, const weight& own, bool is_last) {
+  void set_sharding(bool is_on, call_site site) {
+    if (is_on == is_sharded_) return;
+    data_parallel_options changed = options_;
+    changed.shard_optimizer = is_on;
+    replica_.rebind(list_, std::move(changed), world_.at(site));
+    is_sharded_ = is_on;
+  }
+
+  /// Any other optimizer would apply the parts of the gradients that are other ranks'.
+  void follow_shard_users(call_site site) {
+    if (shard_users_->empty()) return set_sharding(options_.shard_optimizer, site);
+    if (const at::Tensor* const left = shard_users_->find_untrained(dense_)) {
+      world_.refuse(checks_.name_of(*left),
+                    " is in no sharded_optimizer, but sharding is for the whole module; give it to one, or freeze it");
+    }
+  }
+
+  void prepare(const at::Tensor& loss, const weight& own, bool is_last, call_site site) {
+    if (shard_users_->take_change()) follow_shard_users(site);
     const detail::weight_data& given = detail::access::state(own);
     // Only a plain mean leaves the last step's result as it is, so that the new gradients are added to it.
-    const bool is_new_mode = scaler_ != nullptr || on_gradients_ || !is_last;
-    const bool is_plain_mean = given.is_mean && given.loss_scale == 1 && !given.keeps_sum && !options_.shard_optimizer;
+    const bool is_new_mode = scaler_ != nullptr || !shard_users_->empty() || !is_last;
+    const bool is_plain_mean = given.is_mean && given.loss_scale == 1 && !given.keeps_sum && !is_sharded_;
     if (is_new_mode || !is_plain_mean) checks_.require_cleared(/*refuses=*/is_new_mode);
     checks_.before_pass(loss, given, steps());
     for (const auto& [parameter, view] : std::exchange(set_aside_, {})) {
@@ -305,7 +325,8 @@ class distributed_module {
 
   loss_scaler* scaler_ = nullptr;
   bool drops_ = false;
-  std::function<void()> on_gradients_;
+  std::shared_ptr<detail::shard_users> shard_users_ = std::make_shared<detail::shard_users>();
+  bool is_sharded_ = options_.shard_optimizer;
   std::uint64_t drops_here_ = 0;
   bool has_named_floor_ = false;
   /// Parameters whose gradients are parts of the program's flat buffer, from a skipped step until the next.

@@ -5,14 +5,18 @@
 #include <torch/optim/adamw.h>
 #include <torch/optim/sgd.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <type_traits>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
 #include "lockstep/adapters/libtorch/module.hpp"
 #include "lockstep/detail/libtorch/parameter_pieces.hpp"
+#include "lockstep/report.hpp"
 
 namespace lockstep::libtorch {
 
@@ -20,7 +24,7 @@ namespace lockstep::libtorch {
 /// the elements and updates only those. It borrows the `distributed_module`, after whose `backward` a rank has only
 /// that part of the gradients: clip with the module's `clip_norm`, and save with `add_training_state`.
 template <class Optimizer>
-class sharded_optimizer final : public Optimizer, public detail::parameter_pieces {
+class sharded_optimizer final : public Optimizer, public detail::parameter_pieces, detail::shard_user {
   static constexpr bool is_sgd = std::is_same_v<Optimizer, torch::optim::SGD>;
   static constexpr bool is_adam = std::is_same_v<Optimizer, torch::optim::Adam>;
   static_assert(is_sgd || is_adam || std::is_same_v<Optimizer, torch::optim::AdamW>,
@@ -30,25 +34,31 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
                          std::conditional_t<is_adam, torch::optim::AdamOptions, torch::optim::AdamWOptions>>;
 
  public:
-  /// `trained` is what the stock optimizer takes: tensors, or groups of them. It turns the module's `shard_optimizer`
-  /// on. Every rank must call it, between steps, and it blocks.
+  /// `trained` is what the stock optimizer takes: tensors, or groups of them. While it lives, the module is sharded,
+  /// and all its trained parameters must be in such optimizers. Every rank must call it, between steps, and it blocks.
   template <class Transport, class Trained = std::vector<torch::optim::OptimizerParamGroup>>
   sharded_optimizer(distributed_module<Transport>& distributed, const Trained& trained, const options_type& chosen = {},
                     detail::call_site site = detail::call_site::here())
-      : Optimizer(trained, chosen), rank_(distributed.world_.job().rank()) {
-    if (!std::exchange(distributed.options_.shard_optimizer, true))
-      distributed.replica_.rebind(distributed.list_, distributed.options_, distributed.world_.at(site));
+      : Optimizer(trained, chosen), rank_(distributed.world_.job().rank()), peers_(distributed.shard_users_) {
+    distributed.set_sharding(true, site);
     cut(distributed.dense_, distributed.replica_.shards());
-    distributed.on_gradients_ = [watched = std::weak_ptr(self_)] {
-      if (const auto self = watched.lock()) (*self)->lay_tripwire();
-    };
-    update_and_gather_ = [&distributed, site](const std::function<void()>& update) {
+    update_ = [this, &distributed, site] {
+      const auto& world = distributed.world_;
+      // Each rank updates other elements, so the weights would agree even if the rates did not.
+      if (++steps_ <= 2 || steps_ % 16 == 0)
+        world.require_same("the learning rate of the sharded optimizer", rates(), site);
       {
-        const timed_section<Transport> timed(distributed.world_, activity::optimizer, distributed.world_.at(site));
-        update();
+        const timed_section<Transport> timed(world, activity::optimizer, world.at(site));
+        const pieces_in_groups stepped(*this);
+        Optimizer::step();
       }
-      distributed.replica_.gather_weights(distributed.world_.at(site));
+      distributed.replica_.gather_weights(world.at(site));
     };
+    distributed.shard_users_->add(*this);
+  }
+
+  ~sharded_optimizer() override {
+    if (const auto peers = peers_.lock()) peers->remove(*this);
   }
 
   sharded_optimizer(const sharded_optimizer&) = delete;
@@ -56,6 +66,12 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
 
   /// Updates this rank's part, and gives every rank all the weights. Every rank must call it; on the host it blocks.
   at::Tensor step(torch::optim::Optimizer::LossClosure closure = nullptr) override {
+    if (peers_.expired()) {
+      throw error(
+          error_kind::usage, rank_,
+          "the distributed_module of this sharded_optimizer is gone; make a new optimizer with the new module, and "
+          "carry its state over in a checkpoint");
+    }
     at::Tensor loss;
     if (closure) {
       const at::AutoGradMode with_gradients(true);
@@ -66,10 +82,7 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
                   "the gradients were scaled by their norm, as by clip_grad_norm_, but with a sharded optimizer a rank "
                   "has only a part of them; call distributed.clip_norm(limit) in its place");
     }
-    update_and_gather_([this] {
-      const pieces_in_groups stepped(*this);
-      Optimizer::step();
-    });
+    update_();
     return loss;
   }
 
@@ -100,6 +113,21 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
     std::vector<std::vector<at::Tensor>> others_;
   };
 
+  void after_backward() override { lay_tripwire(); }
+
+  void list_trained(std::unordered_set<const void*>& parameters) const override {
+    for (const auto& group : this->param_groups()) {
+      for (const at::Tensor& parameter : group.params()) parameters.insert(parameter.unsafeGetTensorImpl());
+    }
+  }
+
+  std::string rates() const {
+    std::string text;
+    for (const auto& group : this->param_groups())
+      text += detail::concat(text.empty() ? "" : ", ", group.options().get_lr());
+    return text;
+  }
+
   [[noreturn]] void refuse_archive() const {
     throw error(error_kind::usage, rank_,
                 "torch::save and torch::load would take only this rank's part of a sharded optimizer; use "
@@ -107,8 +135,9 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
   }
 
   global_rank rank_;
-  std::shared_ptr<sharded_optimizer*> self_ = std::make_shared<sharded_optimizer*>(this);
-  std::function<void(const std::function<void()>&)> update_and_gather_;
+  std::weak_ptr<detail::shard_users> peers_;
+  std::function<void()> update_;
+  std::uint64_t steps_ = 0;
 };
 
 }  // namespace lockstep::libtorch

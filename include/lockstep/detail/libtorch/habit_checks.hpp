@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -54,33 +53,39 @@ class habit_checks {
     if (std::exchange(plain_exchanges_, now) != now) after_plain_exchange_ = parameter.grad();
   }
 
-  /// After a step. One gradient stands for all: the last layer's, which is seldom zero.
+  /// After a step.
   void note_result(const std::vector<at::Tensor>& parameters) {
-    for (auto each = parameters.rbegin(); each != parameters.rend(); ++each) {
-      if (!each->grad().defined()) continue;
-      result_ = {*each, weak_tensor(each->grad().getIntrusivePtr()), each->grad()._version()};
-      return;
+    results_.clear();
+    for (const at::Tensor& each : parameters) {
+      if (each.grad().defined())
+        results_.push_back({&each, weak_tensor(each.grad().getIntrusivePtr()), each.grad()._version()});
     }
   }
 
-  /// Before a pass that would scale the last step's result again, if that is still there.
+  /// Before a pass that would weigh the last step's result again, if that is still there.
   void require_cleared(bool refuses) {
-    const std::optional<result> last = std::exchange(result_, std::nullopt);
-    if (!last || (!refuses && (has_named_result_ || action_ == on_drift::ignore))) return;
-    const at::Tensor& gradient = last->parameter.grad();
-    if (gradient.unsafeGetTensorImpl() != last->gradient._unsafe_get_target() || gradient._version() != last->version ||
-        !gradient.any().template item<bool>()) {
-      return;
+    if (!refuses && (has_named_result_ || action_ == on_drift::ignore)) return;
+    // Zeroing through `data()` leaves no trace but the zeros. Once that is the habit, one gradient stands for all.
+    if (zeroes_unseen_ && results_.size() > 1) results_.erase(results_.begin(), results_.end() - 1);
+    for (const result& last : std::exchange(results_, {})) {
+      const at::Tensor& gradient = last.parameter->grad();
+      if (gradient.unsafeGetTensorImpl() != last.gradient._unsafe_get_target() || gradient._version() != last.version)
+        continue;
+      zeroes_unseen_ = !gradient.any().template item<bool>();
+      if (zeroes_unseen_) continue;
+      const std::string problem =
+          name_of(*last.parameter) +
+          " still has the last step's gradient, which this step would weigh wrongly; call the module's "
+          "zero_grad() between steps, and within one step give all losses but the last to `accumulate`, or pass their "
+          "sum";
+      if (refuses) world_.refuse(problem);
+      has_named_result_ = true;
+      return world_.warn(problem);
     }
-    const char* const problem =
-        "the gradients still hold the last step's result, which this one would weigh wrongly; call zero_grad() between "
-        "steps, and for two losses in one step, pass their sum";
-    if (refuses) world_.refuse(problem);
-    has_named_result_ = true;
-    world_.warn(problem);
   }
 
   void before_pass(const at::Tensor& loss, const weight_data& own, std::uint64_t steps) {
+    results_.clear();
     catch_up(steps);
     dense_.look();
     sparse_.look();
@@ -109,6 +114,12 @@ class habit_checks {
     }
   }
 
+  std::string name_of(const at::Tensor& tensor) const {
+    const auto found = names_.find(tensor.unsafeGetTensorImpl());
+    return found != names_.end() ? concat("parameter '", found->second, "'")
+                                 : c10::str("a tensor of shape ", tensor.sizes());
+  }
+
   /// As the module goes.
   void conclude(std::uint64_t steps) {
     catch_up(steps);
@@ -126,7 +137,7 @@ class habit_checks {
   using weak_tensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   struct result {
-    at::Tensor parameter;
+    const at::Tensor* parameter;
     weak_tensor gradient;  // so that no later gradient gets its address
     std::int64_t version;
   };
@@ -155,12 +166,6 @@ class habit_checks {
         "weight is sum_over; call distributed.backward(loss, weight) in its place");
   }
 
-  std::string name_of(const at::Tensor& tensor) const {
-    const auto found = names_.find(tensor.unsafeGetTensorImpl());
-    return found != names_.end() ? concat("parameter '", found->second, "'")
-                                 : c10::str("a tensor of shape ", tensor.sizes());
-  }
-
   void look_for_stock_norm() {
     for (const norm& each : norms_) {
       if (!is_training(each) || norm_mark::on(*each.running_mean) != nullptr) continue;
@@ -174,12 +179,13 @@ class habit_checks {
 
   void report_plain_backward(const std::string& name) const {
     const char* const problem =
-        " was updated with this rank's gradient alone, so the ranks now train separate models; call "
+        " was updated with this rank's gradient alone, so unless that is the same on all, the ranks now train separate "
+        "models; call "
         "distributed.backward(loss, weight) in place of the last loss.backward() before each optimizer.step()";
     if (action_ != on_drift::fail) return world_.warn(name, problem);
     const error mistake(error_kind::mismatch, world_.job().rank(), name + problem);
     world_.job().fail(mistake);
-    throw mistake;
+    throw error(mistake);
   }
 
   const torch_world<Transport>& world_;
@@ -194,7 +200,8 @@ class habit_checks {
   at::Tensor after_plain_exchange_;  // a gradient from such a pass, which the program may since have cleared
   bool has_named_exchange_ = false;
   bool has_named_norm_ = false;
-  std::optional<result> result_;
+  std::vector<result> results_;
+  bool zeroes_unseen_ = false;
   bool has_named_result_ = false;
   gradient_watch dense_;
   gradient_watch sparse_;
