@@ -21,7 +21,8 @@ prepare_vision() {
 
 run_vision() {
   $can_run_vision || return 0
-  beside_ddp "ResNet step" vision --model resnet --max-steps 200
+  # The two are close, so this round gives a median.
+  for _ in 1 2 3; do beside_ddp "ResNet step" vision --model resnet --max-steps 100; done
   beside_ddp "VGG step" vision --model vgg --max-steps 100
 }
 

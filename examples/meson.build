@@ -129,7 +129,8 @@ if have_cuda
   )
 endif
 
-# The trainers on libtorch. Their time is spent inside it, and its headers take minutes to optimise.
+# The trainers on libtorch. Their time is spent inside it, and its headers are slow to optimise. Only
+# batch-norm makes enough small calls for that to show.
 if not libtorch_dep.found()
   subdir_done()
 endif
@@ -159,7 +160,7 @@ foreach name, own : {
     name / 'main.cpp',
     own['sources'],
     dependencies: [torch_deps, own.get('deps', [])],
-    override_options: ['optimization=0'],
+    override_options: [name == 'vision' ? 'optimization=1' : 'optimization=0'],
     build_by_default: false,
   )
 endforeach

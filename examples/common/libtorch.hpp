@@ -20,6 +20,7 @@
 
 #include "common/connect.hpp"
 #include "common/epochs.hpp"
+#include "common/fused_adam.hpp"
 #include "common/launch.hpp"
 #include "common/step_options.hpp"
 #include "lockstep/adapters/libtorch/checkpoint.hpp"
@@ -86,7 +87,7 @@ class torch_training {
   torch_training(const lockstep::communicator<Transport>& world, at::Device device, torch::nn::Module& model,
                  const torch_options& chosen)
       : world_(world), device_(device), model_(model), chosen_(chosen), distributed_(world, model, replica_options()) {
-    optimizer_ = chosen.optimizer == "sgd" ? make_optimizer<torch::optim::SGD>() : make_optimizer<torch::optim::Adam>();
+    optimizer_ = chosen.optimizer == "sgd" ? make_optimizer<torch::optim::SGD>() : make_optimizer<fused_adam>();
     if (type_ == at::kHalf) distributed_.use_loss_scaler(scaler_);
   }
 

@@ -101,8 +101,9 @@ def check_vision(program: Path, folder: Path, name: str) -> None:
     resumed = ["--nproc-per-node 3 --shard-optimizer --max-steps 1", "--nproc-per-node 2 --threads"]
     cases = [([f"--nproc-per-node {ranks}"], 1, 0.0) for ranks in (1, 2, 3)]
     for case in [*cases, (resumed, 2, 0.5)]:
-        # From about one start in six, rounding decides a ReLU's side and the paths part. A fault spoils every start.
-        for _ in range(5):
+        # From one start in four, rounding decides a ReLU's side and the paths part, as they do for PyTorch's own fp32.
+        # A fault spoils every start.
+        for _ in range(8):
             is_right, figures = compare_vision(program, folder, name, *case)
             if is_right:
                 break

@@ -3,6 +3,7 @@
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/schedulers/step_lr.h>
 
+#include "common/fused_adam.hpp"
 #include "libtorch/support.hpp"
 
 namespace libtorch_tests {
@@ -30,10 +31,10 @@ struct resumable {
 };
 
 /// Trains in turns on these numbers of ranks, where a negative one shards the optimizer, with a checkpoint between.
-template <class Optimizer, bool CanShard, class Options>
+template <class Optimizer, bool CanShard, class Stock = Optimizer, class Options>
 void check_resuming(const Options& options, const std::vector<int>& turns) {
   resumable reference;
-  Optimizer plain(reference.groups(options), options);
+  Stock plain(reference.groups(options), options);
   const test::scratch_folder folder;
   int done = 0;
   for (const int turn : turns) {
@@ -78,6 +79,7 @@ void check_resuming(const Options& options, const std::vector<int>& turns) {
 TEST_CASE("stock optimizers resume on any number of ranks, sharded or not, as one process would go on") {
   check_resuming<optim::AdamW, true>(optim::AdamWOptions(0.01).weight_decay(0.1).amsgrad(true), {-3, -2, 1, -3, 2});
   check_resuming<optim::Adam, true>(optim::AdamOptions(0.01), {2, -3, -1, -2});
+  check_resuming<trainer::fused_adam, true, optim::Adam>(optim::AdamOptions(0.01).weight_decay(0.1), {2, -3, -2});
   check_resuming<optim::SGD, true>(optim::SGDOptions(0.1).momentum(0.9).dampening(0.5), {-2, -3, 2});
   check_resuming<optim::RMSprop, false>(optim::RMSpropOptions(0.01).momentum(0.5).centered(true), {2, 3});
   check_resuming<optim::Adagrad, false>(optim::AdagradOptions(0.01).lr_decay(0.1), {2, 1});

@@ -20,14 +20,16 @@
 
 namespace lockstep::libtorch {
 
+/// `Optimizer` is one of those three, or a class derived from one whose update treats each element by itself.
+///
 /// It is an `Optimizer`, with the usual groups, schedulers and `zero_grad`, but each rank keeps the state of one Wth of
 /// the elements and updates only those. It borrows the `distributed_module`, after whose `backward` a rank has only
 /// that part of the gradients: clip with the module's `clip_norm`, and save with `add_training_state`.
 template <class Optimizer>
 class sharded_optimizer final : public Optimizer, public detail::parameter_pieces, detail::shard_user {
-  static constexpr bool is_sgd = std::is_same_v<Optimizer, torch::optim::SGD>;
-  static constexpr bool is_adam = std::is_same_v<Optimizer, torch::optim::Adam>;
-  static_assert(is_sgd || is_adam || std::is_same_v<Optimizer, torch::optim::AdamW>,
+  static constexpr bool is_sgd = std::is_base_of_v<torch::optim::SGD, Optimizer>;
+  static constexpr bool is_adam = std::is_base_of_v<torch::optim::Adam, Optimizer>;
+  static_assert(is_sgd || is_adam || std::is_base_of_v<torch::optim::AdamW, Optimizer>,
                 "sharded_optimizer takes torch::optim::Adam, AdamW or SGD");
   using options_type =
       std::conditional_t<is_sgd, torch::optim::SGDOptions,

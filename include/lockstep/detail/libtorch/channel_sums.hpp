@@ -1,12 +1,13 @@
 // Batch-norm's sums over one rank's values, by libtorch's own kernels.
 //
 // With the channels last, its CPU kernels add each channel up in one fp32 number. That puts a percent of error into a
-// network's gradients, and another one for each number of ranks. So there each position of an image is summed as a
-// channel of its own, which is as fast, and the positions are joined afterwards.
+// network's gradients, and another one for each number of ranks. So there a run of neighbouring positions is taken as
+// one row of that many more channels, which is as fast, and their sums are joined afterwards.
 #pragma once
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <tuple>
 #include <utility>
@@ -22,17 +23,22 @@ class channel_sums {
  public:
   /// `input` has elements. The results have the options `wide`.
   channel_sums(const at::Tensor& input, const at::TensorOptions& wide) : wide_(wide), channels_(input.size(1)) {
-    // With few images, joining all positions would cost as much as the sum.
-    constexpr std::int64_t many_images = 8;
-    if (sums_by_position(input))
-      positions_ = input.size(0) >= many_images ? input.numel() / input.size(0) / channels_ : input.size(-1);
+    if (!sums_by_position(input)) return;
+    // No more positions than keep a sum to this many terms, since joining them has its cost too.
+    constexpr std::int64_t most_terms = 256;
+    const std::int64_t values = input.numel() / channels_;
+    const std::int64_t of_image = values / input.size(0);
+    positions_ = std::min((values + most_terms - 1) / most_terms, of_image);
+    while (of_image % positions_ != 0) ++positions_;
   }
 
   /// The mean and the biased variance.
   std::pair<at::Tensor, at::Tensor> moments(const at::Tensor& input) const {
-    // The running statistics given here only choose the result's type.
-    const at::Tensor unused = at::zeros({positions_ * channels_}, wide_);
-    auto [means, variances] = at::batch_norm_update_stats(columns_of(input), unused, unused.clone(), 0);
+    // Running statistics are given only to widen the result's type.
+    const auto widener = [&] {
+      return input.dtype() == wide_.dtype() ? at::Tensor() : at::zeros({positions_ * channels_}, wide_);
+    };
+    auto [means, variances] = at::batch_norm_update_stats(columns_of(input), widener(), widener(), 0);
     if (positions_ == 1) return {means, variances};
     const at::Tensor mean = joined(means).div_(positions_);
     const at::Tensor distances = means.view({positions_, channels_}).sub_(mean).view(-1);
