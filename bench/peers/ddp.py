@@ -29,4 +29,7 @@ def time_steps(
     seconds = time.perf_counter() - start
     if rank == 0:
         print(json.dumps({"steps": len(batches), "world_size": ranks, "seconds": seconds}), flush=True)
+    # The replica keeps gloo's threads alive, and they abort the process if they still run as Python ends.
+    del replica
+    dist.barrier()
     dist.destroy_process_group()

@@ -25,7 +25,7 @@ class channel_sums {
   channel_sums(const at::Tensor& input, const at::TensorOptions& wide) : wide_(wide), channels_(input.size(1)) {
     if (!sums_by_position(input)) return;
     // No more positions than keep a sum to this many terms, since joining them has its cost too.
-    constexpr std::int64_t most_terms = 256;
+    constexpr std::int64_t most_terms = 32;
     const std::int64_t values = input.numel() / channels_;
     const std::int64_t of_image = values / input.size(0);
     positions_ = std::min((values + most_terms - 1) / most_terms, of_image);
