@@ -47,7 +47,8 @@ class sharded_optimizer final : public Optimizer, public detail::parameter_piece
     update_ = [this, &distributed, site] {
       const auto& world = distributed.world_;
       // Each rank updates other elements, so the weights would agree even if the rates did not.
-      if (++steps_ <= 2 || steps_ % 16 == 0)
+      ++steps_;
+      if (steps_ <= 2 || steps_ % 16 == 0)
         world.require_same("the learning rate of the sharded optimizer", rates(), site);
       {
         const timed_section<Transport> timed(world, activity::optimizer, world.at(site));
