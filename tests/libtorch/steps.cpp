@@ -205,6 +205,18 @@ TEST_CASE("a program may still catch the exception, and finish the step itself")
   });
 }
 
+TEST_CASE("two tensors over one weight's memory are tied, if they share a gradient too") {
+  run_silently(2, [](const world_type& world) {
+    nn::Module model;
+    const Tensor first = model.register_parameter("first", torch::ones({2}));
+    const Tensor second = model.register_parameter("second", first.detach());
+    first.mutable_grad() = second.mutable_grad() = torch::zeros({2});
+    adapter::distributed_module distributed(world, model);
+    distributed.backward((first + 2 * second).sum() * world.rank().value(), mean_over(1));
+    CHECK(first.grad().equal(torch::full({2}, 1.5)));
+  });
+}
+
 TEST_CASE("a layer that only a rank without samples ran has no gradient there either") {
   run_silently(2, [](const world_type& world) {
     nn::Sequential model = perceptron();

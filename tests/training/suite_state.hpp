@@ -79,9 +79,9 @@ TEST_CASE_TEMPLATE_DEFINE("shared batch-norm equals one rank's, with an empty ra
     CHECK(mean.get() == numbers{1e6 + 4, 0});
     CHECK(variance.get()[0] == doctest::Approx(26.0 / 3).epsilon(1e-6));
     CHECK(layer.total_count() == 3);
-    tensor count(world, numbers{0});
-    lockstep::detail::adapter_access::copy_total_count(layer, count, world.stream());
-    CHECK(count.get() == numbers{3});
+    tensor total(world, numbers{0});
+    lockstep::detail::adapter_access::copy_total_count(layer, total, world.stream());
+    CHECK(total.get() == numbers{3});
 
     auto dy = own((3 + 6) / 2.0, 12);
     auto dy_centred = own((3 * -3 + 6 * -1) / 2.0, 12 * 4);

@@ -187,9 +187,10 @@ class distributed_module {
   void add_dense(parameters& list, const std::string& name, const at::Tensor& parameter) {
     const slot place = list.add(name, [parameter] { return parameter; }, parameter.mutable_grad());
     if (place.index() != dense_.size()) {
-      world_.refuse("parameter '", name,
-                    "' is a second tensor over another parameter's memory, with a gradient of its ",
-                    "own; to tie two weights, register the same tensor under both names");
+      // A second tensor over a parameter's memory. The replica checks that they have one gradient too, which then waits
+      // for `finish`.
+      hooks_.emplace_back(parameter, name, [](const at::Tensor& /*accumulated*/) {});
+      return;
     }
     dense_.push_back(parameter);
     ready_.add(parameter);
