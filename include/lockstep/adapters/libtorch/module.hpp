@@ -203,7 +203,7 @@ class distributed_module {
   }
 
   void add_sparse(const std::string& name, const at::Tensor& weights) {
-    tables_.emplace_back(world_, name, weights, detail::dtype_from_torch(weights.scalar_type()));
+    tables_.emplace_back(world_, name, weights);
     if (torch::autograd::impl::post_acc_grad_hooks(weights)) return;
     hooks_.emplace_back(weights, name, [this](const at::Tensor& accumulated) {
       if (!ready_.is_in_pass()) checks_.note_plain_gradient(accumulated, true, steps());

@@ -55,7 +55,6 @@ class habit_checks {
 
   /// After a step.
   void note_result(const std::vector<at::Tensor>& parameters) {
-    results_.clear();
     for (const at::Tensor& each : parameters) {
       if (each.grad().defined())
         results_.push_back({&each, weak_tensor(each.grad().getIntrusivePtr()), each.grad()._version()});

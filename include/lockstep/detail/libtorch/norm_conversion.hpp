@@ -41,7 +41,6 @@ inline at::Tensor batch_norm_kernel(const at::Tensor& input, const std::optional
                                     double eps, bool cudnn) {
   at::Tensor running_mean = given_mean.value_or(at::Tensor());
   if (const norm_mark* const mark = norm_mark::on(running_mean)) {
-    const at::Tensor marked = running_mean;
     if (mark->untracked != nullptr) running_mean.reset();
     if ((mark->untracked != nullptr ? mark->untracked->is_training() : training) && !mark->layer->can_leave(input))
       return mark->layer->apply(input, scale, shift, {running_mean, running_var.value_or(at::Tensor()), momentum, eps});

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/adapters/libtorch/tensor.hpp"
 #include "lockstep/detail/libtorch/streams.hpp"
 #include "lockstep/sparse.hpp"
 
@@ -36,11 +37,11 @@ template <class Transport>
 class sparse_table {
  public:
   /// Borrows `world`.
-  sparse_table(const torch_world<Transport>& world, const std::string& name, at::Tensor weights, dtype type)
+  sparse_table(const torch_world<Transport>& world, const std::string& name, at::Tensor weights)
       : world_(&world),
         weights_(std::move(weights)),
         reducer_(world, name, static_cast<std::uint64_t>(weights_.size(0)), static_cast<std::size_t>(weights_.size(1)),
-                 type) {}
+                 dtype_from_torch(weights_.scalar_type())) {}
 
   at::Tensor& gradient() const { return weights_.mutable_grad(); }
 
@@ -65,21 +66,19 @@ class sparse_table {
 
   void reduce(weight own, call_site site) {
     const at::NoGradGuard no_grad;
-    auto [indices, values] = own_rows();
-    if (!indices_.empty()) {
+    const bool has_earlier = !indices_.empty();
+    if (has_earlier) {
       const weight_data last = access::state(own);
       accumulate(last);
-      indices = at::cat(indices_);
-      values = at::cat(values_);
       own = last.keeps_sum ? sum_over(accumulated_).keep_sum() : sum_over(accumulated_);
     }
+    auto [indices, values] = has_earlier ? std::pair(at::cat(indices_), at::cat(values_)) : own_rows();
     const sparse_rows rows = reducer_.reduce(indices, values, own, world_->at(site));
     discard();
     if (rows.count == 0) return;
     const auto count = static_cast<std::int64_t>(rows.count);
-    const at::ScalarType merged_type = rows.values.type() == dtype::f64 ? at::kDouble : at::kFloat;
     indices = at::from_blob(rows.indices.data(), {1, count}, indices.options()).clone();
-    values = at::from_blob(rows.values.data(), {count, weights_.size(1)}, values.options().dtype(merged_type))
+    values = at::from_blob(rows.values.data(), {count, weights_.size(1)}, torch_options_of(rows.values))
                  .to(weights_.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
     gradient() = at::_sparse_coo_tensor_unsafe(indices, values, weights_.sizes(), values.options().layout(at::kSparse),
                                                /*is_coalesced=*/true);
