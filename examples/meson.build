@@ -48,6 +48,7 @@ autograd = static_library(
   'autograd',
   'autograd/host_device.cpp',
   'autograd/tape.cpp',
+  'autograd/thin_product.cpp',
   cpp_args: ['-fno-math-errno', '-fno-trapping-math', '-ffp-contract=off', blas_dep.found() ? '-DAUTOGRAD_OPENBLAS' : []],
   include_directories: examples_include,
   dependencies: blas_dep,

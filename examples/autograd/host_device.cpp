@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "autograd/device.hpp"
+#include "autograd/thin_product.hpp"
 
 #ifdef AUTOGRAD_OPENBLAS
 #include <cblas.h>
@@ -94,7 +95,7 @@ class host_device final : public device {
   }
 
   void execute(extent size, const kernels::matrix_product& work) {
-    if (choice_ == products::blas_if_built && work.inner != 0 && multiply_with_blas(size, work)) return;
+    if (choice_ == products::blas_if_built && work.inner != 0 && multiply_fast(size, work)) return;
     operand b = work.b;
     if (b.transposed) {
       transposed_.resize(std::max(transposed_.size(), work.inner * size.columns));
@@ -110,8 +111,9 @@ class host_device final : public device {
     }
   }
 
-  static bool multiply_with_blas([[maybe_unused]] extent size, [[maybe_unused]] const kernels::matrix_product& work) {
+  bool multiply_fast(extent size, const kernels::matrix_product& work) {
 #ifdef AUTOGRAD_OPENBLAS
+    if (openblas_get_num_threads() == 1 && thin_.multiply(size, work)) return true;
     const auto form = [](const operand& matrix) { return matrix.transposed ? CblasTrans : CblasNoTrans; };
     const auto count = [](std::size_t number) { return static_cast<blasint>(number); };
     cblas_sgemm(CblasRowMajor, form(work.a), form(work.b), count(size.rows), count(size.columns), count(work.inner), 1,
@@ -119,11 +121,12 @@ class host_device final : public device {
                 work.out.data, count(size.columns));
     return true;
 #else
-    return false;
+    return thin_.multiply(size, work);
 #endif
   }
 
   products choice_;
+  thin_product thin_;
   std::vector<float> transposed_;
 };
 

@@ -51,6 +51,11 @@ variable tape::constant(const tensor& value) {
   return last();
 }
 
+variable tape::input(const tensor& value) {
+  at(constant(value)).needs_gradient = true;
+  return last();
+}
+
 variable tape::use(parameter& weights) {
   for (std::size_t index = 0; index < used_; ++index) {
     if (nodes_[index].source == &weights) return {index};
@@ -63,18 +68,40 @@ variable tape::use(parameter& weights) {
 }
 
 variable tape::linear(variable x, variable weight, variable bias) {
+  return record_linear(x, weight, bias, precision::fp32, nullptr);
+}
+
+variable tape::linear(variable x, variable weight, variable bias, precision to, tensor& scratch) {
+  return record_linear(x, weight, bias, to, to == precision::fp32 ? nullptr : &scratch);
+}
+
+variable tape::record_linear(variable x, variable weight, variable bias, precision to, tensor* scratch) {
   const tensor& in = at(x).value;
   const tensor& matrix = at(weight).value;
   require(in.columns() == matrix.columns() && at(bias).value.shape() == extent{1, matrix.rows()},
           "linear takes x [n, in], a weight [out, in] and a bias [1, out]");
-  const tensor& out = record(operation::linear, {in.rows(), matrix.rows()}, {x, weight, bias}).value;
+  node& layer = record(operation::linear, {in.rows(), matrix.rows()}, {x, weight, bias});
+  layer.weight_rounded_to = to;
+  layer.scratch = scratch;
+  const tensor& out = layer.value;
   device_->run(out.shape(), kernels::repeat_row{out.data(), value(bias).data()});
-  device_->run(out.shape(), kernels::matrix_product{{out.data(), true},
-                                                    plain(in),
-                                                    transposed(matrix),
-                                                    in.columns(),
-                                                    common(at(x).rounded_to, at(weight).rounded_to)});
+  device_->run(out.shape(),
+               kernels::matrix_product{
+                   {out.data(), true}, plain(in), transposed(weight_of(layer)), in.columns(), operands_of(layer)});
   return last();
+}
+
+const tensor& tape::weight_of(const node& layer) {
+  const tensor& weight = nodes_[layer.inputs[1]].value;
+  if (layer.scratch == nullptr) return weight;
+  layer.scratch->resize(*device_, weight.shape());
+  run_rounding(weight.shape(), layer.weight_rounded_to, {layer.scratch->data()}, weight.data());
+  return *layer.scratch;
+}
+
+precision tape::operands_of(const node& layer) const {
+  return common(nodes_[layer.inputs[0]].rounded_to,
+                layer.scratch != nullptr ? layer.weight_rounded_to : nodes_[layer.inputs[1]].rounded_to);
 }
 
 variable tape::relu(variable x) {
@@ -126,21 +153,43 @@ void tape::run_rounding(extent size, precision to, target out, const float* in) 
 target tape::gradient_of(node& input) {
   tensor& gradient = input.source != nullptr ? input.source->gradient : input.own_gradient;
   gradient.resize(*device_, input.value.shape());
-  return {gradient.data(), std::exchange(input.has_gradient, true)};
+  const bool accumulates = input.source != nullptr && input.source->accumulates;
+  return {gradient.data(), std::exchange(input.has_gradient, true) || accumulates};
+}
+
+void tape::start_backward() {
+  for (std::size_t index = 0; index < used_; ++index) {
+    node& each = nodes_[index];
+    each.has_gradient = false;
+    if (each.source == nullptr) continue;
+    require(each.source->value.shape() == each.value.shape(), "a parameter changed its shape after the forward pass");
+    each.value = each.source->value;
+  }
 }
 
 void tape::backward(variable loss, float factor) {
   if (!at(loss).needs_gradient) return;
-  for (std::size_t index = 0; index < used_; ++index) nodes_[index].has_gradient = false;
-  device_->run(value(loss).shape(), kernels::fill{gradient_of(at(loss)).data, factor});
-  for (std::size_t index = loss.index + 1; index-- > 0;) {
-    const node& output = nodes_[index];
-    if (output.has_gradient) propagate(output);
+  seed_.resize(*device_, value(loss).shape());
+  device_->run(seed_.shape(), kernels::fill{seed_.data(), factor});
+  backward(loss, seed_);
+}
+
+void tape::backward(variable output, const tensor& gradient) {
+  node& start = at(output);
+  require(gradient.shape() == start.value.shape(), "backward takes a gradient of the output's shape");
+  if (!start.needs_gradient) return;
+  start_backward();
+  if (start.kind == operation::parameter || start.kind == operation::constant)
+    device_->run(gradient.shape(), kernels::copy{gradient_of(start), gradient.data()});
+  propagate(start, gradient);
+  for (std::size_t index = output.index; index-- > 0;) {
+    const node& each = nodes_[index];
+    if (each.has_gradient) propagate(each, each.own_gradient);
   }
 }
 
-void tape::propagate(const node& output) {
-  const float* upstream = output.own_gradient.data();
+void tape::propagate(const node& output, const tensor& gradient) {
+  const float* upstream = gradient.data();
   const extent size = output.value.shape();
   node& a = nodes_[output.inputs[0]];
   node& b = nodes_[output.inputs[1]];
@@ -150,7 +199,7 @@ void tape::propagate(const node& output) {
       // Every use of a parameter lies after it on the tape, so all have been passed.
       if (output.source->on_gradient_ready) output.source->on_gradient_ready();
       break;
-    case operation::linear: propagate_linear(output); break;
+    case operation::linear: propagate_linear(output, gradient); break;
     case operation::relu: device_->run(size, kernels::pass_positive{gradient_of(a), upstream, a.value.data()}); break;
     case operation::add:
       if (a.needs_gradient) device_->run(size, kernels::copy{gradient_of(a), upstream});
@@ -168,21 +217,24 @@ void tape::propagate(const node& output) {
   }
 }
 
-void tape::propagate_linear(const node& output) {
-  const tensor& upstream = output.own_gradient;
+void tape::propagate_linear(const node& output, const tensor& upstream) {
   node& x = nodes_[output.inputs[0]];
   node& weight = nodes_[output.inputs[1]];
   node& bias = nodes_[output.inputs[2]];
-  const precision operands = common(x.rounded_to, weight.rounded_to);
+  const precision operands = operands_of(output);
   if (bias.needs_gradient) {
     device_->run(bias.value.shape(), kernels::sum_rows{gradient_of(bias), upstream.data(), upstream.shape()});
   }
   if (weight.needs_gradient) {
-    device_->run(weight.value.shape(), kernels::matrix_product{gradient_of(weight), transposed(upstream),
-                                                               plain(x.value), upstream.rows(), operands});
+    const extent size = weight.value.shape();
+    if (output.scratch != nullptr) output.scratch->resize(*device_, size);
+    const target product = output.scratch != nullptr ? target{output.scratch->data()} : gradient_of(weight);
+    device_->run(size,
+                 kernels::matrix_product{product, transposed(upstream), plain(x.value), upstream.rows(), operands});
+    if (output.scratch != nullptr) run_rounding(size, output.weight_rounded_to, gradient_of(weight), product.data);
   }
   if (x.needs_gradient) {
-    device_->run(x.value.shape(), kernels::matrix_product{gradient_of(x), plain(upstream), plain(weight.value),
+    device_->run(x.value.shape(), kernels::matrix_product{gradient_of(x), plain(upstream), plain(weight_of(output)),
                                                           upstream.columns(), operands});
   }
 }

@@ -26,11 +26,16 @@ class tape {
 
   /// Gets no gradient, and none is computed on its behalf.
   variable constant(const tensor& value);
+  /// Like a constant, but backward leaves its `gradient`.
+  variable input(const tensor& value);
   /// Borrows the parameter. Using it twice ties the uses, whose gradients are summed.
   variable use(parameter& weights);
 
   /// x W' + b, for x [n, in], W [out, in] and b [1, out].
   variable linear(variable x, variable weight, variable bias);
+  /// The same with `round(weight, to)`, but no copy of the weight stays on the tape. Each pass makes one in `scratch`,
+  /// which layers and tapes may share.
+  variable linear(variable x, variable weight, variable bias, precision to, tensor& scratch);
   variable relu(variable x);
   variable add(variable a, variable b);
   variable multiply(variable a, variable b);
@@ -41,8 +46,13 @@ class tape {
 
   const tensor& value(variable x) const { return nodes_[x.index].value; }
 
+  /// Of an `input` that the last backward pass reached.
+  const tensor& gradient(variable x) const { return nodes_[x.index].own_gradient; }
+
   /// Differentiates `factor` times the sum of the elements of `loss`.
   void backward(variable loss, float factor = 1);
+  /// Goes on from the gradient of `output`, which the rest of a model has computed elsewhere.
+  void backward(variable output, const tensor& gradient);
 
  private:
   enum class operation : std::uint8_t { constant, parameter, linear, relu, add, multiply, round, cross_entropy };
@@ -52,6 +62,8 @@ class tape {
     std::array<std::size_t, 3> inputs{};
     parameter* source = nullptr;
     precision rounded_to = precision::fp32;
+    precision weight_rounded_to = precision::fp32;  ///< By a linear layer itself, in `scratch`.
+    tensor* scratch = nullptr;
     bool needs_gradient = false;
     bool has_gradient = false;
     tensor value;
@@ -62,16 +74,21 @@ class tape {
   node& at(variable x);
   node& append(operation kind);
   node& record(operation kind, extent size, std::initializer_list<variable> inputs);
+  variable record_linear(variable x, variable weight, variable bias, precision to, tensor* scratch);
   variable last() const { return {used_ - 1}; }
 
   target gradient_of(node& input);
   void run_rounding(extent size, precision to, target out, const float* in);
-  void propagate(const node& output);
-  void propagate_linear(const node& output);
+  const tensor& weight_of(const node& layer);
+  precision operands_of(const node& layer) const;
+  void start_backward();
+  void propagate(const node& output, const tensor& gradient);
+  void propagate_linear(const node& output, const tensor& upstream);
 
   device* device_;
   std::deque<node> nodes_;
   std::size_t used_ = 0;
+  tensor seed_;
 };
 
 }  // namespace autograd

@@ -28,6 +28,11 @@ class matrix {
 
   matrix(device& where, extent size, const std::vector<T>& values) : matrix(where, size) { assign(values); }
 
+  /// Over memory of the device that must outlive its use. It allocates nothing.
+  static matrix borrow(device& where, extent size, void* data) {
+    return {where, size, std::shared_ptr<void>(std::shared_ptr<void>(), data)};
+  }
+
   T* data() const { return static_cast<T*>(memory_.get()); }
   extent shape() const { return extent_; }
   std::size_t rows() const { return extent_.rows; }
@@ -64,11 +69,14 @@ using tensor = matrix<float>;
 
 struct parameter {
   std::string name;
+  /// It may move between the forward pass and backward.
   tensor value;
-  /// Each backward pass that reaches the parameter overwrites it, and allocates it if it is empty.
+  /// Each backward pass that reaches the parameter writes it, and allocates it if it is empty.
   tensor gradient;
   /// Called during backward, once, when the gradient is complete (on a GPU: queued).
   std::function<void()> on_gradient_ready;
+  /// Backward adds to the gradient, where it would overwrite it.
+  bool accumulates = false;
 };
 
 }  // namespace autograd

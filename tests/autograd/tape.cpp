@@ -5,6 +5,7 @@
 #include <cmath>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "autograd/optimizer.hpp"
 #include "devices.hpp"
@@ -124,6 +125,72 @@ TEST_CASE("a hook fires once, in reverse order, with its gradient complete, and 
     CHECK(seen == "late9tied31");
     CHECK(unused.gradient.data() == nullptr);
   });
+}
+
+TEST_CASE("a model cut in two, over moved weights and in two micro-batches, gets the whole model's gradients") {
+  test::on_each_device([](autograd::device& where) {
+    for (const autograd::precision to : {autograd::precision::fp32, autograd::precision::bf16}) {
+      const parameter x = random_parameter(where, {3, 4}, 1);
+      parameter w = random_parameter(where, {5, 4}, 2);
+      parameter b = random_parameter(where, {1, 5}, 3);
+      parameter v = random_parameter(where, {5, 5}, 4);
+      tape whole(where);
+      const variable hidden = whole.linear(whole.constant(x.value), whole.round(whole.use(w), to), whole.use(b));
+      const parameter c = random_parameter(where, {1, 5}, 5);
+      whole.backward(whole.linear(whole.relu(hidden), whole.round(whole.use(v), to), whole.constant(c.value)));
+
+      std::vector<std::vector<float>> doubled;
+      for (parameter* each : {&w, &b, &v}) {
+        doubled.push_back(each->gradient.to_host());
+        for (float& value : doubled.back()) value *= 2;
+        each->accumulates = true;
+      }
+      tape first(where);
+      tape second(where);
+      autograd::tensor scratch;
+      const variable output = first.linear(first.constant(x.value), first.use(w), first.use(b), to, scratch);
+      const variable input = second.input(autograd::tensor::borrow(where, {3, 5}, first.value(output).data()));
+      const variable loss = second.linear(second.relu(input), second.use(v), second.constant(c.value), to, scratch);
+      autograd::tensor old = std::exchange(v.value, {where, v.value.shape(), v.value.to_host()});
+      old.assign(std::vector<float>(old.size()));
+      second.backward(loss);
+      first.backward(output, second.gradient(input));
+
+      auto right = doubled.begin();
+      for (const parameter* each : {&w, &b, &v}) {
+        const std::vector<float> gradient = each->gradient.to_host();
+        for (std::size_t i = 0; i < gradient.size(); ++i) CHECK(gradient[i] == doctest::Approx((*right)[i]));
+        ++right;
+      }
+      CHECK_THROWS_AS(first.backward(output, x.value), std::invalid_argument);
+    }
+  });
+}
+
+TEST_CASE("a few rows times a large matrix give the plain loops' product, however that is stored") {
+  const auto fast = autograd::make_host_device();
+  const auto plain = autograd::make_host_device(autograd::products::plain_loops);
+  autograd::set_blas_threads(1);
+  constexpr std::size_t inner = 1031;
+  constexpr std::size_t columns = 1025;
+  // Small whole numbers, so that the order of the sums does not matter.
+  std::vector<float> values(inner * columns);
+  std::mt19937 random(1);
+  for (float& value : values) value = static_cast<float>(random() % 15) - 7;
+  for (const std::size_t rows : {1U, 17U, 48U, 64U}) {
+    for (const bool transposed : {false, true}) {
+      const auto product_on = [&](autograd::device& where) {
+        std::vector<float> out(rows * columns, 3);
+        where.run({rows, columns},
+                  autograd::kernels::matrix_product{{out.data(), transposed},
+                                                    {values.data() + 5, inner + 1, false},
+                                                    {values.data(), transposed ? inner : columns, transposed},
+                                                    inner});
+        return out;
+      };
+      CHECK((product_on(*fast) == product_on(*plain)));
+    }
+  }
 }
 
 TEST_CASE("cross-entropy stays finite for large logits") {
