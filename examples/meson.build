@@ -68,9 +68,11 @@ mlp_sources = ['mlp/on_host.cpp', 'mlp/main.cpp']
 # The vision example takes its images from here too.
 mlp_model = static_library(
   'mlp_model',
+  'mlp/architecture.cpp',
   'mlp/dataset.cpp',
   'mlp/idx.cpp',
   'mlp/network.cpp',
+  'mlp/settings.cpp',
   'mlp/setup.cpp',
   dependencies: example_dep,
   override_options: ['unity=on', 'optimization=1'],

@@ -28,15 +28,15 @@ const lockstep::named_view* first_not_finite(const std::vector<lockstep::named_v
 
 class epoch_loop {
  public:
-  epoch_loop(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
-             const training_hooks& hooks)
+  epoch_loop(lockstep::job& job, const options& shared, const lockstep::batch_sampler& sampler,
+             lockstep::checkpoint& state, const training_hooks& hooks)
       : job_(job),
         options_(shared),
         state_(state),
         hooks_(hooks),
-        sampler_(job, samples, shared.batch_size, {shared.seed, !shared.no_shuffle}),
+        sampler_(sampler),
         progress_(job, shared),
-        order_{samples, shared.no_shuffle ? 0U : 1U, shared.no_shuffle ? 0 : shared.seed} {}
+        order_{sampler.samples(), shared.no_shuffle ? 0U : 1U, shared.no_shuffle ? 0 : shared.seed} {}
 
   bool run() {
     if (sampler_.samples() == 0) throw std::runtime_error("the data set has no training samples");
@@ -137,7 +137,7 @@ class epoch_loop {
   const options& options_;
   lockstep::checkpoint& state_;
   const training_hooks& hooks_;
-  lockstep::batch_sampler sampler_;
+  const lockstep::batch_sampler& sampler_;
   progress progress_;
   std::array<std::uint64_t, 3> order_;  ///< What decides the order of samples: their number, shuffling and the seed.
   lockstep::sampler_position position_;
@@ -150,7 +150,12 @@ class epoch_loop {
 
 bool run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples, lockstep::checkpoint& state,
                 const training_hooks& hooks) {
-  return epoch_loop(job, shared, samples, state, hooks).run();
+  return run_epochs(job, shared, make_sampler(job, shared, samples), state, hooks);
+}
+
+bool run_epochs(lockstep::job& job, const options& shared, const lockstep::batch_sampler& sampler,
+                lockstep::checkpoint& state, const training_hooks& hooks) {
+  return epoch_loop(job, shared, sampler, state, hooks).run();
 }
 
 void require_finite(const std::vector<lockstep::named_view>& weights) {

@@ -52,6 +52,16 @@ lockstep::checkpoint open_checkpoint(const lockstep::communicator<Transport>& wo
 [[nodiscard]] bool run_epochs(lockstep::job& job, const options& shared, std::uint64_t samples,
                               lockstep::checkpoint& state, const training_hooks& hooks);
 
+/// The order of samples that the flags ask for, dealt to the ranks of a job or a communicator.
+template <class World>
+lockstep::batch_sampler make_sampler(const World& world, const options& shared, std::uint64_t samples) {
+  return {world, samples, shared.batch_size, {shared.seed, !shared.no_shuffle}};
+}
+
+/// `run_epochs` for ranks that share a batch with only some of the job's, as a pipeline's stages do.
+[[nodiscard]] bool run_epochs(lockstep::job& job, const options& shared, const lockstep::batch_sampler& sampler,
+                              lockstep::checkpoint& state, const training_hooks& hooks);
+
 /// Throws `diverged` if one of these fp32 host tensors holds NaN or infinity.
 void require_finite(const std::vector<lockstep::named_view>& weights);
 

@@ -49,10 +49,15 @@ lockstep::job_options plan_job(const options& shared, int gpus) {
   std::uint64_t ranks = shared.ranks;
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
-    ranks = gpus > 0 ? devices : std::clamp<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1, devices);
+    const std::uint64_t shares = std::max<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1);
+    ranks = gpus > 0 ? devices : std::min(shares * shared.ranks_per_share, devices);
     if (ranks < devices) plan.note = "by default at most one rank per 32 samples of the batch";
     for (; shared.ranks_divide % ranks != 0; --ranks) {
       plan.note = "by default the number of ranks divides " + std::to_string(shared.ranks_divide);
+    }
+    if (const std::uint64_t multiple = shared.ranks_multiple; ranks % multiple != 0) {
+      ranks = std::max(ranks - ranks % multiple, multiple);
+      plan.note = "by default the number of ranks is a multiple of " + std::to_string(multiple);
     }
   }
   plan.ranks = static_cast<int>(ranks);

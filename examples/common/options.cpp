@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstddef>
 #include <cstdint>
 #include <cstdio>
 #include <functional>
@@ -94,6 +95,24 @@ void command_line::whole(const std::string& name, std::uint64_t& value, std::uin
   parser_->agreed[name] = [&value] { return value == no_limit ? "left out" : std::to_string(value); };
   option->type_name("N");
   if (value >= least && value != no_limit) option->default_str(std::to_string(value));
+}
+
+void command_line::wholes(const std::string& name, std::vector<std::uint64_t>& values, std::uint64_t least,
+                          std::uint64_t most, const std::string& help) {
+  CLI::Option* option = parser_->add(name, help, [name, &values, least, most](const std::string& text) {
+    values.clear();
+    for (std::size_t begin = 0; begin <= text.size();) {
+      const std::size_t end = std::min(text.find(',', begin), text.size());
+      std::uint64_t& value = values.emplace_back();
+      if (!parse_number(text.substr(begin, end - begin), value) || value < least || value > most) {
+        refuse(name, text,
+               "whole numbers from " + std::to_string(least) + " to " + std::to_string(most) + ", with commas between");
+      }
+      begin = end + 1;
+    }
+  });
+  parser_->agreed[name] = [&values] { return CLI::detail::join(values); };
+  option->type_name("A,B,...")->default_str(CLI::detail::join(values));
 }
 
 void command_line::real(const std::string& name, double& value, bool zero_allowed, const std::string& help) {

@@ -32,8 +32,10 @@ struct options {
   bool json = false;
   bool threads = false;
 
-  bool weights_are_folders = false;  ///< No flag: --init and --save name folders.
-  std::uint64_t ranks_divide = 0;    ///< No flag: where set, the default number of ranks divides it.
+  bool weights_are_folders = false;   ///< No flag: --init and --save name folders.
+  std::uint64_t ranks_divide = 0;     ///< No flag: where set, the default number of ranks divides it.
+  std::uint64_t ranks_multiple = 1;   ///< No flag: the default number of ranks is a multiple of it.
+  std::uint64_t ranks_per_share = 1;  ///< No flag: so many ranks work on the same samples.
   /// No flag: the name and value of each flag on which the ranks must agree. `command_line::parse` fills it in.
   std::vector<std::pair<std::string, std::string>> agreed_flags;
 };
@@ -49,6 +51,9 @@ class command_line {
   void flag(const std::string& name, bool& value, const std::string& help);
   void whole(const std::string& name, std::uint64_t& value, std::uint64_t least, std::uint64_t most,
              const std::string& help);
+  /// One or more of them, with commas between.
+  void wholes(const std::string& name, std::vector<std::uint64_t>& values, std::uint64_t least, std::uint64_t most,
+              const std::string& help);
   /// A finite number above 0, or from 0 on.
   void real(const std::string& name, double& value, bool zero_allowed, const std::string& help);
   /// Any text but the empty one, or one of `choices`.

@@ -4,5 +4,5 @@
 int mlp::train_on_host(lockstep::job& job, const settings& chosen) {
   const auto cpu = open_cpu(job, chosen);
   auto world = trainer::connect_cpus(job);
-  return training(world, chosen, *cpu).run();
+  return train(world, chosen, *cpu);
 }

@@ -4,5 +4,5 @@
 int mlp::train_over_mpi(lockstep::job& job, const settings& chosen) {
   const auto cpu = open_cpu(job, chosen);
   auto world = lockstep::mpi::connect(job);
-  return training(world, chosen, *cpu).run();
+  return train(world, chosen, *cpu);
 }

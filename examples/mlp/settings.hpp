@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <vector>
 
 #include "autograd/kernels.hpp"
 #include "common/options.hpp"
@@ -18,6 +20,11 @@ struct settings {
   trainer::step_options step;
   autograd::precision precision = autograd::precision::fp32;
   bool reproducible = false;
+  std::vector<std::uint64_t> hidden{512, 256};
+
+  void add_to(trainer::command_line& flags);
+  /// Completes them after parsing. Throws std::invalid_argument for flags that cannot work together.
+  void settle(const trainer::command_line& flags);
 };
 
 // One translation unit each, since each instantiates the library for its transport. They return the exit status.

@@ -1,7 +1,11 @@
 // What comes before and after training, and is the same on every transport.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "autograd/device.hpp"
 #include "mlp/network.hpp"
@@ -12,13 +16,20 @@ namespace mlp {
 /// The CPU, with BLAS held to this rank's threads. Call it before connecting, which no rank leaves before all have.
 std::unique_ptr<autograd::device> open_cpu(const lockstep::job& job, const settings& chosen);
 
-/// With the weights of --init on rank 0.
-network make_network(const lockstep::job& job, const settings& chosen, const dataset& data, autograd::device& where);
+/// Gives these layers their random weights.
+void draw_weights(network& model, range layers, std::uint64_t seed);
 
-/// Throws `trainer::diverged` if a weight is NaN or infinite. Waits for the device.
-void require_finite(network& model);
+/// A parameter's value or gradient, in PyTorch's shape.
+lockstep::tensor_view view_of(const network& model, std::size_t parameter, autograd::tensor& tensor);
 
-/// Rank 0 writes the weights to --save.
+/// The weights that a rank keeps, whole or in part, under their parameters' names.
+std::vector<lockstep::named_view> weights_of(network& model, range layers);
+
+/// The name of the first of these fp32 tensors of the device that holds NaN or infinity, or nothing. Waits for it.
+std::string first_not_finite(autograd::device& where, const std::vector<lockstep::named_view>& weights);
+
+/// For a whole model: rank 0 reads --init, or writes --save, if that was given.
+void load_network(const lockstep::job& job, const settings& chosen, network& model);
 void save_network(const lockstep::job& job, const settings& chosen, network& model);
 
 }  // namespace mlp

@@ -73,6 +73,12 @@ TEST_CASE_FIXTURE(workplace, "--init gives the starting weights, and the seed th
   CHECK_FALSE(same_bits(train(step + "--seed 1"), train(step + "--seed 2")));
 }
 
+TEST_CASE_FIXTURE(workplace, "--hidden gives the layers their widths, and a weight of one row stays a matrix") {
+  CHECK(train("--hidden 5,1,3 --max-steps 1" + on(2)).size() == 785 * 5 + 6 * 1 + 2 * 3 + 4 * 10);
+  CHECK(test::read_file(*this / "weights").find("[1,5]") != std::string::npos);
+  CHECK(mlp("--hidden 5,2,3 --init weights").mentions("fc2.") == 1);
+}
+
 TEST_CASE_FIXTURE(workplace, "--reproducible gives the same bits at every world size, and across a resume") {
   for (const std::string more : {"", "--precision fp16 --clip-norm 0.5 "}) {
     CAPTURE(more);

@@ -1,0 +1,84 @@
+// What the ways to divide the work share. A mode gives the network its weights, and has for `training`:
+//
+//   engine()                     the library's object
+//   sharers()                    the ranks that share a batch between them
+//   differentiate(batch, factor) leaves the mean gradient, having scaled the loss by `factor` on the way
+//   update(optimizer)            updates what this rank owns; `gather_weights()` then hands that round
+//   test(samples)                scores this rank's share of the test images
+//   own_weights()                what this rank keeps of the weights
+//   add_weights(checkpoint), save()
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "autograd/optimizer.hpp"
+#include "common/autograd_traits.hpp"
+#include "lockstep/checkpoint/checkpoint.hpp"
+#include "lockstep/checkpoint/safetensors.hpp"
+#include "lockstep/lockstep.hpp"
+#include "mlp/setup.hpp"
+
+namespace mlp {
+
+using batch = lockstep::batch_sampler::batch;
+
+/// This rank's places in the global batch.
+inline range share_of(const batch& samples) { return {samples.offset(), samples.offset() + samples.size()}; }
+
+inline const selection& select(selection& chosen, const batch& samples, range places) {
+  chosen.from = split::train;
+  chosen.samples.clear();
+  for (std::size_t place = places.begin; place < places.end; ++place) chosen.samples.push_back(samples.global(place));
+  return chosen;
+}
+
+/// Test images are scored in chunks of this many.
+inline constexpr std::size_t test_chunk = 256;
+
+inline std::size_t test_chunks(range samples) { return (samples.size() + test_chunk - 1) / test_chunk; }
+
+/// It is empty beyond the last chunk.
+inline const selection& select_test(selection& chosen, range samples, std::size_t chunk) {
+  const std::size_t first = std::min(samples.begin + chunk * test_chunk, samples.end);
+  chosen.from = split::test;
+  chosen.samples.resize(std::min(test_chunk, samples.end - first));
+  std::iota(chosen.samples.begin(), chosen.samples.end(), first);
+  return chosen;
+}
+
+inline lockstep::weight weight_of(std::size_t samples, float factor) {
+  return lockstep::sum_over(samples).with_loss_scale(factor);
+}
+
+inline autograd::tensor borrow(const network& model, autograd::extent size, const lockstep::tensor_view& view) {
+  return autograd::tensor::borrow(model.device(), size, view.data());
+}
+
+/// Gives these layers gradients, and lists them. On the host, those from the library's allocator are reduced where
+/// they lie.
+template <class Transport>
+lockstep::parameters list_parameters(const lockstep::communicator<Transport>& replicas, network& model, range layers) {
+  using shared_floats = std::vector<float, lockstep::host::allocator<float>>;
+  lockstep::parameters list;
+  const range listed = architecture::parameters_of(layers);
+  for (std::size_t index = listed.begin; index < listed.end; ++index) {
+    autograd::parameter& each = model.parameter(index);
+    if (model.device().is_gpu()) {
+      each.gradient = {model.device(), each.value.shape()};
+    } else {
+      const auto owner = std::make_shared<shared_floats>(each.value.size(), lockstep::host::allocator<float>(replicas));
+      each.gradient = {model.device(), each.value.shape(), std::shared_ptr<void>(owner, owner->data())};
+    }
+    list.add(each.name, view_of(model, index, each.value), view_of(model, index, each.gradient));
+  }
+  return list;
+}
+
+}  // namespace mlp
