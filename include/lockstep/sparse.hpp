@@ -4,12 +4,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "lockstep/communicator.hpp"
+#include "lockstep/detail/rows/table_extent.hpp"
 #include "lockstep/step.hpp"
 
 namespace lockstep {
+
+class checkpoint;
 
 namespace detail {
 template <class Device>
@@ -46,11 +50,21 @@ class sparse_reducer {
   std::unique_ptr<detail::replicated_rows<typename Transport::device_type>> state_;
 };
 
+/// How many of this rank's rows a resize has left of each kind. They lie in its arrays in this order.
+struct resized_rows {
+  std::size_t kept = 0;
+  std::size_t cloned = 0;
+  std::size_t appended = 0;
+};
+
+/// What `sharded_table::move_rows` puts in a clone: its parent's row, or zeros. An appended row always gets zeros.
+enum class new_rows : std::uint8_t { copied, zero };
+
 /// A table whose rows are dealt to the ranks, so that it may outgrow one device.
 ///
 /// Rank r owns rows r, r + W, r + 2W and so on, which keeps the load even when rows are sorted by frequency.
 /// The caller keeps those rows, packed, with their optimizer state beside them; this object routes lookups to the
-/// owners and gradients back. Its own memory follows the rows touched.
+/// owners and gradients back. Its own memory follows the rows touched, and the rows that its last resize moved.
 template <class Transport>
 class sharded_table {
   using tensor = const detail::any_tensor&;
@@ -64,10 +78,12 @@ class sharded_table {
   sharded_table& operator=(sharded_table&& other) noexcept;
   ~sharded_table();
 
+  /// How many rows the whole table has now. Local.
+  std::uint64_t rows() const noexcept { return extent_->rows; }
   /// How many rows this rank owns, which may be none. Local.
-  std::size_t local_rows() const noexcept { return (rows_ + ranks_ - 1 - rank_) / ranks_; }
+  std::size_t local_rows() const noexcept { return extent_->local_rows(); }
   /// Which row of the table is this rank's row `local`. Local.
-  std::uint64_t global_row(std::size_t local) const noexcept { return local * ranks_ + rank_; }
+  std::uint64_t global_row(std::size_t local) const noexcept { return local * extent_->owners + extent_->owner; }
 
   /// Fills `out` with the table's row for each of `indices`, which may repeat. `shard` is this rank's `local_rows()`
   /// rows. All three are borrowed. Every rank must call it, with indices or without. It blocks, and waits for a GPU to
@@ -78,15 +94,39 @@ class sharded_table {
   /// this rank's own rows, indexed as in its shard. Every rank must call it. It blocks like `lookup`.
   sparse_rows reduce(tensor gradients, const weight& own, options call = {});
 
+  /// Prunes, clones and appends rows, and deals them anew. `copies` is borrowed, on the host or the device, and has a
+  /// uint8 or boolean for each of this rank's rows: 0 prunes it, 1 keeps it, and n keeps it and adds n - 1 clones. An
+  /// undefined view keeps all. The new order is the kept rows, then the clones in their parents' order, then `appended`
+  /// fresh rows, on any number of ranks. Follow it with `move_rows` for each array that lies beside the rows.
+  /// Every rank must call it, after `reduce` and before the next `lookup`, and it blocks. A wrong argument throws a
+  /// usage error and changes nothing; ranks that differ in `appended` fail the job.
+  resized_rows resize(tensor copies, std::uint64_t appended = 0, options call = {});
+
+  /// A `resize` that keeps all rows. None moves, so arrays may simply be lengthened instead.
+  resized_rows append(std::uint64_t appended, options call = {}) { return resize(tensor_view(), appended, call); }
+
+  /// Fills `to`, of `local_rows()` rows, from `from`, which has this rank's rows as they were before the last `resize`.
+  /// Both are borrowed, on the communicator's device, of any one dtype and row width, and must not overlap; else it
+  /// throws a usage error. Every rank must call it for the same arrays in the same order, with rows or without; a
+  /// difference in width, dtype or `clones` fails the job. It blocks; on a GPU, `to` is filled in stream order.
+  void move_rows(tensor from, tensor to, new_rows clones, options call = {});
+
+  /// Which row of the table this rank's row `local`, or its parent, was before the last `resize`; nothing if it was
+  /// appended. Local. Throws a usage error if there is no such row, or has been no resize.
+  std::optional<std::uint64_t> old_row(std::size_t local) const;
+  /// The number that the last `resize` gave row `old` of the table, whoever owns it; nothing if it was pruned. Local.
+  /// Throws like `old_row`.
+  std::optional<std::uint64_t> new_row(std::uint64_t old) const;
+
   /// Some rank had had SIGTERM when the last `reduce` began; see `job::catch_sigterm`. Local, and the same on every
   /// rank.
   bool stop_requested() const noexcept;
 
  private:
+  friend class checkpoint;
+
   std::unique_ptr<detail::sharded_rows<typename Transport::device_type>> state_;
-  std::uint64_t rows_;
-  std::uint64_t rank_;
-  std::uint64_t ranks_;
+  std::shared_ptr<detail::table_extent> extent_;
 };
 
 }  // namespace lockstep

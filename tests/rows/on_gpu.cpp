@@ -4,12 +4,17 @@
 #include "lockstep/cuda/rows.cuh"
 #include "lockstep/data/batch_sampler.hpp"
 #include "lockstep/data/pad_collate.hpp"
+#include "rows/growing_suite.hpp"
 #include "rows/rows_suite.hpp"
 
 namespace rows_test {
 
 TEST_SUITE_BEGIN("rows");
+GROWING_SUITE(test::cuda_backend);
 ROWS_SUITE(test::cuda_backend);
+#if !defined(__CUDACC__) && !defined(TEST_REHEARSAL)
+TEST_CASE_TEMPLATE_INVOKE(unequal_resizes, test::cuda_backend);
+#endif
 TEST_SUITE_END();
 
 TEST_SUITE_BEGIN("loader");

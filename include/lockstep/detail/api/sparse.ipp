@@ -33,9 +33,7 @@ LOCKSTEP_DETAIL_OPAQUE sharded_table<Transport>::sharded_table(const communicato
                                                                std::uint64_t rows, std::size_t width, dtype type)
     : state_(std::make_unique<detail::sharded_rows<typename Transport::device_type>>(
           detail::share_comm(world), std::move(name), rows, width, type)),
-      rows_(rows),
-      rank_(static_cast<std::uint64_t>(world.rank().value())),
-      ranks_(static_cast<std::uint64_t>(world.size())) {}
+      extent_(state_->extent()) {}
 
 template <class Transport>
 sharded_table<Transport>::sharded_table(sharded_table&& other) noexcept = default;
@@ -49,13 +47,37 @@ sharded_table<Transport>::~sharded_table() = default;
 template <class Transport>
 void sharded_table<Transport>::lookup(tensor shard, tensor indices, tensor out, options call) {
   const auto turn = state_->comm().take_turn(call.site);
-  state_->lookup(shard, local_rows(), indices, out, stream_of(state_->comm(), call), call.site);
+  state_->lookup(shard, indices, out, stream_of(state_->comm(), call), call.site);
 }
 
 template <class Transport>
 sparse_rows sharded_table<Transport>::reduce(tensor gradients, const weight& own, options call) {
   const auto turn = state_->comm().take_turn(call.site);
   return state_->reduce(gradients, detail::access::state(own), stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
+resized_rows sharded_table<Transport>::resize(tensor copies, std::uint64_t appended, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
+  const detail::resize_plan& plan = state_->resize(copies, appended, stream_of(state_->comm(), call), call.site);
+  return {plan.local_survivors(), plan.local_with_origin() - plan.local_survivors(),
+          plan.local_after() - plan.local_with_origin()};
+}
+
+template <class Transport>
+void sharded_table<Transport>::move_rows(tensor from, tensor to, new_rows clones, options call) {
+  const auto turn = state_->comm().take_turn(call.site);
+  state_->move_rows(from, to, clones == new_rows::zero, stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
+std::optional<std::uint64_t> sharded_table<Transport>::old_row(std::size_t local) const {
+  return state_->old_row(local);
+}
+
+template <class Transport>
+std::optional<std::uint64_t> sharded_table<Transport>::new_row(std::uint64_t old) const {
+  return state_->new_row(old);
 }
 
 template <class Transport>

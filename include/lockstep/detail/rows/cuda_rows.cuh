@@ -102,6 +102,18 @@ struct gather_word {
   }
 };
 
+template <class Word>
+struct copy_row_word {
+  row_copy job;
+
+  __device__ void operator()(std::size_t word) const {
+    const std::size_t row_words = job.row_bytes / sizeof(Word);
+    const std::size_t row = word / row_words;
+    const std::size_t column = word % row_words;
+    reinterpret_cast<Word*>(job.target(row))[column] = reinterpret_cast<const Word*>(job.source(row))[column];
+  }
+};
+
 template <>
 class row_engine<cuda_device> {
  public:
@@ -141,7 +153,20 @@ class row_engine<cuda_device> {
     gather_as<std::uint16_t>(source, n, row_bytes, out);
   }
 
+  LOCKSTEP_DETAIL_HIDDEN void copy(const row_copy& job) const {
+    const std::uintptr_t bits =
+        reinterpret_cast<std::uintptr_t>(job.from) | reinterpret_cast<std::uintptr_t>(job.to) | job.row_bytes;
+    if (bits % sizeof(uint4) == 0) return copy_as<uint4>(job);
+    if (bits % sizeof(std::uint32_t) == 0) return copy_as<std::uint32_t>(job);
+    copy_as<std::uint8_t>(job);
+  }
+
  private:
+  template <class Word>
+  LOCKSTEP_DETAIL_HIDDEN void copy_as(const row_copy& job) const {
+    device_->run_each(job.count * (job.row_bytes / sizeof(Word)), copy_row_word<Word>{job});
+  }
+
   template <class Word, class Source>
   LOCKSTEP_DETAIL_HIDDEN void gather_as(const Source& source, std::size_t n, std::size_t row_bytes, void* out) const {
     const std::size_t row_words = row_bytes / sizeof(Word);

@@ -58,6 +58,13 @@ class row_engine<host_device> {
     }
   }
 
+  void copy(const row_copy& job) const noexcept {
+    for (std::size_t i = 0; i < job.count; ++i) {
+      if (i + rows_ahead < job.count) prefetch(job.source(i + rows_ahead), job.row_bytes);
+      std::memcpy(job.target(i), job.source(i), job.row_bytes);
+    }
+  }
+
  private:
   static constexpr std::size_t rows_ahead = 12;
 

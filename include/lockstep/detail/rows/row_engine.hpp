@@ -73,11 +73,29 @@ struct row_merge {
   std::uint32_t first_resident = UINT32_MAX;
 };
 
+/// Row `to_rows[i]` of `to` becomes row `from_rows[i]` of `from`, for each i below `count`. A null list stands for i.
+struct row_copy {
+  const void* from = nullptr;
+  const std::uint64_t* from_rows = nullptr;
+  void* to = nullptr;
+  const std::uint64_t* to_rows = nullptr;
+  std::size_t count = 0;
+  std::size_t row_bytes = 0;
+
+  LOCKSTEP_DETAIL_HOST_DEVICE const char* source(std::size_t i) const noexcept {
+    return static_cast<const char*>(from) + (from_rows != nullptr ? from_rows[i] : i) * row_bytes;
+  }
+  LOCKSTEP_DETAIL_HOST_DEVICE char* target(std::size_t i) const noexcept {
+    return static_cast<char*>(to) + (to_rows != nullptr ? to_rows[i] : i) * row_bytes;
+  }
+};
+
 /// Specialised for each device. Its calls are made inside a task, and run in order:
 ///
 ///     void group(const row_keys&, std::size_t n, const row_groups& out);
 ///     void merge(const row_merge&);
 ///     void gather(Source source, std::size_t n, std::size_t row_bytes, void* out);  // row i from source(i)
+///     void copy(const row_copy&);
 ///
 /// A `Source` also has `address_bits()`: its base addresses or-ed together, from which a GPU picks its word size.
 template <class Device>

@@ -13,6 +13,7 @@
 #include "lockstep/detail/engine/weight_check.hpp"
 #include "lockstep/detail/group/device_comm.hpp"
 #include "lockstep/detail/rows/host_rows.hpp"
+#include "lockstep/detail/rows/table_extent.hpp"
 #include "lockstep/step.hpp"
 
 namespace lockstep::detail {
@@ -107,13 +108,13 @@ class row_exchange {
         reason_(reason),
         name_(std::move(name)),
         tag_(fold_text(0, name_)),
-        rows_(rows),
         width_(width),
         type_(type),
         ways_(static_cast<std::uint64_t>(ways)),
+        extent_(std::make_shared<table_extent>(table_extent{rows, width, rank() % ways_, ways_})),
         headers_(2 * ranks()) {
     if (!is_floating(type)) refuse("holds ", name_of(type), "; it must be fp64, fp32, fp16 or bf16");
-    if (width == 0 || width > (1U << 24U) || rows > (std::uint64_t{1} << 59U) / width) {
+    if (width == 0 || width > (1U << 24U) || rows > extent_->most_rows()) {
       refuse("has ", rows, " rows of width ", width, "; the width must be from 1 to 2^24, and the size at most 2^59");
     }
     for (std::size_t rank = 0; rank <= ranks(); ++rank) header_offsets_.push_back(rank * row_header::words);
@@ -124,8 +125,9 @@ class row_exchange {
   row_engine<Device>& engine() noexcept { return engine_; }
   std::size_t rank() const noexcept { return static_cast<std::size_t>(comm().rank()); }
   std::size_t ranks() const noexcept { return static_cast<std::size_t>(comm().size()); }
-  std::uint64_t rows() const noexcept { return rows_; }
-  std::uint64_t rows_per_way() const noexcept { return divide_rounding_up(rows_, ways_); }
+  std::uint64_t rows() const noexcept { return extent_->rows; }
+  const std::shared_ptr<table_extent>& extent() const noexcept { return extent_; }
+  std::uint64_t rows_per_way() const noexcept { return divide_rounding_up(rows(), ways_); }
   std::size_t width() const noexcept { return width_; }
   dtype type() const noexcept { return type_; }
   dtype sum_type() const noexcept { return arithmetic_type(type_); }
@@ -136,6 +138,22 @@ class row_exchange {
   template <class... Pieces>
   [[noreturn]] void refuse(const Pieces&... pieces) const {
     comm().refuse("the table \"", name_, "\" ", pieces...);
+  }
+
+  void require_memory(const char* role, const tensor_view& view) const {
+    if (view.size() == 0) return;
+    if (view.data() == nullptr) refuse("got a null pointer for ", view.size(), " elements of ", role);
+    if (view.memory() != Device::kind) {
+      refuse("got ", role, " in ", describe(view.memory()), ", but its communicator works on ", describe(Device::kind));
+    }
+    if constexpr (Device::kind != memory_kind::host) {
+      if (reinterpret_cast<std::uintptr_t>(view.data()) % size_of(view.type()) != 0) {
+        refuse("got ", role, " at an address that a GPU cannot read as ", name_of(view.type()),
+               "; align it to its element");
+      }
+      if (const std::string where = device().misplacement(view.data()); !where.empty())
+        refuse("got a tensor of ", role, " that is ", where);
+    }
   }
 
   void require_indices(const tensor_view& indices) const {
@@ -158,6 +176,28 @@ class row_exchange {
 
   void require_weight(const weight_data& own) const { require_valid(own, comm(), Device::kind); }
 
+  /// With only the table's form filled in.
+  row_header own_header() const noexcept {
+    return {0, row_header::none, 0, 0, rows(), width_, static_cast<std::uint64_t>(type_)};
+  }
+
+  /// Fails the job, for something that `peer` has and the first rank has otherwise.
+  void fail_on_difference(std::size_t peer, const std::string& of_peer, const std::string& of_first,
+                          const char* fix) const {
+    const group& members = comm().group();
+    comm().monitor().raise(error(error_kind::mismatch, members.job_rank(static_cast<int>(peer)),
+                                 concat("the table \"", name_, "\" ", of_peer, ", but on rank ",
+                                        members.job_rank(0).value(), " ", of_first, "; ", fix)));
+  }
+
+  void require_same_form(std::size_t peer, const row_header& header, const row_header& first) const {
+    if (header.rows == first.rows && header.width == first.width && header.type == first.type) return;
+    const auto form = [](const row_header& h) {
+      return concat(h.rows, " rows of ", h.width, " x ", name_of(static_cast<dtype>(h.type)));
+    };
+    fail_on_difference(peer, "has " + form(header), form(first), "give every rank the size of the whole table");
+  }
+
   /// Runs `work` as a task, in which the calls below may be made.
   template <class Work>
   void run(stream_type stream, call_site site, const Work& work) {
@@ -169,18 +209,13 @@ class row_exchange {
   /// Groups this rank's indices, and tells each rank how many different rows it will get. Waits for the device.
   /// If any rank has an index out of range, every rank throws.
   row_groups announce(const tensor_view& indices) {
-    const row_keys keys{indices.data(), indices.type(), rows_, ways_, rows_per_way()};
+    const row_keys keys{indices.data(), indices.type(), rows(), ways_, rows_per_way()};
     const row_groups groups = fit_groups(groups_, indices.size());
     engine_.group(keys, indices.size(), groups);
 
     auto* headers = device_headers_.template fit<row_header>(device(), headers_.size());
-    const row_header common{0,
-                            row_header::none,
-                            0,
-                            static_cast<std::uint64_t>(indices.type()),
-                            rows_,
-                            width_,
-                            static_cast<std::uint64_t>(type_)};
+    row_header common = own_header();
+    common.index_type = static_cast<std::uint64_t>(indices.type());
     device().run_each(ranks(), write_row_header{keys, groups, common, headers});
     const partition parts(header_offsets_);
     comm().all_to_all(context_, {headers, parts.total(), dtype::u64}, parts,
@@ -253,22 +288,6 @@ class row_exchange {
     return {wide, wide + 1, narrow, narrow + n + 1, narrow + 2 * n + 1};
   }
 
-  void require_memory(const char* role, const tensor_view& view) const {
-    if (view.size() == 0) return;
-    if (view.data() == nullptr) refuse("got a null pointer for ", view.size(), " elements of ", role);
-    if (view.memory() != Device::kind) {
-      refuse("got ", role, " in ", describe(view.memory()), ", but its communicator works on ", describe(Device::kind));
-    }
-    if constexpr (Device::kind != memory_kind::host) {
-      if (reinterpret_cast<std::uintptr_t>(view.data()) % size_of(view.type()) != 0) {
-        refuse("got ", role, " at an address that a GPU cannot read as ", name_of(view.type()),
-               "; align it to its element");
-      }
-      if (const std::string where = device().misplacement(view.data()); !where.empty())
-        refuse("got a tensor of ", role, " that is ", where);
-    }
-  }
-
   [[noreturn]] LOCKSTEP_DETAIL_COLD void refuse_weights(const row_weights& numbers) const {
     const std::string cause = concat("a weight for the table \"", name_,
                                      "\" that is not a count; pass the samples or tokens behind the gradients, or 0");
@@ -278,25 +297,15 @@ class row_exchange {
   }
 
   void check_header(std::size_t peer) const {
-    const row_header& first = headers_[ranks()];
     const row_header& header = headers_[ranks() + peer];
-    const global_rank guilty = comm().group().job_rank(static_cast<int>(peer));
-    if (header.rows != first.rows || header.width != first.width || header.type != first.type) {
-      const auto form = [](const row_header& h) {
-        return concat(h.rows, " rows of ", h.width, " x ", name_of(static_cast<dtype>(h.type)));
-      };
-      comm().monitor().raise(error(
-          error_kind::mismatch, guilty,
-          concat("the table \"", name_, "\" has ", form(header), ", but on rank ", comm().group().job_rank(0).value(),
-                 " ", form(first), "; give every rank the size of the whole table")));
-    }
+    require_same_form(peer, header, headers_[ranks()]);
     if (header.bad_position == row_header::none) return;
     const std::string index = static_cast<dtype>(header.index_type) == dtype::u64
                                   ? concat(header.bad_index)
                                   : concat(static_cast<std::int64_t>(header.bad_index));
-    throw error(error_kind::usage, guilty,
+    throw error(error_kind::usage, comm().group().job_rank(static_cast<int>(peer)),
                 concat("the index ", index, " at position ", header.bad_position, " is outside the table \"", name_,
-                       "\", which has ", counted(rows_, "row"), "; no rows were sent"));
+                       "\", which has ", counted(rows(), "row"), "; no rows were sent"));
   }
 
   std::shared_ptr<device_comm<Device>> comm_;
@@ -307,10 +316,10 @@ class row_exchange {
   purpose reason_;
   std::string name_;
   std::uint64_t tag_;
-  std::uint64_t rows_;
   std::size_t width_;
   dtype type_;
   std::uint64_t ways_;
+  std::shared_ptr<table_extent> extent_;
   call_context context_;
   std::vector<row_header> headers_;  // those sent, then those received
   std::vector<std::size_t> header_offsets_;

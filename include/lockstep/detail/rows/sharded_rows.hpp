@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lockstep/detail/rows/row_exchange.hpp"
+#include "lockstep/detail/rows/row_resizer.hpp"
 
 namespace lockstep::detail {
 
@@ -56,16 +57,18 @@ class sharded_rows {
                std::size_t width, dtype type)
       : exchange_(comm, purpose::sharded_table, std::move(name), rows, width, type, comm->size()) {}
 
-  void lookup(const tensor_view& shard, std::size_t local_rows, const tensor_view& indices, const tensor_view& out,
-              stream_type stream, call_site site) {
+  void lookup(const tensor_view& shard, const tensor_view& indices, const tensor_view& out, stream_type stream,
+              call_site site) {
+    resizer_.require_moved("lookup");
     exchange_.require_indices(indices);
-    require_table_rows("its shard", shard, local_rows);
+    require_table_rows("its shard", shard, extent()->local_rows());
     require_table_rows("the output", out, indices.size());
     if (out.read_only()) exchange_.refuse("must write to an output that is const; pass one that is not");
     if (argument_checks::overlap(out, shard) || argument_checks::overlap(out, indices)) {
       exchange_.refuse("got an output that overlaps its shard or the indices; give it memory of its own");
     }
     looked_up_.reset();
+    was_resized_ = false;
     exchange_.run(stream, site, [&] {
       route(indices);
       fetch(static_cast<const char*>(shard.data()), indices.size(), out.data());
@@ -74,6 +77,10 @@ class sharded_rows {
   }
 
   sparse_rows reduce(const tensor_view& gradients, const weight_data& counts_as, stream_type stream, call_site site) {
+    if (!looked_up_ && was_resized_) {
+      exchange_.refuse(
+          "got gradients, but has had no lookup since its resize; call reduce before resize, or look up again");
+    }
     if (!looked_up_) exchange_.refuse("got gradients, but no lookup has said whose they are; call lookup first");
     exchange_.require_rows("gradients", gradients, *looked_up_);
     exchange_.require_weight(counts_as);
@@ -82,6 +89,21 @@ class sharded_rows {
     return result;
   }
 
+  const resize_plan& resize(const tensor_view& copies, std::uint64_t appended, stream_type stream, call_site site) {
+    const resize_plan& plan = resizer_.resize(copies, appended, stream, site);
+    looked_up_.reset();
+    was_resized_ = true;
+    return plan;
+  }
+
+  void move_rows(const tensor_view& from, const tensor_view& to, bool zeroes_clones, stream_type stream,
+                 call_site site) {
+    resizer_.move(from, to, zeroes_clones, stream, site);
+  }
+
+  std::optional<std::uint64_t> old_row(std::size_t local) const { return resizer_.old_row(local); }
+  std::optional<std::uint64_t> new_row(std::uint64_t old) const { return resizer_.new_row(old); }
+  const std::shared_ptr<table_extent>& extent() const noexcept { return exchange_.extent(); }
   bool stop_requested() const noexcept { return exchange_.stop_requested(); }
   device_comm<Device>& comm() const noexcept { return exchange_.comm(); }
 
@@ -176,6 +198,8 @@ class sharded_rows {
   }
 
   row_exchange<Device> exchange_;
+  row_resizer<Device> resizer_{exchange_};
+  bool was_resized_ = false;  // since the last lookup
 
   // The route of the last lookup, which gradients take in reverse.
   std::optional<std::size_t> looked_up_;
