@@ -64,6 +64,7 @@ foreach dir : [
   'data',
   'checkpoint',
   'groups',
+  'modes',
   'failure',
   'launching',
   'mpi',

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lockstep/communicator.hpp"
+#include "lockstep/detail/base/shard_listing.hpp"
 #include "lockstep/parameters.hpp"
 #include "lockstep/report.hpp"
 #include "lockstep/step.hpp"
@@ -18,18 +19,6 @@ namespace lockstep {
 namespace detail {
 template <class Device>
 class trainer;
-
-/// A shard, with its parameter as it is now.
-struct listed_shard {
-  shard part;
-  std::string name;
-  tensor_view value;
-};
-
-struct shard_listing {
-  bool is_sharded = false;  ///< If not, every rank lists every parameter whole.
-  std::vector<listed_shard> shards;
-};
 }  // namespace detail
 
 /// It borrows the tensors, which must outlive it, and never owns the loop or the optimizer. It shares the communicator,
@@ -109,6 +98,10 @@ class data_parallel {
   void rebind(parameters list, options call = {});
   void rebind(parameters list, data_parallel_options chosen, options call = {});
 
+  /// Sets up again between steps, after every rank has resized the same parameters and their gradients alike. It copies
+  /// nothing, and fails the job if the ranks' sizes or weights differ. Not for `shard_optimizer`. Blocks.
+  void resize(options call = {});
+
   /// Where the communicator's steps have spent their time, and what to change. Call it between steps. Blocks.
   step_report report(detail::call_site site = detail::call_site::here());
 
@@ -117,14 +110,13 @@ class data_parallel {
   template <class AnyTransport, class WholeBatch>
   friend gradient_comparison compare_with_one_rank(data_parallel<AnyTransport>& replica, WholeBatch&& whole_batch);
 
-  friend class checkpoint;
+  friend struct detail::shard_access;
   friend struct detail::adapter_access;
 
   std::uint64_t finished_steps() const noexcept;
   bool is_dropping() const noexcept;
   gradient_comparison compare(const std::function<void()>& whole_batch);
-  /// The result throws a usage error once the replica is gone.
-  std::function<detail::shard_listing()> shard_lister() const;
+  detail::shard_lister lister() const;
 
   std::shared_ptr<detail::trainer<typename Transport::device_type>> state_;
 };

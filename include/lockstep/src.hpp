@@ -1,5 +1,5 @@
-// The bodies of lockstep.hpp. With LOCKSTEP_SEPARATE_COMPILATION defined for every file of a program, exactly one of
-// them includes this, and the others compile several times as fast.
+// The bodies of lockstep.hpp, sharded.hpp and pipeline.hpp. With LOCKSTEP_SEPARATE_COMPILATION defined for every file
+// of a program, exactly one of them includes this, and the others compile several times as fast.
 #pragma once
 
 #ifndef LOCKSTEP_SEPARATE_COMPILATION

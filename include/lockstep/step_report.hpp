@@ -12,7 +12,7 @@ namespace lockstep {
 /// One conclusion of a step report.
 struct finding {
   /// "idle-devices", "oversubscribed", "loader-starved", "straggler", "unequal-work", "sparse-gradients",
-  /// "communication-bound", "replicated-optimizer" or "pauses"; or, alone, "healthy" or "unmeasured".
+  /// "communication-bound", "replicated-optimizer", "idle-stages" or "pauses"; or, alone, "healthy" or "unmeasured".
   std::string kind;
   int rank = -1;       ///< The job's rank that it is about, or -1 for all.
   double share = 0;    ///< The figure behind it: the part of a step, or of the devices, that is lost. From 0 to 1.

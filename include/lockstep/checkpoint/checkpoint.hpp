@@ -12,6 +12,8 @@
 
 #include "lockstep/checkpoint/stored_tensor.hpp"
 #include "lockstep/communicator.hpp"
+#include "lockstep/detail/base/shard_listing.hpp"
+#include "lockstep/detail/checkpoint/byte_mover.hpp"
 #include "lockstep/detail/checkpoint/state.hpp"
 
 namespace lockstep {
@@ -64,7 +66,7 @@ class checkpoint {
   /// Local; it touches no file. Throws a usage error if `keep` is 0.
   template <class Transport>
   checkpoint(const communicator<Transport>& world, std::string folder, const checkpoint_options& options = {})
-      : session_(open(detail::access::state(world), mover_of(world), std::move(folder), options)) {}
+      : session_(open(detail::access::state(world), detail::mover_of(world), std::move(folder), options)) {}
 
   /// A tensor that is the same on every rank. Rank 0's is saved, as it is then, with a warning if another rank's
   /// differs. `load` makes an empty one fit, if its traits have `create`.
@@ -85,9 +87,21 @@ class checkpoint {
   /// and in any layout. It may be empty until the first step. The replica is borrowed, and followed through `rebind`.
   template <class Transport>
   void add_optimizer_state(const data_parallel<Transport>& replica, detail::named_source flat) {
-    detail::state_entry entry(std::move(flat), detail::entry_kind::optimizer_state);
-    entry.shards = replica.shard_lister();
-    insert(std::move(entry));
+    add_flat_state(detail::shard_access::lister(replica), std::move(flat));
+  }
+
+  /// The same for a `fully_sharded` or a `pipeline`. State that was saved from any of the three loads into any other.
+  template <class Model, class = detail::if_dealt_model<Model>>
+  void add_optimizer_state(const Model& model, detail::named_source flat) {
+    add_flat_state(detail::shard_access::lister(model), std::move(flat));
+  }
+
+  /// This rank's part of the weights of a `fully_sharded`, or of the weights and buffers of a `pipeline`. Each is
+  /// stored under `prefix` and its name, as `add` would store it. The model is borrowed. The checkpoint's communicator
+  /// must have all ranks of at least one replica.
+  template <class Model, class = detail::if_dealt_model<Model>>
+  void add_model(const Model& model, const std::string& prefix = {}) {
+    add_listed(detail::shard_access::lister(model)(), prefix);
   }
 
   /// This rank's part of a sharded tensor of `whole_size` elements, from element `offset` on in the order of memory. A
@@ -136,18 +150,12 @@ class checkpoint {
  private:
   friend struct detail::checkpoint_extension;
 
-  template <class Transport>
-  static detail::byte_mover mover_of(const communicator<Transport>& world) {
-    return [world](const tensor_view& bytes, int from, int to) {
-      if (to == detail::to_all_members) return world.broadcast(bytes, global_rank(from));
-      return world.rank() == from ? world.send(bytes, global_rank(to)) : world.receive(bytes, global_rank(from));
-    };
-  }
-
   static std::shared_ptr<detail::checkpoint_session> open(std::shared_ptr<detail::any_comm> comm,
                                                           detail::byte_mover mover, std::string folder,
                                                           const checkpoint_options& options);
   [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
+  void add_flat_state(detail::shard_lister shards, detail::named_source flat);
+  void add_listed(const detail::shard_listing& listing, const std::string& prefix);
   void insert(detail::state_entry entry);
   const detail::any_comm& comm() const noexcept;
 

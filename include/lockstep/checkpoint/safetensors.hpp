@@ -9,6 +9,8 @@
 
 #include "lockstep/checkpoint/stored_tensor.hpp"
 #include "lockstep/communicator.hpp"
+#include "lockstep/detail/base/shard_listing.hpp"
+#include "lockstep/detail/checkpoint/byte_mover.hpp"
 
 namespace lockstep {
 
@@ -33,6 +35,9 @@ void save_together(any_comm& comm, const std::string& path, const std::vector<na
                    const std::map<std::string, std::string>& metadata, call_site site);
 void load_together(any_comm& comm, const std::string& path, const std::vector<named_view>& tensors, call_site site);
 void load_together(any_comm& comm, const std::string& path, const std::vector<tensor_slice>& slices, call_site site);
+void save_together(any_comm& comm, const byte_mover& mover, const std::string& path, const shard_lister& model,
+                   const std::map<std::string, std::string>& metadata, call_site site);
+void load_together(any_comm& comm, const std::string& path, const shard_lister& model, call_site site);
 
 }  // namespace detail
 
@@ -79,6 +84,25 @@ void load_safetensors_slices(const communicator<Transport>& world, const std::st
                              const std::vector<tensor_slice>& slices,
                              detail::call_site site = detail::call_site::here()) {
   detail::load_together(*detail::access::state(world), path, slices, site);
+}
+
+/// Writes one file with all of a `fully_sharded` or a `pipeline`, between steps. The parts stream through rank 0, so no
+/// rank holds the model. Every rank of `world` must call it, which has all ranks of at least one replica; all block,
+/// and all throw if it fails.
+template <class Transport, class Model, class = detail::if_dealt_model<Model>>
+void save_safetensors(const communicator<Transport>& world, const std::string& path, const Model& model,
+                      const std::map<std::string, std::string>& metadata = {},
+                      detail::call_site site = detail::call_site::here()) {
+  detail::save_together(*detail::access::state(world), detail::mover_of(world), path,
+                        detail::shard_access::lister(model), metadata, site);
+}
+
+/// Each rank reads its own part of such a model, and no more. Every rank of the model must call it, between steps; all
+/// block, and all of `world` throw if any fails.
+template <class Transport, class Model, class = detail::if_dealt_model<Model>>
+void load_safetensors(const communicator<Transport>& world, const std::string& path, Model& model,
+                      detail::call_site site = detail::call_site::here()) {
+  detail::load_together(*detail::access::state(world), path, detail::shard_access::lister(model), site);
 }
 
 }  // namespace lockstep

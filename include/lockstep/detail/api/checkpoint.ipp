@@ -57,6 +57,25 @@ LOCKSTEP_DETAIL_API void checkpoint::add_rows(detail::named_source part, const r
   insert(std::move(entry));
 }
 
+LOCKSTEP_DETAIL_API void checkpoint::add_flat_state(detail::shard_lister shards, detail::named_source flat) {
+  detail::state_entry entry(std::move(flat), detail::entry_kind::optimizer_state);
+  entry.shards = std::move(shards);
+  insert(std::move(entry));
+}
+
+LOCKSTEP_DETAIL_API void checkpoint::add_listed(const detail::shard_listing& listing, const std::string& prefix) {
+  for (const detail::listed_shard& each : listing.tensors) {
+    const std::string name = prefix + each.name;
+    if (state_.first_by_name.count(name) != 0) refuse(name, "that name is taken; give add_model a prefix");
+    detail::state_entry entry({name, [own = each.own] { return own(); }}, detail::entry_kind::shard);
+    entry.whole = detail::tensor_form::of(each.value);
+    entry.strides = detail::strides_of(each.value);
+    entry.place = detail::part_layout::range(each.part.offset, each.part.size);
+    entry.copy_of = each.copy_of;
+    insert(std::move(entry));
+  }
+}
+
 LOCKSTEP_DETAIL_API void checkpoint::add_rank_state(const std::string& name, std::string& bytes) {
   if (!state_.blobs.emplace(name, detail::blob_entry{&bytes}).second) refuse(name, "that name is taken");
 }

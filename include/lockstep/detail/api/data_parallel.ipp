@@ -121,6 +121,11 @@ LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::rebind(parameters list, da
 }
 
 template <class Transport>
+LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::resize(options call) {
+  state_->resize(stream_of(state_->comm(), call), call.site);
+}
+
+template <class Transport>
 step_report data_parallel<Transport>::report(detail::call_site site) {
   state_->reducer().require_idle("report");
   state_->comm().note_memory(state_->bound().memory_bytes());
@@ -143,18 +148,8 @@ gradient_comparison data_parallel<Transport>::compare(const std::function<void()
 }
 
 template <class Transport>
-std::function<detail::shard_listing()> data_parallel<Transport>::shard_lister() const {
-  return [watched = std::weak_ptr(state_)] {
-    const auto trainer = watched.lock();
-    if (!trainer)
-      throw error(error_kind::usage, "its data_parallel has been destroyed; keep it as long as the checkpoint");
-    const detail::bound_model& model = trainer->bound().model();
-    detail::shard_listing listing{trainer->bound().is_sharded(), {}};
-    for (const shard& part : trainer->bound().shards()) {
-      listing.shards.push_back({part, model.entry(part.parameter.index()).name, model.value(part.parameter.index())});
-    }
-    return listing;
-  };
+detail::shard_lister data_parallel<Transport>::lister() const {
+  return detail::lister_of(state_, "data_parallel");
 }
 
 }  // namespace lockstep

@@ -3,7 +3,9 @@
 
 #include "lockstep/detail/checkpoint/file_team.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/streamed_weights.hpp"
 #include "lockstep/detail/checkpoint/weight_loader.hpp"
+#include "lockstep/detail/engine/load_count.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -20,6 +22,21 @@ inline std::vector<weight_request> requests_for(const std::vector<tensor_slice>&
   requests.reserve(slices.size());
   for (const tensor_slice& slice : slices) {
     requests.push_back({slice.into.name, slice.into.view, axis_range{slice.axis, slice.begin, slice.end, slice.step}});
+  }
+  return requests;
+}
+
+inline std::vector<weight_request> requests_for(const shard_listing& listing) {
+  std::vector<weight_request> requests;
+  requests.reserve(listing.tensors.size());
+  for (const listed_shard& each : listing.tensors) {
+    const tensor_view own = each.own();
+    const tensor_shape shape = tensor_form::of(each.value).shape;
+    if (each.part.size == each.value.size()) {
+      requests.push_back({each.name, laid_out(own, shape, strides_of(each.value)), {}});
+    } else {
+      requests.push_back({each.name, own, axis_range::of_elements(each.part.offset, each.part.size), shape});
+    }
   }
   return requests;
 }
@@ -87,6 +104,20 @@ LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string
 LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string& path,
                                                const std::vector<tensor_slice>& slices, call_site site) {
   load_weights_together(comm, path, requests_for(slices), site);
+}
+
+LOCKSTEP_DETAIL_API void detail::save_together(any_comm& comm, const byte_mover& mover, const std::string& path,
+                                               const shard_lister& model, const file_metadata& metadata,
+                                               call_site site) {
+  const file_team team(comm, site);
+  team.claim(path, false);
+  streamed_weights(team, mover, model).save(path, metadata);
+}
+
+LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string& path, const shard_lister& model,
+                                               call_site site) {
+  load_weights_together(comm, path, requests_for(model()), site);
+  load_count(comm.group().job()).add();
 }
 
 }  // namespace lockstep

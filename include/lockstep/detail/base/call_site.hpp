@@ -32,6 +32,12 @@ enum class purpose : std::uint8_t {
   sharded_table,
   checkpoint,
   report,
+  pipeline,
+  step_totals,
+  // These are about a unit of a fully sharded model.
+  unit_forward,
+  unit_backward,
+  unit_gradients,
 };
 
 }  // namespace lockstep::detail

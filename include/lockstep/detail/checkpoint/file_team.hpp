@@ -56,6 +56,12 @@ class file_team {
   std::size_t rank() const noexcept { return static_cast<std::size_t>(group_.rank()); }
   std::size_t size() const noexcept { return static_cast<std::size_t>(group_.size()); }
   global_rank job_rank(std::size_t member) const noexcept { return group_.job_rank(static_cast<int>(member)); }
+  bool has_member(int rank_in_job) const noexcept {
+    for (std::size_t member = 0; rank_in_job >= 0 && member < size(); ++member) {
+      if (job_rank(member) == rank_in_job) return true;
+    }
+    return false;
+  }
   const gpu_copies& gpu() const noexcept { return gpu_; }
 
   /// Collective, before writing there. See `group::claim`.

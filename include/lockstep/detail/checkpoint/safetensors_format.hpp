@@ -167,18 +167,19 @@ class safetensors_reader {
   file_metadata metadata_;
 };
 
-inline file_digest write_safetensors(const std::string& path, std::vector<named_view> tensors,
-                                     const file_metadata& metadata, const gpu_copies& gpu) {
-  // With the widest dtypes first and the header padded, every tensor is aligned for readers that map the file.
-  std::sort(tensors.begin(), tensors.end(), [](const named_view& a, const named_view& b) {
-    const std::size_t width = size_of(a.view.type());
-    return width != size_of(b.view.type()) ? width > size_of(b.view.type()) : a.name < b.name;
-  });
+/// With the widest dtypes first and the header padded, every tensor is aligned for readers that map the file.
+inline bool is_stored_before(const named_view& a, const named_view& b) noexcept {
+  const std::size_t width = size_of(a.view.type());
+  return width != size_of(b.view.type()) ? width > size_of(b.view.type()) : a.name < b.name;
+}
+
+/// All that comes before the bytes of these tensors, in this order. It does not look at their data.
+inline std::string safetensors_header(const std::string& path, const std::vector<named_view>& tensors,
+                                      const file_metadata& metadata) {
   nlohmann::json header = nlohmann::json::object();
   if (!metadata.empty()) header[metadata_key] = metadata;
   std::uint64_t offset = 0;
   for (const named_view& tensor : tensors) {
-    require_reachable(tensor.name, tensor.view, gpu, /*written=*/false);
     if (tensor.name == metadata_key || header.contains(tensor.name)) {
       throw error(error_kind::usage, concat("the name \"", tensor.name, "\" is taken; give each tensor its own"));
     }
@@ -197,11 +198,18 @@ inline file_digest write_safetensors(const std::string& path, std::vector<named_
   }
   text.resize(round_up<std::size_t>(text.size(), 8), ' ');
   require_json_limits(text, path);  // or it could not be read again
-  const std::uint64_t length = text.size();
+  std::string length(sizeof(std::uint64_t), '\0');
+  store_unaligned(length.data(), std::uint64_t{text.size()});
+  return length + text;
+}
 
+inline file_digest write_safetensors(const std::string& path, std::vector<named_view> tensors,
+                                     const file_metadata& metadata, const gpu_copies& gpu) {
+  std::sort(tensors.begin(), tensors.end(), is_stored_before);
+  for (const named_view& tensor : tensors) require_reachable(tensor.name, tensor.view, gpu, /*written=*/false);
+  const std::string header = safetensors_header(path, tensors, metadata);
   output_file file(path);
-  file.append(&length, sizeof length);
-  file.append(text.data(), text.size());
+  file.append(header.data(), header.size());
   for (const named_view& tensor : tensors) append_tensor(file, tensor.view, gpu);
   return file.commit();
 }

@@ -11,13 +11,14 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/base/shard_listing.hpp"
 #include "lockstep/detail/base/tensor_source.hpp"
+#include "lockstep/detail/checkpoint/byte_mover.hpp"
 #include "lockstep/detail/checkpoint/part_layout.hpp"
 #include "lockstep/detail/checkpoint/tensor_form.hpp"
 
 namespace lockstep::detail {
 
-struct shard_listing;
 struct checkpoint_extension;
 
 /// A name, and a tensor that can be found again. It is written `{"w", tensor}`, as a `named_view` is.
@@ -60,10 +61,6 @@ struct named_source {
   bool is_handle = false;  ///< A copy of it allocates nothing, so the program may have added one that does not last.
 };
 
-/// Moves host memory over a communicator, from one of its members to another or to all. Only those call it.
-using byte_mover = std::function<void(const tensor_view& bytes, int from, int to)>;
-inline constexpr int to_all_members = -1;
-
 enum class entry_kind : std::uint8_t { whole, range, rows, optimizer_state, shard };
 
 /// One call of an `add` function.
@@ -78,7 +75,8 @@ struct state_entry {
   tensor_form whole;       ///< Of a part,
   part_layout place;       ///< and where that lies in it.
   tensor_shape strides;    ///< Of the layout in which a shard counts; empty if that is row-major.
-  std::function<shard_listing()> shards;
+  shard_lister shards;
+  int copy_of = no_rank;  ///< As in `listed_shard`.
   bool may_have_padding = false;
   bool was_asked_for = false;  ///< By the last `load`.
 };

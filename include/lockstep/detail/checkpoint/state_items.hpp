@@ -6,7 +6,6 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/data_parallel.hpp"
 #include "lockstep/detail/base/layout.hpp"
 #include "lockstep/detail/checkpoint/state.hpp"
 
@@ -23,6 +22,7 @@ struct state_item {
   bool sharded = false;
   bool may_have_padding = false;
   std::size_t entry = 0;
+  int copy_of = no_rank;  ///< As in `listed_shard`.
 };
 
 inline tensor_view laid_out(const tensor_view& flat, const tensor_shape& shape, const tensor_shape& strides) {
@@ -115,6 +115,7 @@ inline std::vector<state_item> optimizer_items(const state_entry& entry, const t
                     strides_of(each.value),
                     entry_kind::optimizer_state,
                     listing.is_sharded};
+    item.copy_of = each.copy_of;
     if (part.offset + part.size > each.value.size() || (!item.sharded && part.size != each.value.size())) {
       refuse_entry(item.name, "its parameter has changed its size; call rebind first");
     }
@@ -151,6 +152,7 @@ inline std::vector<state_item> items_of(const rank_state& state, std::size_t ind
     const tensor_form whole{view.defined() ? stored_name_of(view.type()) : entry.whole.type, entry.whole.shape};
     const entry_kind kind = entry.kind == entry_kind::shard ? entry_kind::optimizer_state : entry.kind;
     items.push_back({name, view, whole, entry.place, entry.strides, kind, true});
+    items[0].copy_of = entry.copy_of;
   }
   for (state_item& item : items) {
     item.entry = index;

@@ -14,6 +14,12 @@
 namespace lockstep::detail {
 
 struct axis_range {
+  /// In place of an axis: the tensor is taken as flat.
+  static constexpr std::size_t flat = SIZE_MAX;
+  static axis_range of_elements(std::uint64_t first, std::uint64_t count) noexcept {
+    return {flat, first, first + count};
+  }
+
   std::size_t axis = 0;
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
@@ -27,6 +33,11 @@ class stored_slice {
   stored_slice(const safetensors_reader& reader, const std::string& name, const std::optional<axis_range>& range)
       : reader_(reader), entry_(reader.entries().at(name)), form_(entry_.form), run_(form_.size()) {
     if (!range) return;
+    if (range->axis == axis_range::flat && range->end <= form_.size()) {
+      form_.shape = {run_ = range->end - range->begin};
+      start_ = range->begin;
+      return;
+    }
     if (range->axis >= form_.shape.size() || range->end > form_.shape[range->axis]) {
       throw error(error_kind::data,
                   concat(reader.path(), " does not fit this model: its \"", name, "\" is ", form_.text(),

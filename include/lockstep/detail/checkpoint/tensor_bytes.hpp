@@ -66,7 +66,9 @@ void for_each_chunk(const tensor_view& view, const gpu_copies& gpu, std::size_t 
   }
 }
 
-inline void append_tensor(output_file& file, const tensor_view& view, const gpu_copies& gpu) {
+/// `file` is anything with an `append(bytes, size)`.
+template <class Output>
+void append_tensor(Output& file, const tensor_view& view, const gpu_copies& gpu) {
   const bool permuted = !is_row_major(view);
   const std::size_t width = size_of(view.type());
   for_each_chunk(view, gpu, permuted ? view.size_bytes() : file_chunk_bytes,

@@ -22,6 +22,7 @@ struct weight_request {
   std::string name;
   tensor_view view;
   std::optional<axis_range> range;
+  tensor_shape whole{};   ///< The shape of the tensor of which a flat range is a shard.
   std::size_t place = 0;  ///< In the caller's list, whose first mistake is the one to name.
 };
 
@@ -135,10 +136,15 @@ class weight_loader {
 
   LOCKSTEP_DETAIL_COLD void check(const weight_request& request) {
     const safetensors_reader& reader = files_.open(request.name);
+    if (!request.whole.empty()) {
+      const tensor_form& whole = reader.entries().at(request.name).form;
+      const tensor_form wanted{stored_name_of(request.view.type()), request.whole};
+      if (!wanted.accepts_shape(whole)) refuse_form(reader.path(), request.name, whole, wanted);
+    }
     stored_slice slice(reader, request.name, request.range);
     const tensor_form& stored = slice.form();
     const weight_conversion conversion = fit(reader.path(), request, stored);
-    if (flat_matrix_warning_.empty() && request.view.dimensions() == 1 &&
+    if (flat_matrix_warning_.empty() && request.view.dimensions() == 1 && request.whole.empty() &&
         is_stored_inputs_first(reader, request.name) && stored.shape[0] > 1 && stored.shape[1] > 1) {
       flat_matrix_warning_ =
           concat(reader.path(), " stores \"", request.name, "\" as [in, out], ", stored.text(),

@@ -40,6 +40,9 @@ inline constexpr std::uint64_t tag_mask = (std::uint64_t{1} << tag_bits) - 1;
 /// In the tag of a step's weights.
 inline constexpr std::uint64_t keeps_sum_tag = std::uint64_t{1} << (tag_bits - 1);
 
+/// The low bits of a tag that is about a unit hold its number in the group.
+inline constexpr unsigned unit_bits = 24;
+
 /// Plain data, without padding, that travels between ranks as it is.
 struct call_signature {
   std::uint64_t sequence = 0;  ///< From 1, over a group's collectives. 0 for send and receive.
@@ -52,6 +55,8 @@ struct call_signature {
   dtype type = dtype::u8;
 
   constexpr std::uint64_t plain_tag() const noexcept { return tag & tag_mask; }
+  constexpr bool is_about_unit() const noexcept { return reason >= purpose::unit_forward; }
+  constexpr std::size_t unit() const noexcept { return tag % (std::uint64_t{1} << unit_bits); }
   constexpr axis_order order() const noexcept { return static_cast<axis_order>(tag >> tag_bits); }
 
   /// Whether the two calls match. It is not transitive, since a flat tensor matches any layout.
@@ -69,6 +74,7 @@ struct call {
   /// Sums to 0 over the ranks exactly when the counts of an uneven all-to-all agree in pairs.
   std::uint64_t balance = 0;
   int root = -1;  ///< The root or the peer, as an index in the group.
+  const char* unit_name = nullptr;
 };
 
 /// What a caller knows of a call beyond its arguments.
@@ -157,12 +163,17 @@ constexpr const char* name_of(purpose reason) noexcept {
     case purpose::sharded_table: return "a sharded table";
     case purpose::checkpoint: return "a checkpoint";
     case purpose::report: return "the report";
+    case purpose::pipeline: return "a pipeline";
+    case purpose::step_totals: return "the end of a step's last micro-batch";
+    case purpose::unit_forward: return "the forward pass of unit";
+    case purpose::unit_backward: return "the backward pass of unit";
+    case purpose::unit_gradients: return "the gradients of unit";
   }
   return "an unknown purpose";
 }
 
 /// "all_reduce(sum, 8 x fp32) for gradient bucket 2".
-LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s) {
+LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s, const char* unit_name = nullptr) {
   std::string text = name_of(s.kind);
   if (has_tensor(s.kind)) {
     text += reduces(s.kind) ? concat("(", name_of(s.op), ", ") : "(";
@@ -174,17 +185,19 @@ LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s) {
     text += ")";
   }
   if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
+  if (s.is_about_unit()) return unit_name != nullptr ? concat(text, " '", unit_name, "'") : concat(text, " ", s.unit());
   const std::uint64_t tag = s.plain_tag();
   if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", tag);
   if (s.kind == operation::replay) return tag == 0 ? text : concat(text, " of graph ", tag % 1000000);
-  if (s.reason != purpose::step_begin) return tag == 0 ? text : concat(text, " [layout ", tag % 1000000, "]");
+  if (s.reason != purpose::step_begin && s.reason != purpose::step_totals)
+    return tag == 0 ? text : concat(text, " [layout ", tag % 1000000, "]");
   if (const std::uint64_t model = tag & ~keeps_sum_tag; model != 0) text += concat(" of model ", model + 1);
   return (tag & keeps_sum_tag) != 0 ? text + " with keep_sum()" : text;
 }
 
 /// The same, with "at train.cpp:42".
 LOCKSTEP_DETAIL_COLD inline std::string describe(const call& made) {
-  const std::string text = describe(made.signature);
+  const std::string text = describe(made.signature, made.unit_name);
   return made.site.line == 0 ? text : concat(text, " at ", made.site.file, ":", made.site.line);
 }
 

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -29,6 +30,17 @@ class call_log {
   const group_identity& identity() const noexcept { return identity_; }
   /// As in `group_status`.
   const std::string& label() const noexcept { return label_; }
+
+  /// While no call is under way. Gives the number of the first of these units.
+  LOCKSTEP_DETAIL_COLD std::size_t add_units(const std::vector<std::string>& names) {
+    for (const std::string& name : names) units_.push_back(std::make_unique<std::string>(name));
+    return units_.size() - names.size();
+  }
+
+  /// Null unless the call is about a unit. It lives as long as the log.
+  const char* unit_name(const call_signature& made) const noexcept {
+    return made.is_about_unit() && made.unit() < units_.size() ? units_[made.unit()]->c_str() : nullptr;
+  }
 
   /// Numbers and records one collective, or sends and receives that are posted together. The calling thread then
   /// counts as waiting in them. Returns false if another thread is still in a call.
@@ -158,6 +170,7 @@ class call_log {
 
   const group_identity identity_;
   const std::string label_;
+  std::vector<std::unique_ptr<std::string>> units_;
   std::atomic<std::uint64_t>& serials_;
 
   mutable std::mutex mutex_;

@@ -72,7 +72,7 @@ struct rank_status {
   std::optional<thread_census> threads;  ///< When the coordinator has asked.
 };
 
-/// Keeps other ranks' file names alive, since a `call_site` only points at one.
+/// Keeps other ranks' names of files and units alive, since a call only points at them.
 class file_names {
  public:
   LOCKSTEP_DETAIL_COLD const char* keep(std::string_view name) {
@@ -95,6 +95,7 @@ LOCKSTEP_DETAIL_COLD inline void encode_calls(const std::vector<logged_call>& ca
     out.put(c.made.site.file != file);
     if (c.made.site.file != file) out.put_text(c.made.site.file);
     file = c.made.site.file;
+    if (c.made.signature.is_about_unit()) out.put_text(c.made.unit_name != nullptr ? c.made.unit_name : "?");
   }
 }
 
@@ -108,6 +109,7 @@ LOCKSTEP_DETAIL_COLD inline std::vector<logged_call> decode_calls(wire_reader& i
     wire_reader::require(c.message_number == 0 || (c.made.root >= 0 && c.made.root < group_size));
     if (in.get<bool>()) file = files.keep(in.get_text());
     c.made.site.file = file;
+    if (c.made.signature.is_about_unit()) c.made.unit_name = files.keep(in.get_text());
     calls.push_back(c);
   }
   return calls;

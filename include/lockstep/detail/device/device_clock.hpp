@@ -22,7 +22,7 @@ class device_clock final : public event_clock {
   /// Makes the events, and starts the timer. Call it once.
   void start() {
     constexpr std::size_t steps = on_host ? 1 : 6;
-    constexpr std::size_t spans = on_host ? step_record::timeline_capacity / 2 : 128;
+    constexpr std::size_t spans = step_record::timeline_capacity / 2;
     while (events_.size() < step_timer::events_for(steps, spans)) events_.push_back(device_.make_event());
     timer_.attach(*this, steps, spans);
   }

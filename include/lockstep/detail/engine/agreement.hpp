@@ -41,8 +41,9 @@ LOCKSTEP_DETAIL_COLD inline std::string describe_lost_gradients(const bound_mode
 
 /// Collective, and blocks. Fails the job in the name of the first member whose lines differ from the first one's.
 /// Of the members that have a `warning`, the first prints its own.
-LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::string& lines, const std::string& warning,
-                                                   call_site site) {
+LOCKSTEP_DETAIL_COLD inline void require_agreement(
+    group& members, const std::string& lines, const std::string& warning, call_site site,
+    const char* advice = "every rank must add the same tensors in the same order, with the same options") {
   const call_context context{purpose::set_up, site};
   const std::string own = wire_writer().put(fold_text(0, lines)).bytes() + (warning.empty() ? "-" : "w");
   const std::string verdict = members.decide(operation::exchange, context, own, [&](std::vector<std::string>& hashes) {
@@ -70,12 +71,24 @@ LOCKSTEP_DETAIL_COLD inline void require_agreement(group& members, const std::st
       differing += length;
     }
     return concat("has ", differing, ", where rank ", members.job_rank(0).value(), " has ", usual, members.suffix(),
-                  "; every rank must add the same tensors in the same order, with the same options");
+                  "; ", advice);
   };
   const bool is_shown = members.rank() == 0 || members.rank() == odd;
   members.monitor().raise(
       error(error_kind::mismatch, members.job_rank(odd),
             members.decide(operation::exchange, context, is_shown ? lines : "", describe_difference)));
+}
+
+/// Collective over both groups. Fails the job unless `replicas` joins ranks that have one place in groups like `own`,
+/// where a rank is a `role`.
+LOCKSTEP_DETAIL_COLD inline void require_grid(const any_comm& own, any_comm& replicas, const char* role,
+                                              call_site site) {
+  require_agreement(
+      replicas.group(), concat(role, " ", own.rank(), " of ", own.size(), '\0'), {}, site,
+      "the second communicator must join ranks that have the same rank in the first, and the first must be of "
+      "one size, as with first = world.split(rank / n) and second = world.split(rank % n)");
+  require_agreement(own.group(), concat(counted(replicas.size(), "replica"), '\0'), {}, site,
+                    "the second communicator must be of one size on every rank");
 }
 
 }  // namespace lockstep::detail

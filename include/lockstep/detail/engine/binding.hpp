@@ -1,7 +1,6 @@
 // One binding of a model: its plan and reducer, and what works on whole gradients and weights.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 #include <vector>
 
 #include "lockstep/detail/engine/agreement.hpp"
+#include "lockstep/detail/engine/clipping.hpp"
 #include "lockstep/detail/engine/int8_reduction.hpp"
 #include "lockstep/detail/engine/options.hpp"
 #include "lockstep/detail/engine/reducer.hpp"
@@ -17,29 +17,18 @@
 
 namespace lockstep::detail {
 
-struct clip_program {
-  step_numbers* numbers;
-  double limit;
-
-  LOCKSTEP_DETAIL_HOST_DEVICE void operator()() const {
-    numbers->norm = sqrt(numbers->squares);
-    // An overflow is left as it is, for the loss scaler to see.
-    const bool clips = is_finite(numbers->squares) && numbers->norm + 1e-6 > limit;
-    numbers->factor = clips ? limit / (numbers->norm + 1e-6) : 1;
-    numbers->clipped_by *= numbers->factor;
-  }
-};
+/// Whether set-up gives every rank the first one's weights and buffers, or finds that it has them already.
+enum class starting_weights : std::uint8_t { copied, checked };
 
 template <class Device>
 class binding {
  public:
   using stream_type = typename Device::stream_type;
 
-  /// Collective. Checks that the ranks agree, and copies the first one's weights and buffers. It borrows `current` and
-  /// `audit`.
+  /// Collective. Checks that the ranks agree. It borrows `current` and `audit`.
   LOCKSTEP_DETAIL_COLD binding(device_comm<Device>& comm, step<stream_type>& current, input_audit<Device>& audit,
-                               parameters list, const data_parallel_options& options, stream_type stream,
-                               call_site site)
+                               parameters list, const data_parallel_options& options, starting_weights weights,
+                               stream_type stream, call_site site)
       : comm_(comm),
         step_(current),
         steps_before_(current.finished),
@@ -57,13 +46,17 @@ class binding {
         check_(comm, model_, options.replica_check),
         buffer_overlaps_(model_.buffers().size()) {
     if (comm.size() == 1) return;
-    model_.current_values(tensors_);
-    for_each_bucket(plan_, stream, [&](std::size_t) { exchange_.broadcast({purpose::set_up, site}, slices_); });
+    if (weights == starting_weights::copied) {
+      model_.current_values(tensors_);
+      for_each_bucket(plan_, stream, [&](std::size_t) { exchange_.broadcast({purpose::set_up, site}, slices_); });
+    } else {
+      check_.after_resize(stream, site);
+    }
     if (!reduction_->uses_exchange()) {
       comm.device().wait();
       exchange_.release();  // That reduction has wire buffers of its own.
     }
-    synchronize_buffers(buffer_mode::copy, stream, site);
+    if (weights == starting_weights::copied) synchronize_buffers(buffer_mode::copy, stream, site);
   }
 
   const bound_model& model() const noexcept { return model_; }
@@ -119,17 +112,11 @@ class binding {
     });
   }
 
-  /// Measures the global norm, and scales the gradients down if it is above `limit`.
-  void clip(double limit, stream_type stream, call_site site) {
+  /// Measures the norm over this group and any other `stages`, and scales the gradients down if it is above `limit`.
+  void clip(double limit, device_comm<Device>* stages, stream_type stream, call_site site) {
     find_results(stream);
-    Device& device = comm_.device();
-    step_numbers* const numbers = totals_.numbers();
-    device.enqueue(stream, [&] {
-      device.sum_of_squares(slices_, &numbers->squares);
-      if (reduction_->scatters())
-        comm_.all_reduce({purpose::gradient_norm, site}, {&numbers->squares, 1, dtype::f64}, reduce_op::sum);
-      device.run(clip_program{numbers, limit});
-      device.scale(slices_, &numbers->factor);
+    comm_.device().enqueue(stream, [&] {
+      clip_gradients(comm_, slices_, reduction_->scatters(), stages, totals_.numbers(), limit, site);
     });
     totals_.forget();
   }

@@ -70,6 +70,15 @@ struct offer_digest_program {
   }
 };
 
+/// After the first step of a `kind` of model that has so many `ranks`. A sampler on another communicator drops or
+/// repeats samples, and nothing else would show it.
+LOCKSTEP_DETAIL_COLD inline void check_sampler_size(const any_comm& comm, int ranks, const char* kind) {
+  const int dealt_to = comm.job_samplers()->other_than(ranks);
+  if (dealt_to == 0 || comm.rank() != 0) return;
+  comm.warn("its sampler deals each batch to ", counted(dealt_to, "rank"), ", but ", kind, " has ", ranks,
+            comm.group().suffix(), "; give both the same communicator, or samples are left out or repeated");
+}
+
 /// It only warns, since a program may do either on purpose, and never waits for a GPU. The first member speaks for all.
 template <class Device>
 class input_audit {
@@ -117,14 +126,6 @@ class input_audit {
   /// After every step that is not being captured.
   void conclude() {
     if (const void* const arrived = state_.take()) judge(load_unaligned<audit_state>(arrived));
-  }
-
-  /// After the first step. A sampler on another communicator drops or repeats samples, and nothing else would show it.
-  LOCKSTEP_DETAIL_COLD void check_sampler_size() const {
-    const int dealt_to = comm_.job_samplers()->other_than(comm_.size());
-    if (dealt_to == 0 || comm_.rank() != 0) return;
-    comm_.warn("its sampler deals each batch to ", counted(dealt_to, "rank"), ", but data_parallel has ", comm_.size(),
-               comm_.group().suffix(), "; give both the same communicator, or samples are left out or repeated");
   }
 
  private:

@@ -41,6 +41,26 @@ class replica_check {
     compare_if_copied();
   }
 
+  /// At set-up, on every rank. It waits for the device, and fails the job unless the weights are the same.
+  LOCKSTEP_DETAIL_COLD void after_resize(typename Device::stream_type stream, call_site site) {
+    if (action_ == on_drift::ignore) return;
+    model_.current_values(values_);
+    comm_.device().enqueue(stream, [&] { start(0, site); });
+    comm_.device().wait();
+    const auto* const own = static_cast<const std::uint64_t*>(checksums_->take());
+    for (std::size_t index = 0; own != nullptr && index < model_.size(); ++index) {
+      if (own[index] == own[model_.size() + index]) continue;
+      comm_.monitor().raise(
+          error(error_kind::mismatch, comm_.group().job_rank(),
+                concat("parameter '", model_.entry(index).name, "' differs from rank ",
+                       comm_.group().job_rank(0).value(), "'s at `resize`", comm_.group().suffix(),
+                       "; choose and fill the rows alike on every rank, from one seed and from statistics that have "
+                       "been reduced, or call `rebind`, which copies the weights")));
+    }
+    // No rank goes on with weights that another has found to differ.
+    comm_.group().decide(operation::exchange, {purpose::set_up, site}, {}, [](auto&) { return std::string(); });
+  }
+
   /// Gives the verdict of a check whose answer has arrived.
   void conclude() {
     if (checksums_) compare_if_copied();

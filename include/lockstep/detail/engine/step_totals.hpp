@@ -107,8 +107,11 @@ struct take_overflow_program {
 template <class Device>
 class step_totals {
  public:
-  step_totals(device_comm<Device>& comm, std::size_t parameters, std::size_t leaves)
+  /// With `replicas`, the step spans this group and the groups of that one's members.
+  step_totals(device_comm<Device>& comm, std::size_t parameters, std::size_t leaves,
+              device_comm<Device>* replicas = nullptr)
       : comm_(comm),
+        replicas_(replicas),
         binding_(comm.number_binding()),
         used_offset_(sizeof(step_numbers) + (2 + leaves) * sizeof(double)),
         copy_(used_offset_ + 2 * parameters + 1),
@@ -145,16 +148,26 @@ class step_totals {
     comm_.device().run(derive);
   }
 
+  /// For sums that were reduced as they came, and have yet to be divided by the total weight.
+  void share_weights_of_sums(call_site site, const weight_data& last) {
+    const call_context context{purpose::step_totals, site, weights_tag(last)};
+    comm_.all_reduce(context, shares(), reduce_op::sum);
+    if (replicas_ != nullptr) replicas_->all_reduce_within(comm_, context, shares(), reduce_op::sum);
+    comm_.device().run(derive_scale_program{at_, reduced_from::leaf_tree, last});
+  }
+
   /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so the flag travels too.
   /// Ranks whose gradients differ in `order` have added unlike elements, and this call fails.
   void share_usage(call_site site, const std::vector<std::uint8_t>& used_here, bool drops, axis_order order) {
     auto& device = comm_.device();
     if (!store_usage(used_here)) {
-      if (comm_.size() == 1 && !drops) return;
+      if (comm_.size() == 1 && replicas_ == nullptr && !drops) return;
       device.fill(at_.used, 1, at_.parameters);
     }
     device.run(offer_usage_program{at_, drops});
     comm_.make(usage_call(site, order), [&](const call& made) { comm_.transport().all_reduce(made, usage()); });
+    if (replicas_ != nullptr)
+      replicas_->all_reduce_within(comm_, {purpose::step_finish, site}, usage(), reduce_op::max);
     device.run(take_overflow_program{at_});
   }
 
@@ -169,7 +182,7 @@ class step_totals {
   }
 
   call weights_call(call_site site, const weight_data& last) const noexcept {
-    const call_context context{purpose::step_begin, site, binding_ | (last.keeps_sum ? keeps_sum_tag : 0)};
+    const call_context context{purpose::step_begin, site, weights_tag(last)};
     return comm_.group().call_of(context, operation::all_reduce, shares(), reduce_op::sum);
   }
 
@@ -203,6 +216,9 @@ class step_totals {
   }
 
  private:
+  std::uint64_t weights_tag(const weight_data& last) const noexcept {
+    return binding_ | (last.keeps_sum ? keeps_sum_tag : 0);
+  }
   slice shares() const noexcept { return {at_.shares, 2 + at_.leaves, dtype::f64}; }
   slice usage() const noexcept { return {at_.used, at_.parameters + 1, dtype::u8}; }
 
@@ -217,6 +233,7 @@ class step_totals {
   }
 
   device_comm<Device>& comm_;
+  device_comm<Device>* replicas_;
   std::uint64_t binding_;  // so that ranks which step two models in different orders are a mismatch
   std::size_t used_offset_;
   std::vector<std::uint8_t> copy_;

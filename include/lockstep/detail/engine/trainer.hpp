@@ -3,23 +3,25 @@
 
 #include <cstdint>
 #include <exception>
-#include <limits>
 #include <memory>
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/base/shard_listing.hpp"
 #include "lockstep/detail/engine/binding.hpp"
+#include "lockstep/detail/engine/step_answers.hpp"
 #include "lockstep/detail/engine/zero_probe.hpp"
 
 namespace lockstep::detail {
 
 template <class Device>
-class trainer final : public step_reader {
+class trainer final : public step_answers<Device> {
  public:
   using stream_type = typename Device::stream_type;
 
   /// It has no model until `bind`.
-  explicit trainer(std::shared_ptr<device_comm<Device>> comm) : comm_(std::move(comm)), audit_(*comm_) {}
+  explicit trainer(std::shared_ptr<device_comm<Device>> comm)
+      : step_answers<Device>(*comm), comm_(std::move(comm)), audit_(*comm_) {}
 
   ~trainer() {
     if (!bound_ || std::uncaught_exceptions() > exceptions_at_start_ || comm_->monitor().failed()) return;
@@ -37,9 +39,10 @@ class trainer final : public step_reader {
   /// How often it has been bound. A captured step is good for one binding.
   std::uint64_t bindings() const noexcept { return bindings_; }
 
-  LOCKSTEP_DETAIL_COLD void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site) {
+  LOCKSTEP_DETAIL_COLD void bind(parameters list, data_parallel_options chosen, stream_type stream, call_site site,
+                                 starting_weights weights = starting_weights::copied) {
     if (bound_) reducer().require_idle("rebind");
-    bound_ = std::make_unique<binding<Device>>(comm(), step_, audit_, std::move(list), chosen, stream, site);
+    bound_ = std::make_unique<binding<Device>>(comm(), step_, audit_, std::move(list), chosen, weights, stream, site);
     options_ = std::move(chosen);
     audit_.set_enabled(options_.replica_check != on_drift::ignore);
     ++bindings_;
@@ -51,6 +54,18 @@ class trainer final : public step_reader {
                             model.size() != 0 && model.trained()[0].type == dtype::f32;
     comm_->record().note_replica(options_.shard_optimizer, may_narrow, probe_.longest_name());
     comm_->check(site);
+  }
+
+  LOCKSTEP_DETAIL_COLD void resize(stream_type stream, call_site site) {
+    reducer().require_idle("resize");
+    if (options_.shard_optimizer) {
+      comm_->refuse(
+          "`resize` would move the shards, and not the optimizer's state with them; turn shard_optimizer off, or keep "
+          "the rows that grow in a sharded_table");
+    }
+    parameters same;
+    access::state(same) = bound_->model().entries();
+    bind(std::move(same), options_, stream, site, starting_weights::checked);
   }
 
   step_result synchronize(const weight_data& own, stream_type stream, call_site site) {
@@ -98,14 +113,25 @@ class trainer final : public step_reader {
     timer().add_weight(own.amount);
   }
 
-  void clip_norm(double limit, stream_type stream, call_site site) {
-    if (!is_finite(limit) || limit <= 0) comm_->refuse("`clip_norm` needs a finite limit above 0, not ", limit);
-    measure("clip_norm", limit, stream, site);
+  /// The norm is also that of the other `stages` of a pipeline.
+  void clip_norm(double limit, stream_type stream, call_site site, device_comm<Device>* stages = nullptr) {
+    require_valid_limit(limit, *comm_);
+    measure("clip_norm", limit, stages, stream, site);
   }
 
-  double norm(stream_type stream, call_site site) {
-    if (!step_.has_result || !step_.has_norm) measure("norm", std::numeric_limits<double>::max(), stream, site);
+  double norm(stream_type stream, call_site site, device_comm<Device>* stages = nullptr) {
+    if (!step_.has_result || !step_.has_norm) measure("norm", no_limit, stages, stream, site);
     return bound_->totals().read(stream).norm;
+  }
+
+  /// What a checkpoint needs to know of the optimizer's shards.
+  LOCKSTEP_DETAIL_COLD shard_listing list_shards() const {
+    const bound_model& model = bound_->model();
+    shard_listing listing;
+    listing.is_sharded = bound_->is_sharded();
+    for (const shard& part : bound_->shards())
+      listing.shards.push_back({part, model.entry(part.parameter.index()).name, model.value(part.parameter.index())});
+    return listing;
   }
 
   /// A graph's replay runs no host code, so whoever launches one calls this after it, on every rank.
@@ -127,28 +153,6 @@ class trainer final : public step_reader {
       comm_->refuse("`", name, "` works on a step's result; call it after `synchronize` or `finish`");
   }
 
-  double total_weight(std::uint64_t number) override { return numbers(number).total_weight; }
-  bool any_rank_had_data(std::uint64_t number) override { return numbers(number).ranks_with_data != 0; }
-  bool stop_requested(std::uint64_t number) override { return numbers(number).ranks_stopping != 0; }
-
-  bool was_dropped(std::uint64_t number) override {
-    const bool is_dropped = numbers(number).was_dropped != 0;
-    step_.has_unread_drop = false;
-    return is_dropped;
-  }
-
-  bool overflowed(std::uint64_t number) override {
-    overflow_flag(number);
-    return numbers(number).non_finite != 0;
-  }
-
-  bool was_used(std::uint64_t number, std::size_t parameter) override {
-    require_latest(number);
-    const std::size_t slots = bound_->model().size();
-    if (parameter >= slots) comm_->refuse("`unused` got slot ", parameter, " of ", slots);
-    return bound_->totals().was_used(parameter, step_.stream);
-  }
-
   const std::uint32_t* overflow_flag(std::uint64_t number) override {
     require_latest(number);
     step_.wants_overflow = true;
@@ -163,8 +167,12 @@ class trainer final : public step_reader {
   }
 
  private:
+  using step_answers<Device>::step_;
+  using step_answers<Device>::require_latest;
+  using step_answers<Device>::result;
+
+  step_totals<Device>& totals() noexcept override { return bound_->totals(); }
   step_timer& timer() const noexcept { return comm_->record().timer(); }
-  step_result result() noexcept { return access::make<step_result>(static_cast<step_reader&>(*this), step_.finished); }
 
   /// A GPU runs behind the host, so the last steps' findings would otherwise be lost.
   LOCKSTEP_DETAIL_COLD void conclude() {
@@ -175,21 +183,11 @@ class trainer final : public step_reader {
     }
   }
 
-  void require_latest(std::uint64_t number) const {
-    if (step_.has_result && number == step_.finished) return;
-    comm_->refuse("a step_result was read after the next step began; read it before, and keep the value");
-  }
-
-  step_numbers numbers(std::uint64_t number) {
-    require_latest(number);
-    return bound_->totals().read(step_.stream);
-  }
-
   step_result end_step(stream_type stream) {
     if (step_.was_captured) return result();
     audit_.conclude();
-    if (const std::uint64_t timed = timer().end_step(&stream); is_spot_check(timed)) {
-      if (timed == 1) audit_.check_sampler_size();
+    if (const std::uint64_t timed = timer().end_step(&stream); timed != 0 && is_spot_check(timed)) {
+      if (timed == 1) check_sampler_size(*comm_, comm_->size(), "data_parallel");
       comm_->note_memory(bound_->memory_bytes());
       if (comm_->size() > 1) probe_.look(timed, stream);
     }
@@ -197,16 +195,15 @@ class trainer final : public step_reader {
     return result();
   }
 
-  void measure(const char* name, double limit, stream_type stream, call_site site) {
+  void measure(const char* name, double limit, device_comm<Device>* stages, stream_type stream, call_site site) {
     require_result(name);
-    bound_->clip(limit, stream, site);
+    bound_->clip(limit, stages, stream, site);
     step_.has_norm = true;
   }
 
   std::shared_ptr<device_comm<Device>> comm_;
   input_audit<Device> audit_;
   data_parallel_options options_;
-  step<stream_type> step_;
   std::unique_ptr<binding<Device>> bound_;
   zero_probe<Device> probe_;
   std::uint64_t bindings_ = 0;

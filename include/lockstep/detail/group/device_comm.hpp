@@ -108,6 +108,13 @@ class device_comm final : public any_comm {
          [&](const call& made) { transport_->all_reduce(made, inout); });
   }
 
+  /// Inside a task of `inner`, another group of this rank's, in whose order it goes.
+  void all_reduce_within(const device_comm& inner, const call_context& context, slice inout, reduce_op op) {
+    stream_type queue{};
+    if constexpr (Device::kind != memory_kind::host) queue = inner.device().queue();
+    if (size() > 1) device_.enqueue(queue, [&] { all_reduce(context, inout, op); });
+  }
+
   /// For a transport that has `grouped` collectives, in a group of more than one. It is logged as `asked`.
   void all_reduce_together(call asked, slice_list runs, stream_type stream) {
     std::size_t bytes = 0;
@@ -182,7 +189,7 @@ class device_comm final : public any_comm {
 
   open_span start_span(const call_signature& made, std::size_t bytes, const stream_type* stream) noexcept {
     if (made.kind == operation::replay) return {};  // A graph holds compute too.
-    const bool may_hide = made.reason == purpose::bucket || made.reason == purpose::step_begin;
+    const bool may_hide = made.reason == purpose::bucket || made.reason == purpose::step_begin || made.is_about_unit();
     return record().timer().open(may_hide ? span_kind::gradient_call : span_kind::call, stream, bytes);
   }
 

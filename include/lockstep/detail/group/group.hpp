@@ -88,7 +88,8 @@ class group {
   call call_of(const call_context& context, operation kind, const slice& data, reduce_op op = reduce_op::sum,
                int root = -1) const noexcept {
     const int job_root = root < 0 ? -1 : job_rank(root).value();
-    return {{0, data.count, context.tag, job_root, kind, context.reason, op, data.type}, context.site, 0, root};
+    const call_signature asked{0, data.count, context.tag, job_root, kind, context.reason, op, data.type};
+    return {asked, context.site, 0, root, log_->unit_name(asked)};
   }
 
   /// Numbers and logs calls, and has the calling thread count as waiting in them while it lives.

@@ -42,6 +42,8 @@ struct step_means {
   double last_share = 0;  ///< Of the waiting, how much was for this rank.
 
   double share(part which) const noexcept { return ratio(seconds[which], total); }
+  /// Of a pipeline's stage: the share of a step in which it waits for its neighbours or its replicas.
+  double idle() const noexcept { return share(exposed) + share(waiting); }
   double work() const noexcept { return seconds[compute] + seconds[optimizer] + seconds[between]; }
 };
 
@@ -66,6 +68,9 @@ struct breakdown {
   }
   const std::string& label() const noexcept { return records[0].group_label; }
   const rank_facts& facts() const noexcept { return records[0].facts; }
+  bool is_pipeline() const noexcept { return facts().micro_batches != 0 && size() > 1; }
+  /// The share of a step for which equal stages idle while the pipeline fills and drains.
+  double bubble() const noexcept { return (size() - 1.0) / (size() - 1.0 + facts().micro_batches); }
   double communication() const noexcept { return mean.seconds[exposed] + hidden_on_slowest; }
   /// The part of communication that its bytes cost, and not the number of its calls.
   double transfer() const noexcept { return std::max(communication() - calls * latency, 0.0); }

@@ -36,10 +36,10 @@ LOCKSTEP_DETAIL_COLD inline double forecast_step(const breakdown& job, int ranks
   return alone + communication - hides + load * job.mean.seconds[waiting];
 }
 
-/// Empty where no communication was measured.
+/// Empty where no communication was measured, and for a pipeline, whose ranks are not alike.
 LOCKSTEP_DETAIL_COLD inline std::vector<forecast> forecasts(const breakdown& job) {
   const int now = job.size();
-  if (now == 1 || job.timed_steps < fewest_steps || is_mostly_replayed(job)) return {};
+  if (now == 1 || job.is_pipeline() || job.timed_steps < fewest_steps || is_mostly_replayed(job)) return {};
   std::vector<forecast> all(5);
   const std::array<int, 5> sizes{1, now, 2 * now, 4 * now, 8 * now};
   for (std::size_t index = 0; index < all.size(); ++index) {

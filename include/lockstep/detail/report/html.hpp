@@ -68,6 +68,7 @@ class page {
            text(each.advice), "</p></div>\n"});
     }
     if (job_.timed_steps != 0) {
+      if (job_.is_pipeline()) add({"<p>Idle: ", idle_line(job_), ".</p>\n"});
       bars();
       steps();
       figures();
@@ -95,7 +96,7 @@ class page {
   }
 
   LOCKSTEP_DETAIL_COLD void steps() {
-    constexpr std::array<part, 6> colours{compute, data, optimizer, exposed, hidden, hidden};  // by span_kind
+    constexpr std::array<part, 7> colours{compute, data, optimizer, exposed, hidden, hidden, exposed};  // by span_kind
     const timeline laid = lay_out(job_, 8);
     if (laid.spans.empty()) return;
     add({"\n<h2>Timeline <small>steps ", laid.spans.front().span.step, " to ", laid.spans.back().span.step, ", ",
@@ -113,7 +114,7 @@ class page {
     key(data, "waiting for data");
     key(compute, "the program");
     key(optimizer, "optimizer");
-    key(exposed, "in finish or synchronize");
+    key(exposed, "in finish or synchronize, or waiting for a unit");
     key(hidden, "calls between ranks");
   }
 

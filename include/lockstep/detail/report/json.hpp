@@ -56,6 +56,7 @@ LOCKSTEP_DETAIL_COLD inline void write_rank(json_writer& out, const breakdown& j
       .text("cpus", job.records[rank].cpus)
       .real("step_seconds", times.total);
   if (facts.gpu_node >= 0) out.real("gpu_numa_node", facts.gpu_node, 0);
+  if (job.is_pipeline()) out.whole("stage", rank).real("idle_share", times.idle(), 4);
   out.open("seconds", '{');
   for (std::size_t each = 0; each < part_count; ++each) out.real(part_names[each].key, times.seconds[each]);
   out.close('}').real("bytes_per_step", times.bytes, 0).real("weight_per_step", times.weight, 2);
@@ -69,6 +70,7 @@ LOCKSTEP_DETAIL_COLD inline void write_group(json_writer& out, const breakdown& 
   out.real("paused_share", job.paused_share, 4)
       .real("step_seconds", job.mean.total)
       .real("calls_per_step", job.calls, 2);
+  if (job.is_pipeline()) out.whole("micro_batches", job.facts().micro_batches);
   out.real("latency_seconds", job.latency).real("bytes_per_second", job.bandwidth(), 0).open("verdict", '[');
   for (const finding& each : verdict::on(job)) {
     out.open(nullptr, '{').text("kind", each.kind).literal("rank", each.rank < 0 ? "null" : concat(each.rank));

@@ -40,6 +40,14 @@ LOCKSTEP_DETAIL_COLD inline std::string memory_line(const breakdown& job) {
   return line;
 }
 
+LOCKSTEP_DETAIL_COLD inline std::string idle_line(const breakdown& job) {
+  std::string line;
+  for (std::size_t stage = 0; stage < job.ranks.size(); ++stage)
+    append(line, {stage == 0 ? "stage " : ", stage ", stage, " ", percent(job.ranks[stage].idle())});
+  return concat(line, "; with ", job.facts().micro_batches, " micro-batches, equal stages idle for ",
+                percent(job.bubble()));
+}
+
 LOCKSTEP_DETAIL_COLD inline void append_cell(std::string& out, std::string_view text) {
   out.append(10 - std::min<std::size_t>(text.size(), 9), ' ').append(text);
 }
@@ -71,6 +79,7 @@ LOCKSTEP_DETAIL_COLD inline void append_table(std::string& out, const breakdown&
 LOCKSTEP_DETAIL_COLD inline std::string summary_of(const breakdown& job, const std::vector<finding>& findings) {
   std::string out = concat("step report: ", headline(job));
   if (job.timed_steps != 0) append_table(out, job);
+  if (job.timed_steps != 0 && job.is_pipeline()) append(out, {"\n  idle: ", idle_line(job)});
   if (job.calls > 0) append(out, {"\n  traffic: ", traffic_line(job)});
   append(out, {"\n  peak memory: ", memory_line(job)});
   const char* lead = "\n  forecast efficiency at this global batch (at this batch per rank): ";

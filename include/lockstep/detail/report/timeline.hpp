@@ -23,8 +23,8 @@ struct timeline {
 };
 
 inline const char* name_of(span_kind kind) noexcept {
-  constexpr std::array<const char*, 6> names{"step",      "waiting for data", "optimizer",
-                                             "reduction", "gradient call",    "other call"};
+  constexpr std::array<const char*, 7> names{"step",          "waiting for data", "optimizer",         "reduction",
+                                             "gradient call", "other call",       "waiting for a unit"};
   return names[std::min<std::size_t>(static_cast<std::size_t>(kind), names.size() - 1)];
 }
 

@@ -27,6 +27,7 @@ class verdict {
   static constexpr double waiting_limit = 0.15;
   static constexpr double communication_limit = 0.25;
   static constexpr double sparse_communication_limit = 0.1;
+  static constexpr double idle_stage_limit = 0.25;
   static constexpr double optimizer_limit = 0.3;
   static constexpr double paused_limit = 0.25;
   /// With less of a step for the program's own work, a job is not healthy, however its losses are spread.
@@ -51,7 +52,9 @@ class verdict {
       return otherwise("unmeasured", {"the steps were graph replays, inside which communication is not timed"},
                        {"Run some dozens of steps without the graph to see it."});
     }
-    if (job_.size() > 1) {
+    if (job_.is_pipeline()) {
+      if (!crowded) idle_stages();
+    } else if (job_.size() > 1) {
       if (!crowded) imbalance(waiting_limit);
       if (!sparse_gradients() && !crowded) communication(communication_limit);
       replicated_optimizer();
@@ -188,6 +191,27 @@ class verdict {
            percent(lost), " of a step"},
           {"Look for work that only it does, such as logging, and for a slower, hotter or shared device."});
     }
+  }
+
+  LOCKSTEP_DETAIL_COLD void idle_stages() {
+    const double lost = mean_.idle();
+    if (lost < idle_stage_limit) return;
+    const std::size_t busiest = rank_with_most([&](std::size_t each) { return job_.ranks[each].work(); });
+    const double excess = ratio(job_.ranks[busiest].work() - mean_.work(), mean_.total);
+    const std::string cost = concat("the stages idle for ", percent(lost), " of a step");
+    const double rest = lost - excess - job_.bubble();
+    if (excess >= std::max(job_.bubble(), rest)) {
+      return add("idle-stages", static_cast<int>(busiest), lost,
+                 {cost, ", and stage ", busiest, " (rank ", job_.job_rank(busiest), ") works ",
+                  duration(job_.ranks[busiest].work()), " to their mean of ", duration(mean_.work())},
+                 {"Move layers from it to its neighbours."});
+    }
+    if (job_.bubble() >= rest) {
+      return add("idle-stages", -1, lost, {cost, ", mostly while the pipeline fills and drains"},
+                 {"With ", 9 * (job_.size() - 1), " micro-batches that would take 10%."});
+    }
+    add("idle-stages", -1, lost, {cost, ", mostly for messages, replicas and micro-batches of unequal cost"},
+        {"Use larger micro-batches of equal cost, and cut the model where its activations are small."});
   }
 
   LOCKSTEP_DETAIL_COLD bool sparse_gradients() {

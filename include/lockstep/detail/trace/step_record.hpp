@@ -18,6 +18,7 @@ enum class span_kind : std::uint32_t {
   reduction,      ///< The caller is in `finish` or `synchronize`.
   gradient_call,  ///< A call between ranks that may run beside backward.
   call,           ///< Any other call between ranks. The caller waits for it.
+  queue,          ///< The caller waits for gradient calls, before the reduction.
 };
 
 /// Plain data. Times are seconds from the start of the step.
@@ -62,6 +63,11 @@ inline void add_up(span<const step_span> spans, step_sample& sample) noexcept {
   };
   sample.blocked = sample.total - reduction_at + calls_within(0, reduction_at, span_kind::call);
   sample.hidden = calls_within(0, reduction_at, span_kind::gradient_call);
+  for (const step_span& each : spans) {
+    if (each.kind != span_kind::queue || each.begin >= reduction_at) continue;
+    sample.blocked += each.seconds();
+    sample.hidden = std::max(sample.hidden - calls_within(each.begin, each.end, span_kind::gradient_call), 0.F);
+  }
 
   float marked_until = 0;  // marks may nest
   bool has_asked = false;

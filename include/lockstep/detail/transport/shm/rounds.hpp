@@ -96,7 +96,8 @@ class rounds {
     while (mail(odd).signature == mail(usual).signature) ++odd;
     const bool same_number = mail(odd).signature.sequence == mail(usual).signature.sequence;
     const auto text_of = [&](int peer) {
-      const std::string text = peer == rank_ ? describe(made) : describe(mail(peer).signature);
+      const call_signature& theirs = mail(peer).signature;
+      const std::string text = peer == rank_ ? describe(made) : describe(theirs, group_.log().unit_name(theirs));
       return same_number ? text : concat(text, " as collective ", mail(peer).signature.sequence);
     };
     monitor_.raise(
