@@ -20,6 +20,8 @@ namespace lockstep {
 
 template <class Transport>
 class data_parallel;
+template <class Transport>
+class sharded_table;
 
 namespace detail {
 class checkpoint_session;
@@ -112,6 +114,14 @@ class checkpoint {
   /// This rank's rows of a sharded table, packed. Over all ranks they must cover the table once.
   void add_rows(detail::named_source part, const row_layout& layout);
 
+  /// An array beside the rows of a table, with `row_size` elements a row, or by default the table's width. The table is
+  /// borrowed, and followed through `resize`; so the array cannot be a plain view. If the table has 0 rows, `load`
+  /// gives it the saved size, and makes its empty arrays fit if their traits have `create`.
+  template <class Transport>
+  void add_rows(detail::named_source part, sharded_table<Transport>& table, std::size_t row_size = 0) {
+    follow_rows(std::move(part), table.extent_, row_size);
+  }
+
   /// Bytes that differ between ranks, such as a random generator's state. Each rank gets back what the rank of its
   /// number saved; in a larger world, the new ranks keep what they have.
   void add_rank_state(const std::string& name, std::string& bytes);
@@ -157,6 +167,7 @@ class checkpoint {
   void add_flat_state(detail::shard_lister shards, detail::named_source flat);
   void add_listed(const detail::shard_listing& listing, const std::string& prefix);
   void insert(detail::state_entry entry);
+  void follow_rows(detail::named_source part, const std::shared_ptr<detail::table_extent>& table, std::size_t row_size);
   const detail::any_comm& comm() const noexcept;
 
   std::shared_ptr<detail::checkpoint_session> session_;

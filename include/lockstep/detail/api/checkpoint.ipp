@@ -76,6 +76,20 @@ LOCKSTEP_DETAIL_API void checkpoint::add_listed(const detail::shard_listing& lis
   }
 }
 
+LOCKSTEP_DETAIL_API void checkpoint::follow_rows(detail::named_source part,
+                                                 const std::shared_ptr<detail::table_extent>& table,
+                                                 std::size_t row_size) {
+  if (part.source.is_fixed) {
+    refuse(part.name,
+           "a view cannot follow an array through resizes; add the array, or a callable that returns its view");
+  }
+  detail::state_entry entry(std::move(part), detail::entry_kind::rows);
+  entry.whole.type = detail::stored_name_of(detail::current_view(entry.tensor).type());
+  entry.table = table;
+  entry.row_size = row_size != 0 ? row_size : table->width;
+  insert(std::move(entry));
+}
+
 LOCKSTEP_DETAIL_API void checkpoint::add_rank_state(const std::string& name, std::string& bytes) {
   if (!state_.blobs.emplace(name, detail::blob_entry{&bytes}).second) refuse(name, "that name is taken");
 }

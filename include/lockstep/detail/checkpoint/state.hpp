@@ -16,6 +16,7 @@
 #include "lockstep/detail/checkpoint/byte_mover.hpp"
 #include "lockstep/detail/checkpoint/part_layout.hpp"
 #include "lockstep/detail/checkpoint/tensor_form.hpp"
+#include "lockstep/detail/rows/table_extent.hpp"
 
 namespace lockstep::detail {
 
@@ -76,7 +77,9 @@ struct state_entry {
   part_layout place;       ///< and where that lies in it.
   tensor_shape strides;    ///< Of the layout in which a shard counts; empty if that is row-major.
   shard_lister shards;
-  int copy_of = no_rank;  ///< As in `listed_shard`.
+  int copy_of = no_rank;              ///< As in `listed_shard`.
+  std::weak_ptr<table_extent> table;  ///< If the part follows one, that gives its place,
+  std::uint64_t row_size = 0;         ///< and this is above 0.
   bool may_have_padding = false;
   bool was_asked_for = false;  ///< By the last `load`.
 };

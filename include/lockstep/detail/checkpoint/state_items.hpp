@@ -135,6 +135,27 @@ inline bool is_unmade(const std::vector<state_item>& of_one_entry) {
   return false;
 }
 
+/// Null unless the entry follows a sharded table.
+inline table_extent* table_of(const state_entry& entry) {
+  table_extent* const table = entry.table.lock().get();
+  if (table == nullptr && entry.row_size != 0) {
+    refuse_entry(entry.tensor.name, "its table is gone, or was replaced; add the new one to a new checkpoint object");
+  }
+  return table;
+}
+
+inline state_item rows_item(const state_entry& entry, const table_extent& table, const tensor_view& view) {
+  const std::uint64_t size = entry.row_size;
+  return {entry.tensor.name,
+          view,
+          {view.defined() ? stored_name_of(view.type()) : entry.whole.type, {table.rows, size}},
+          table.owners == 1 ? part_layout::range(0, table.rows * size)
+                            : part_layout{table.owner * size, size, table.owners * size, table.local_rows()},
+          {},
+          entry_kind::rows,
+          true};
+}
+
 inline std::vector<state_item> items_of(const rank_state& state, std::size_t index) {
   const state_entry& entry = state.entries[index];
   const std::string& name = entry.tensor.name;
@@ -144,6 +165,13 @@ inline std::vector<state_item> items_of(const rank_state& state, std::size_t ind
     items = optimizer_items(entry, view);
   } else if (entry.kind == entry_kind::whole) {
     items.push_back(whole_item(name, view));
+  } else if (const table_extent* table = table_of(entry)) {
+    items.push_back(rows_item(entry, *table, view));
+    if (view.size() != items[0].place.size()) {
+      refuse_entry(name, concat("it has ", counted(view.size(), "element"), ", but its table has ",
+                                counted(table->local_rows(), "row"), " of ", entry.row_size,
+                                " on this rank; give it local_rows() rows, after a resize by move_rows"));
+    }
   } else {
     if (view.size() != entry.place.size()) {
       refuse_entry(name, concat("this part was added with ", counted(entry.place.size(), "element"), ", and now has ",
@@ -166,6 +194,9 @@ inline std::vector<state_item> items_to_save(const rank_state& state) {
   std::vector<state_item> all;
   for (std::size_t index = 0; index < state.entries.size(); ++index) {
     const state_entry& entry = state.entries[index];
+    if (const table_extent* table = table_of(entry); table != nullptr && table->awaits_move) {
+      refuse_entry(entry.tensor.name, "the rows of its table's last resize have not moved; call move_rows first");
+    }
     std::vector<state_item> items = items_of(state, index);
     if (is_unmade(items)) {
       items = {whole_item(entry.tensor.name, items[0].view)};

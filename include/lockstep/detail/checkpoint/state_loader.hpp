@@ -59,6 +59,9 @@ class state_loader {
       team_.all_do([&] { fill_from_files(); });
     }
     team_.all_do([&] { check_overlaps(); });
+    for (const state_entry& entry : state_.entries) {
+      if (table_extent* table = table_of(entry)) table->awaits_move = false;
+    }
     for (auto& blob : blobs_) *state_.blobs.at(blob.first.substr(blob_key("").size())).bytes = std::move(blob.second);
     warn("memory order", in_memory_order_,
          " between flat parts and a layout that is not row-major, and takes the parts to count in the order of that "
@@ -166,6 +169,7 @@ class state_loader {
   }
 
   void check() {
+    find_saved_rows();
     for (std::size_t index = 0; index < state_.entries.size(); ++index) check_entry(index, /*may_make=*/true);
     for (const auto& blob : state_.blobs) {
       if (team_.rank() >= saved_.world_size() || blobs_.count(blob_key(blob.first)) != 0) continue;
@@ -193,8 +197,61 @@ class state_loader {
     return nullptr;
   }
 
+  /// A table of no rows takes its size from the first of its arrays that the save holds.
+  void find_saved_rows() {
+    for (const state_entry& entry : state_.entries) {
+      table_extent* const table = table_of(entry);
+      const auto stored = saved_.tensors.find(entry.tensor.name);
+      if (table == nullptr || stored == saved_.tensors.end() || stored->second.size() % entry.row_size != 0) continue;
+      const std::uint64_t rows = stored->second.size() / entry.row_size;
+      const tensor_form as_rows{stored->second.type, {rows, entry.row_size}};
+      if (rows == table->rows || !stored->second.accepts(as_rows) || rows > table->most_rows()) continue;
+      if (table->rows != 0) {
+        throw error(error_kind::data,
+                    concat(description(), " does not fit this model: its \"", entry.tensor.name, "\" has ",
+                           counted(rows, "row"), ", and the table has ", table->rows,
+                           "; make the table with that many, or with 0 rows, and load() gives it the saved size"));
+      }
+      if (saved_rows_of(table) == 0) saved_rows_.emplace_back(table, rows);
+    }
+  }
+
+  /// 0 unless the table is to take its size from the save.
+  std::uint64_t saved_rows_of(const table_extent* table) const noexcept {
+    for (const auto& each : saved_rows_) {
+      if (each.first == table) return each.second;
+    }
+    return 0;
+  }
+
+  /// For an array of a table that is about to have `rows` rows.
+  void check_unmade_rows(std::size_t index, std::uint64_t rows) {
+    const state_entry& entry = state_.entries[index];
+    table_extent table = *table_of(entry);
+    table.rows = rows;
+    const tensor_view now = current_view(entry.tensor);
+    state_item item = rows_item(entry, table, now);
+    item.entry = index;
+    const tensor_form* stored = find(item);
+    const dtype type = now.defined() || stored == nullptr ? now.type() : stored->known_type().value_or(dtype::u8);
+    item.whole.type = stored_name_of(type);
+    if (stored != nullptr && !stored->accepts(item.whole)) refuse_form(description(), item.name, *stored, item.whole);
+    if (now.size() == 0 && entry.tensor.source.create) {
+      const tensor_view flat(static_cast<void*>(nullptr), item.place.size(), type,
+                             now.defined() ? now.memory() : memory_);
+      to_make_.emplace_back(index, flat.with_shape({table.local_rows(), entry.row_size}));
+    } else if (now.size() != item.place.size()) {
+      throw error(error_kind::data,
+                  concat(description(), " cannot make \"", item.name, "\" fit; append ", counted(rows, "row"),
+                         " to the table, as contents() shows, and give the array local_rows() rows before load()"));
+    }
+  }
+
   void check_entry(std::size_t index, bool may_make) {
     const state_entry& entry = state_.entries[index];
+    if (const std::uint64_t rows = saved_rows_of(table_of(entry)); rows != 0 && may_make) {
+      return check_unmade_rows(index, rows);
+    }
     std::vector<state_item> items = items_of(state_, index);
     const bool is_flat_state = entry.kind == entry_kind::optimizer_state;
     if (const auto unmade = saved_.tensors.find(entry.tensor.name);
@@ -235,7 +292,8 @@ class state_loader {
 
   /// Making one tensor may move another, so all views are taken again.
   void make_empty_tensors() {
-    if (to_make_.empty()) return;
+    if (to_make_.empty() && saved_rows_.empty()) return;
+    for (const auto& each : saved_rows_) each.first->rows = each.second;
     for (const auto& each : to_make_) state_.entries[each.first].tensor.source.create(each.second);
     targets_.clear();
     for (std::size_t index = 0; index < state_.entries.size(); ++index) check_entry(index, /*may_make=*/false);
@@ -367,6 +425,7 @@ class state_loader {
   const byte_mover& mover_;
   std::vector<target> targets_;
   std::vector<std::pair<std::size_t, tensor_view>> to_make_;
+  std::vector<std::pair<table_extent*, std::uint64_t>> saved_rows_;
   std::map<std::string, std::string> blobs_;
   std::set<std::string> missing_;
   // Names to warn of.
