@@ -6,10 +6,10 @@ One process:  python bench/peers/mlp.py --threads 2
 
 import argparse
 import gzip
+import itertools
 import json
 import os
 import time
-from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -27,16 +27,13 @@ def read_split(folder: Path, split: str) -> tuple[torch.Tensor, torch.Tensor]:
     return read("images-idx3", 16).view(-1, 784) / 255, read("labels-idx1", 8).long()
 
 
-def make_model() -> nn.Module:
-    return nn.Sequential(
-        OrderedDict(
-            fc1=nn.Linear(784, 512),
-            relu1=nn.ReLU(inplace=True),
-            fc2=nn.Linear(512, 256),
-            relu2=nn.ReLU(inplace=True),
-            fc3=nn.Linear(256, 10),
-        )
-    )
+def make_model(hidden: tuple[int, ...] = (512, 256)) -> nn.Module:
+    model = nn.Sequential()
+    for layer, (inputs, outputs) in enumerate(itertools.pairwise((784, *hidden, 10)), 1):
+        model.add_module(f"fc{layer}", nn.Linear(inputs, outputs))
+        if layer <= len(hidden):
+            model.add_module(f"relu{layer}", nn.ReLU(inplace=True))
+    return model
 
 
 def main() -> None:

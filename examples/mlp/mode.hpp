@@ -81,4 +81,22 @@ lockstep::parameters list_parameters(const lockstep::communicator<Transport>& re
   return list;
 }
 
+/// Each rank reads its part of --init.
+template <class Transport, class Engine>
+void load_parts(const lockstep::communicator<Transport>& world, const trainer::options& shared, Engine& engine,
+                autograd::device& where, const std::vector<lockstep::named_view>& own_weights) {
+  world.require_same("--init, of which each rank reads its own part,", shared.init.empty() ? "left out" : "given");
+  if (shared.init.empty()) return;
+  lockstep::load_safetensors(world, shared.init, engine);
+  if (const std::string name = first_not_finite(where, own_weights); !name.empty())
+    throw std::runtime_error("--init " + shared.init + ": its \"" + name + "\" holds NaN or infinity");
+}
+
+/// Rank 0 writes its --save, from the parts that the others send it.
+template <class Transport, class Engine>
+void save_parts(const lockstep::communicator<Transport>& world, const trainer::options& shared, Engine& engine) {
+  if (world.broadcast_value(shared.save.size()) != 0)
+    lockstep::save_safetensors(world, shared.save, engine, {{"format", "pt"}});
+}
+
 }  // namespace mlp

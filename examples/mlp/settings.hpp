@@ -21,10 +21,16 @@ struct settings {
   autograd::precision precision = autograd::precision::fp32;
   bool reproducible = false;
   std::vector<std::uint64_t> hidden{512, 256};
+  bool shard_weights = false;
+  std::uint64_t shard_group = 0;      ///< 0: all ranks.
+  std::uint64_t pipeline_stages = 0;  ///< 0: no pipeline.
+  std::uint64_t micro_batches = 8;    ///< Of a pipeline. `step` has those of --accumulate.
 
   void add_to(trainer::command_line& flags);
   /// Completes them after parsing. Throws std::invalid_argument for flags that cannot work together.
   void settle(const trainer::command_line& flags);
+  /// Throws a usage error unless the flags suit a job of this size.
+  void require_fit(int ranks) const;
 };
 
 // One translation unit each, since each instantiates the library for its transport. They return the exit status.

@@ -13,8 +13,10 @@
 #include "common/launch.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/lockstep.hpp"
+#include "mlp/pipelined.hpp"
 #include "mlp/replicated.hpp"
 #include "mlp/setup.hpp"
+#include "mlp/sharded.hpp"
 #include "mlp/shared_dataset.hpp"
 
 namespace mlp {
@@ -129,6 +131,9 @@ class training {
 template <class Transport>
 int train(const lockstep::communicator<Transport>& world, const settings& chosen, autograd::device& where) {
   trainer::require_same_flags(world, chosen.shared);
+  chosen.require_fit(world.size());
+  if (chosen.shard_weights) return training<Transport, sharded<Transport>>(world, chosen, where).run();
+  if (chosen.pipeline_stages != 0) return training<Transport, pipelined<Transport>>(world, chosen, where).run();
   return training<Transport, replicated<Transport>>(world, chosen, where).run();
 }
 

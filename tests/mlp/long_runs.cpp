@@ -37,9 +37,13 @@ TEST_CASE_FIXTURE(workplace, "a rank with other images or other flags is named")
   const std::string other_data = R"(set -- "$@" --data copy)";
   shell("cp -r data copy");
   train("--max-steps 1", with_odd_rank(other_data + " --accumulate 2"));
+  for (const std::string mode : {"--shard-weights", "--pipeline-stages 3"}) {
+    train("--max-steps 1 --hidden 8,8 " + mode, with_odd_rank(other_data + " --accumulate 2 --save elsewhere"));
+  }
   shell("printf x | dd of=copy/train-images-idx3-ubyte bs=1 seek=70000 conv=notrunc");
   check_named(other_data, "the training images");
   check_named(R"(set -- "$@" --lr 0.0011)", "--lr");
+  check_named(R"(set -- "$@" --hidden 512,255)", "--hidden");
   check_named(R"(set -- "$@" --checkpoint state)", "--checkpoint");
   check_named(
       R"(export LD_PRELOAD="$DISK_FAULTS" DISK_FAULT=no-data-sets; set -- "$MLP" --device cpu --json --batch-size 37)",
@@ -108,5 +112,19 @@ TEST_CASE_FIXTURE(workplace, "SIGTERM saves at the next step, and the resumed ru
     const weights resumed = train(rest + " --checkpoint state");
     CHECK(test::read_file(*this / "stderr").find("after step " + std::to_string(steps) + ",") != std::string::npos);
     CHECK(same_bits(resumed, train(rest)));
+  }
+}
+
+TEST_CASE_FIXTURE(workplace, "SIGTERM to one rank stops all shards or all stages at one step, which they save") {
+  for (const std::string mode : {"--shard-weights", "--pipeline-stages 3"}) {
+    CAPTURE(mode);
+    shell("rm -rf state");
+    const std::string recipe = "--hidden 8,8 --epochs 100000 " + mode;
+    const outcome stopped =
+        during_a_run(*this, recipe + " --checkpoint state", with_odd_rank(":"), "kill -TERM $(cat rank-1)");
+    REQUIRE_MESSAGE(stopped.status == 143, stopped.err);
+    const std::string rest =
+        recipe + on(3) + "--max-steps " + std::to_string(stopped.lines().back().at("steps").get<std::uint64_t>() + 1);
+    CHECK(same_bits(train(rest + " --checkpoint state"), train(rest)));
   }
 }

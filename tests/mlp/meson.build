@@ -15,6 +15,7 @@ test(
     'mlp_tests',
     'bad_input.cpp',
     'long_runs.cpp',
+    'modes.cpp',
     'recovery.cpp',
     'standin_gpus.cpp',
     'training.cpp',

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -31,10 +31,18 @@ class Case:
     precision: str = "fp32"
     flags: tuple[str, ...] = ()
     tolerance: float = 1e-4  # of the distance that the weights moved
+    hidden: tuple[int, ...] = (512, 256)
 
     @property
     def rate(self) -> float:
         return 0.05 if self.optimizer == "sgd" else 1e-3
+
+
+def divided(ranks: int, flags: str) -> list[Case]:
+    """A mode that divides the model, with layers that no number of ranks divides."""
+    case = Case(ranks, 37, 5, flags=tuple(flags.split()), hidden=(31, 17, 23, 19, 13))
+    accumulating = replace(case, flags=(*case.flags, "--accumulate", "3"), clip=0.1)
+    return [case, replace(accumulating, batch=2), replace(accumulating, optimizer="adam", tolerance=1e-3)]
 
 
 CASES = [
@@ -46,6 +54,16 @@ CASES = [
     Case(3, 64, 5, optimizer="adam", clip=0.1, flags=("--shard-optimizer", "--accumulate", "2"), tolerance=1e-3),
     Case(2, 64, 1, precision="bf16", tolerance=1e-2),
     Case(2, 64, 1, precision="fp16", tolerance=2e-3),
+    *(case for ranks in (3, 5, 6) for case in divided(ranks, "--shard-weights")),
+    *divided(6, "--shard-weights --shard-group 3"),
+    *(case for ranks in (3, 5, 6) for case in divided(ranks, f"--pipeline-stages {ranks}")),
+    *divided(6, "--pipeline-stages 2 --micro-batches 5"),
+    *divided(6, "--pipeline-stages 3 --shard-optimizer"),
+    *(
+        Case(3, 64, 1, precision=precision, flags=flags, tolerance=tolerance)
+        for precision, tolerance in (("bf16", 1e-2), ("fp16", 2e-3))
+        for flags in (("--shard-weights",), ("--pipeline-stages", "3"))
+    ),
 ]
 
 
@@ -73,7 +91,7 @@ def write_split(folder: Path, split: str, count: int) -> tuple[torch.Tensor, tor
 
 
 def train(case: Case, start: Tensors, images: torch.Tensor, labels: torch.Tensor, ties: Ties) -> nn.Module:
-    model = make_model()
+    model = make_model(case.hidden)
     model.load_state_dict(start)
     # PyTorch's own fp32 products round more than the tolerance allows on some processors.
     if case.precision == "fp32":
@@ -111,6 +129,7 @@ def run_mlp(program: str, case: Case, folder: Path, *more: str) -> dict[str, flo
     flags = f"--device cpu --json --no-shuffle --nproc-per-node {case.ranks} --batch-size {case.batch}"
     flags += f" --max-steps {case.steps} --optimizer {case.optimizer} --lr {case.rate} --precision {case.precision}"
     flags += f" --clip-norm {case.clip}" if case.clip else ""
+    flags += f" --hidden {','.join(map(str, case.hidden))}"
     files = ["--data", str(folder), "--init", str(folder / "start"), "--save", str(folder / "end")]
     done = subprocess.run([program, *flags.split(), *files, *case.flags, *more], capture_output=True, text=True)
     if done.returncode != 0:
@@ -141,11 +160,12 @@ def main(program: str, folder: Path) -> int:
     torch.set_num_threads(1)
     images, labels = write_split(folder, "train", TRAIN_SAMPLES)
     test_images, test_labels = write_split(folder, "t10k", 203)
-    start = make_model().state_dict()
-    save_file(start, folder / "start")
+    starts = {hidden: make_model(hidden).state_dict() for hidden in dict.fromkeys(case.hidden for case in CASES)}
 
     verdicts = []
     for case in CASES:
+        start = starts[case.hidden]
+        save_file(start, folder / "start")
         line = run_mlp(program, case, folder)
         end = load_file(folder / "end")
         model = min(references(case, start, images, labels), key=lambda right: distance(end, right.state_dict()))
@@ -156,7 +176,9 @@ def main(program: str, folder: Path) -> int:
         verdicts.append(error < case.tolerance and loss_error < case.tolerance)
         print("ok    " if verdicts[-1] else "FAILED", f"weights {error:.1e}, loss {loss_error:.1e}: {case}")
 
-    run_mlp(program, Case(3, 64, 2, "adam"), folder, "--shard-optimizer", "--checkpoint", str(folder / "state"))
+    case = Case(3, 64, 2, "adam")
+    save_file(starts[case.hidden], folder / "start")
+    run_mlp(program, case, folder, "--shard-optimizer", "--checkpoint", str(folder / "state"))
     verdicts.append(checkpoint_is_as_documented(folder / "state", load_file(folder / "end")))
     print("ok    " if verdicts[-1] else "FAILED", "Python reads and verifies a sharded checkpoint")
     print(f"{sum(verdicts)} passed, {len(verdicts) - sum(verdicts)} failed")

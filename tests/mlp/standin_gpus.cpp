@@ -102,3 +102,36 @@ TEST_CASE_FIXTURE(workplace,
   const weights right = train("--batch-size 3 --max-steps 2 --clip-norm 0.5");
   CHECK(distance(weights_in("from-gpus"), right) < 1e-3 * distance(train("--max-steps 0"), right));
 }
+
+TEST_CASE_FIXTURE(workplace,
+                  "on stand-in GPUs, full sharding and pipelines resume each other and give the CPU's weights") {
+  const std::string recipe = "--hidden 5,6 --batch-size 3 --clip-norm 0.5 --seed 1 --init start ";
+  const weights start = train("--hidden 5,6 --max-steps 0");
+  std::filesystem::rename(*this / "weights", *this / "start");
+  mlp::settings chosen;
+  chosen.hidden = {5, 6};
+  chosen.shared.data = *this / "data";
+  chosen.shared.batch_size = 3;
+  chosen.shared.seed = 1;
+  chosen.shared.init = *this / "start";
+  chosen.shared.checkpoint = *this / "state";
+  chosen.shared.save = *this / "from-gpus";
+  chosen.shared.json = true;
+  chosen.step.micro_batches = 2;
+  chosen.step.clip_norm = 0.5;
+  chosen.shared.max_steps = 0;
+  struct way {
+    int ranks;
+    std::uint64_t stages;
+    std::uint64_t shard_group;
+  };
+  for (const way each : {way{2, 0, 0}, way{4, 2, 0}, way{4, 0, 2}, way{3, 3, 0}}) {
+    chosen.shard_weights = each.stages == 0;
+    chosen.shard_group = each.shard_group;
+    chosen.pipeline_stages = each.stages;
+    chosen.shared.max_steps += 2;
+    test::on_threads(each.ranks, [&](lockstep::job& job) { mlp::train_on_cuda(job, chosen); });
+  }
+  const weights right = train(recipe + "--max-steps 8");
+  CHECK(distance(weights_in("from-gpus"), right) < 1e-3 * distance(start, right));
+}
