@@ -52,6 +52,30 @@ __attribute__((target("avx512f"))) void add_tile(const thin_operands& in, std::s
 #pragma GCC unroll 24
   for (std::size_t i = 0; i < Columns * Vectors; ++i) _mm512_store_ps(sums + i * lanes, tile[i]);
 }
+
+/// Of up to 16 rows and columns. `size` is that of `in`.
+__attribute__((target("avx512f"))) void transpose_block(extent size, const float* in, std::size_t in_leading,
+                                                        target out, std::size_t out_leading) {
+  const auto first = [](std::size_t count) { return static_cast<__mmask16>((1U << count) - 1); };
+  const __m512i low = _mm512_set_epi32(23, 7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
+  const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(lanes / 2));
+  __m512 rows[lanes] = {};
+  for (std::size_t i = 0; i < size.rows; ++i) rows[i] = _mm512_maskz_loadu_ps(first(size.columns), in + i * in_leading);
+  // Four perfect shuffles swap the four bits of an element's row with those of its column.
+  for (int round = 0; round < 4; ++round) {
+    __m512 mixed[lanes];
+    for (std::size_t i = 0; i < lanes / 2; ++i) {
+      mixed[2 * i] = _mm512_permutex2var_ps(rows[i], low, rows[i + lanes / 2]);
+      mixed[2 * i + 1] = _mm512_permutex2var_ps(rows[i], high, rows[i + lanes / 2]);
+    }
+    for (std::size_t i = 0; i < lanes; ++i) rows[i] = mixed[i];
+  }
+  for (std::size_t i = 0; i < size.columns; ++i) {
+    float* const to = out.data + i * out_leading;
+    if (out.adds) rows[i] = _mm512_add_ps(rows[i], _mm512_maskz_loadu_ps(first(size.rows), to));
+    _mm512_mask_storeu_ps(to, first(size.rows), rows[i]);
+  }
+}
 // NOLINTEND(*-avoid-c-arrays, portability-simd-intrinsics)
 
 template <std::size_t Vectors>
@@ -67,13 +91,12 @@ void add_tiles(const thin_operands& in, std::size_t inner, std::size_t columns) 
   }
 }
 
-/// Calls `visit(row, column)` in strips, so that both a matrix and its transpose stay in the cache.
-template <class Visit>
-void in_strips(extent size, Visit visit) {
-  for (std::size_t first = 0; first < size.columns; first += lanes) {
-    const std::size_t end = std::min(first + lanes, size.columns);
-    for (std::size_t row = 0; row < size.rows; ++row) {
-      for (std::size_t column = first; column < end; ++column) visit(row, column);
+void transpose(extent size, const float* in, std::size_t in_leading, target out, std::size_t out_leading) {
+  for (std::size_t row = 0; row < size.rows; row += lanes) {
+    for (std::size_t column = 0; column < size.columns; column += lanes) {
+      transpose_block({std::min(lanes, size.rows - row), std::min(lanes, size.columns - column)},
+                      in + row * in_leading + column, in_leading, {out.data + column * out_leading + row, out.adds},
+                      out_leading);
     }
   }
 }
@@ -96,15 +119,12 @@ bool thin_product::multiply(extent size, const kernels::matrix_product& work) {
   float* const sums = a + work.inner * padded;
   std::fill_n(a, needed, 0.0F);
 
-  in_strips({size.rows, work.inner},
-            [&](std::size_t row, std::size_t k) { a[k * padded + row] = work.a.data[row * work.a.leading + k]; });
+  transpose({size.rows, work.inner}, work.a.data, work.a.leading, {a}, padded);
   const operand& b = work.b;
   constexpr std::array by_vectors{add_tiles<1>, add_tiles<2>, add_tiles<3>, add_tiles<4>};
   by_vectors[vectors - 1]({a, b.data, sums, b.transposed ? 1 : b.leading, b.transposed ? b.leading : 1}, work.inner,
                           size.columns);
-  in_strips(size, [&](std::size_t row, std::size_t column) {
-    work.out.put(row * size.columns + column, sums[column * padded + row]);
-  });
+  transpose({size.columns, size.rows}, sums, padded, work.out, size.columns);
   return true;
 }
 

@@ -16,9 +16,10 @@ void check_ways(const workplace& place, const std::string& recipe, const std::ve
   const weights start = place.train(narrow + recipe + " --max-steps 0");
   const weights right = place.train(narrow + recipe);
   const nlohmann::json line = outcome{0, test::read_file(place / "stdout"), ""}.lines().back();
+  const std::string flags = narrow + recipe + " --save other ";
   for (const std::string& way : ways) {
     CAPTURE(recipe + way);
-    const outcome run = place.mlp(narrow + recipe + way + " --save other");
+    const outcome run = place.mlp(flags + way);
     REQUIRE_MESSAGE(run.status == 0, run.err);
     CHECK_MESSAGE(run.mentions("warning: the") + run.mentions("sampler") == 0, run.err);
     CHECK(distance(place.weights_in("other"), right) < tolerance * distance(start, right));
@@ -60,7 +61,7 @@ TEST_CASE_FIXTURE(workplace, "full sharding and pipelines give one rank's weight
              {on(4) + "--shard-weights --shard-group 2 --accumulate 2",
               on(6) + "--pipeline-stages 3 --micro-batches 5 --shard-optimizer"},
              1e-3);
-  for (const std::string precision : {"bf16", "fp16"}) {
+  for (const char* precision : {"bf16", "fp16"}) {
     check_ways(*this, sgd + "--precision " + precision, {on(2) + "--shard-weights", on(2) + "--pipeline-stages 2"},
                2e-2);
   }
