@@ -7,8 +7,8 @@ while read -r name due programs; do
   stage "$name" "$due"
   needs[$name]=$programs
 done <<'END'
-build          120
-two_ranks       45  tests
+build          110
+two_ranks       40  tests
 gpu_step        35  gpu_step
 killed_rank     15  faults
 deadline        25  faults
@@ -16,12 +16,14 @@ mismatch        20  faults tests
 three_ranks     25  tests
 groups          20  tests
 reproducible    20  tests
-sparse_rows     25  tests
+sparse_rows     20  tests
 loader           5  tests
 threads         15  tests
 four_ranks      15  tests
 mlp             15  mlp
-ddp             35  gpu_step
+sharded_mlp     15  mlp
+pipeline_mlp    15  mlp
+ddp             30  gpu_step
 libtorch        10  libtorch
 kernels         10  tests
 fused_kernels   10  fused_kernels
@@ -29,7 +31,7 @@ pytorch         15  fused_kernels
 large_tensor     5  tests
 two_libraries    5  two_libraries first_library second_library
 autograd         5  autograd
-sanitizer       20  tests
+sanitizer       15  tests
 END
 
 # libtorch's headers take nvcc longer than any other file, so a whole run compiles them beside the first stages.
@@ -157,20 +159,36 @@ idx_file() {
   } >"$1"
 }
 
+# like_one_cpu FLAGS JOB...: each job is a number of ranks and its own flags, and must get the loss of one rank on the CPU.
 # It needs no data set, and validates on the images that it trains on, so that a few steps move the loss.
-stage_mlp() {
-  local split flags=(--data "$scratch" --batch-size 8 --max-steps 3 --optimizer sgd --lr 0.1 --json)
+like_one_cpu() {
+  local split job own flags
+  read -ra flags <<<"$1"
+  flags+=(--data "$scratch" --batch-size 8 --max-steps 3 --optimizer sgd --json)
   for split in train t10k; do
     idx_file "$scratch/$split-images-idx3-ubyte" 127 24 28 28
     idx_file "$scratch/$split-labels-idx1-ubyte" 9 24
   done
   {
     "${program[mlp]}" --device cpu --nproc-per-node 1 "${flags[@]}"
-    "${program[mlp]}" --device cuda --nproc-per-node 1 "${flags[@]}"
-    on_ranks 2 "${program[mlp]}" --device cuda "${flags[@]}"
+    for job in "${@:2}"; do
+      read -ra own <<<"$job"
+      if ((own[0] == 1)); then
+        "${program[mlp]}" --device cuda --nproc-per-node 1 "${flags[@]}" "${own[@]:1}"
+      else
+        on_ranks "${own[0]}" "${program[mlp]}" --device cuda "${flags[@]}" "${own[@]:1}"
+      fi
+    done
   } | sed 's/"seconds":[^,]*,//' | tee "$scratch/mlp.json"
   judge same_loss "$scratch/mlp.json"
 }
+
+stage_mlp() { like_one_cpu "--lr 0.1" 1 2; }
+
+# With so high a rate, a wrong norm or a wrong gradient in any layer shows in the loss.
+divided_model="--hidden 33,17,21 --lr 1 --clip-norm 0.25 --accumulate 2"
+stage_sharded_mlp() { like_one_cpu "$divided_model" "3 --shard-weights" "4 --shard-weights --shard-group 2"; }
+stage_pipeline_mlp() { like_one_cpu "$divided_model" "3 --pipeline-stages 3" "4 --pipeline-stages 2 --shard-optimizer"; }
 
 # The benchmarks.
 
