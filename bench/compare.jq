@@ -1,5 +1,5 @@
-# What bench/run makes of its measurements, each of which is {work, who, round, seconds}, an all-reduce's, or a
-# line of bench/two-hosts.
+# What bench/run makes of its measurements, each of which is {work, who, round, seconds}, an all-reduce's, a
+# line of bench/two-hosts, or {work, who, mebibytes}.
 
 include "all_reduce";
 include "two_hosts";
@@ -25,6 +25,11 @@ def target:
       "MLP epoch / PyTorch DDP": 1.3,
       "MLP epoch / PyTorch, threads": 1,
       "MLP epoch / its products alone": 0.8,
+      "fully sharded, peak memory of four ranks / replicated": 2.23,
+      "fully sharded step / replicated": 0.87,
+      "fully sharded step / PyTorch FSDP2": 1.5,
+      "pipeline step / one core": 1.3,
+      "pipeline step / PyTorch 1F1B": 1,
       "ratings epoch / fastai": 30,
       "ratings epoch, with a range / fastai": 30,
       "ResNet step / PyTorch DDP": 1,
@@ -39,9 +44,14 @@ def target:
     }["\(.work) / \(.peer)"]
   end;
 
+# Its `speed_up` is how many times less memory ours takes, so at most 0.45 of the peer's is 2.23.
+def memory_comparisons:
+  group_by(.work) | map((.[] | select(.who == "lockstep")) as $ours | .[] | select(.who != "lockstep")
+    | {work, mebibytes: $ours.mebibytes, peer: .who, peer_mebibytes: .mebibytes, speed_up: (.mebibytes / $ours.mebibytes)});
+
 def comparisons($ranks):
-  (map(select(.bytes)) | all_reduce_comparisons) +
-  [map(select(.work), (select(.way) | two_hosts_times)) | best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
+  (map(select(.bytes)) | all_reduce_comparisons) + (map(select(.mebibytes)) | memory_comparisons) +
+  [map(select(.work and .seconds), (select(.way) | two_hosts_times)) | best_times | to_entries[] | {work: .key, seconds: .value.lockstep} as $ours
    | select($ours.seconds)
    | .value | del(.lockstep)
    | if length == 0 then $ours

@@ -1,8 +1,8 @@
 # Lays out bench/run's comparisons. Fields, tab-separated: work, seconds, peer, peer's seconds, speed-up, target, met,
-# and for an all-reduce where the cores were.
+# and for an all-reduce where the cores were. Memory stands in the place of time, with its unit.
 
 function duration(seconds) {
-  if (seconds == "") return ""
+  if (seconds == "" || seconds ~ /MiB/) return seconds
   if (seconds < 1e-6) return sprintf("%.1f ns", seconds * 1e9)
   if (seconds < 1e-3) return sprintf("%.2f us", seconds * 1e6)
   return seconds < 1 ? sprintf("%.2f ms", seconds * 1e3) : sprintf("%.2f s ", seconds)
