@@ -8,6 +8,7 @@ if json_dep.found()
     'embeddings.cpp',
     'groups.cpp',
     'integrating.cpp',
+    'large_models.cpp',
     'launching.cpp',
     'weights.cpp',
     'recipes.cpp',

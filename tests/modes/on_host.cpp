@@ -117,6 +117,20 @@ TEST_CASE("the report of a pipeline gives each stage's idle time") {
   });
 }
 
+TEST_CASE("replicas whose shards differ are named") {
+  for (const bool differ : {true, false}) {
+    const std::string printed = printed_by(4, [&](lockstep::job& job) {
+      const auto world = lockstep::host::connect(job);
+      const auto sharers = world.split(world.rank().value() / 2);
+      lockstep::fully_sharded model(sharers, world.split(world.rank().value() % 2), plain_units(1));
+      write(world, model.own_values(), numbers(model.shard_size(), differ && world.rank() == 3 ? 2 : 1));
+      for (int step = 0; step < 2; ++step) walk(model, 1, world.rank().value());
+    });
+    CHECK_MESSAGE(occurrences(printed, "differs from") == (differ ? 1 : 0), printed);
+    CHECK(contains(printed, "rank 3: parameter 'a' differs from rank 1's") == differ);
+  }
+}
+
 TEST_CASE("samples that are dealt wrongly draw a warning in either mode") {
   const std::string piped = printed_by(2, [](lockstep::job& job) {
     const lockstep::batch_sampler sampler(job, 100, 10);

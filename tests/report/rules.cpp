@@ -41,6 +41,31 @@ TEST_CASE("the recorded run of two ranks forecasts the recorded run of one") {
         Approx(1).epsilon(0.1));
 }
 
+TEST_CASE("a pipeline's idle time is put down to a slow stage, to its schedule, or to neither") {
+  const auto pipeline = [](std::uint32_t micro_batches, float slow_stage, float idle) {
+    auto records = made_up_job(4, idle, [&](int rank, int) { return made_up_step{rank == 2 ? slow_stage : 10.F}; });
+    for (auto& record : records) record.facts.micro_batches = micro_batches;
+    return records;
+  };
+  CHECK(verdict_of(pipeline(30, 10, 1)) == "healthy");
+  CHECK(verdict_of(pipeline(30, 20, 2)) == "idle-stages@2");
+  CHECK(contains(report_on(pipeline(3, 10, 10)).findings().at(0).advice, "With 27 micro-batches"));
+  CHECK(contains(report_on(pipeline(30, 10, 10)).findings().at(0).text, "for messages"));
+  const std::string summary = report_on(pipeline(30, 20, 5)).summary();
+  CHECK_MESSAGE(contains(summary, "idle: stage 0 60%, stage 1 60%, stage 2 20%, stage 3 60%"), summary);
+  CHECK(!contains(summary, "forecast"));
+}
+
+TEST_CASE("a wait for a unit counts as blocked, and only the rest of its gather as hidden") {
+  using lockstep::detail::span_kind;
+  const std::vector<lockstep::detail::step_span> spans{
+      {1, span_kind::gradient_call, 1, 6}, {1, span_kind::queue, 4, 6}, {1, span_kind::reduction, 9, 10}};
+  lockstep::detail::step_sample sample{1, 10};
+  lockstep::detail::add_up(spans, sample);
+  CHECK(sample.blocked == 3);
+  CHECK(sample.hidden == 3);
+}
+
 TEST_CASE("waiting for a straggler is not taken for communication") {
   const auto records = made_up_job(16, 1, [](int rank, int) { return made_up_step{rank == 11 ? 19.F : 10.F}; });
   CHECK(verdict_of(records) == "straggler@11");

@@ -17,6 +17,7 @@
   TEST_CASE_TEMPLATE_INVOKE(accumulation, backend);        \
   TEST_CASE_TEMPLATE_INVOKE(tied_weights, backend);        \
   TEST_CASE_TEMPLATE_INVOKE(rebinding, backend);           \
+  TEST_CASE_TEMPLATE_INVOKE(resizing, backend);            \
   TEST_CASE_TEMPLATE_INVOKE(misuse, backend);              \
   TEST_CASE_TEMPLATE_INVOKE(clipping, backend);            \
   TEST_CASE_TEMPLATE_INVOKE(half_gradients, backend);      \

@@ -19,8 +19,13 @@ class replica_check {
   /// to answer if a drift is to be named within 100.
   static constexpr std::uint64_t period = 64;
 
-  replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action)
-      : comm_(comm), model_(model), action_(comm.size() == 1 || model.size() == 0 ? on_drift::ignore : action) {
+  /// `remedy` ends the message, and is borrowed.
+  replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action,
+                const char* remedy = "call `rebind` after changing weights by hand")
+      : comm_(comm),
+        model_(model),
+        remedy_(remedy),
+        action_(comm.size() == 1 || model.size() == 0 ? on_drift::ignore : action) {
     if (action_ == on_drift::ignore) return;
     checksums_.emplace(comm.device(), 2 * bytes());
     warned_ = std::vector<char>(model.size());
@@ -95,14 +100,15 @@ class replica_check {
         concat("parameter '", model_.entry(first).name, "'", drifted > 1 ? concat(" (and ", drifted - 1, " more)") : "",
                " differs from rank ", comm_.group().job_rank(0).value(), "'s by step ", pending_step_,
                comm_.group().suffix(), "; apply the same update on every rank, ",
-               Device::kind == memory_kind::host ? "" : "give lockstep the stream that your kernels use, ",
-               "and call `rebind` after changing weights by hand"));
+               Device::kind == memory_kind::host ? "" : "give lockstep the stream that your kernels use, ", "and ",
+               remedy_));
     if (action_ == on_drift::fail) comm_.monitor().raise(drift);
     comm_.monitor().warn(drift.what());
   }
 
   device_comm<Device>& comm_;
   const bound_model& model_;
+  const char* remedy_;
   on_drift action_;
   std::uint64_t next_due_ = 1;
   std::uint64_t pending_step_ = 0;

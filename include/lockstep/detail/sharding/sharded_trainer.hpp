@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "lockstep/detail/base/shard_listing.hpp"
 #include "lockstep/detail/engine/agreement.hpp"
 #include "lockstep/detail/engine/clipping.hpp"
+#include "lockstep/detail/engine/replica_check.hpp"
 #include "lockstep/detail/engine/step_answers.hpp"
 #include "lockstep/detail/engine/weight_check.hpp"
 #include "lockstep/detail/sharding/unit_schedule.hpp"
@@ -40,6 +42,7 @@ class sharded_trainer final : public step_answers<Device> {
     const bool has_wire = fused == nullptr || fused->spans_hosts();
     comm_->record().note_replica(true, has_wire && store_.types().wire == dtype::f32, 0);
     comm_->record().note_overlap();
+    if (replicas_) watch_replicas();
     comm_->check(site);
   }
 
@@ -101,6 +104,7 @@ class sharded_trainer final : public step_answers<Device> {
     const bool is_first = step_.phase == step_phase::idle;
     if (is_first) step_.is_audited = audit_.is_due(step_.finished + 1);
     schedule_.join(stream);
+    if (is_first && replica_check_) replica_check_->after(step_.finished, stream, site);
     totals_.pass_on_sigterm(stream);
     comm_->device().enqueue(stream, [&] {
       totals_.add_weight(own, is_first, 0);
@@ -245,6 +249,17 @@ class sharded_trainer final : public step_answers<Device> {
     return replicas->size() > 1 ? std::move(replicas) : nullptr;
   }
 
+  LOCKSTEP_DETAIL_COLD void watch_replicas() {
+    parameters own;
+    for (const shard& part : shards()) {
+      own.add(layout_.described().parameters[part.parameter.index()].name,
+              own_values().subview(part.state_offset, part.size),
+              own_gradients().subview(part.state_offset, part.size));
+    }
+    replica_check_.emplace(*replicas_, shards_as_model_.emplace(std::move(own), *replicas_), on_drift::warn,
+                           "fill `own_values` from a seed that does not depend on the rank, or use `assign`");
+  }
+
   std::string title_of(std::size_t unit) const { return concat("unit '", layout_.described().units[unit], "'"); }
 
   const held_unit& held(const char* name, std::size_t unit) const {
@@ -323,6 +338,8 @@ class sharded_trainer final : public step_answers<Device> {
   step_totals<Device> totals_;
   input_audit<Device> audit_;
   unit_schedule<Device> schedule_;
+  std::optional<bound_model> shards_as_model_;
+  std::optional<replica_check<Device>> replica_check_;
   std::vector<std::uint8_t> used_here_;  ///< In this step, by a micro-batch that counts.
   bool counts_here_ = false;             ///< Whether this micro-batch may have a weight above 0.
   int exceptions_at_start_ = std::uncaught_exceptions();
