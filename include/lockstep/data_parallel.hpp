@@ -98,9 +98,10 @@ class data_parallel {
   void rebind(parameters list, options call = {});
   void rebind(parameters list, data_parallel_options chosen, options call = {});
 
-  /// Sets up again between steps, after every rank has resized the same parameters and their gradients alike. It copies
-  /// nothing, and fails the job if the ranks' sizes or weights differ. Not for `shard_optimizer`. Blocks.
-  void resize(options call = {});
+  /// Like `rebind`, after every rank has resized parameters and their gradients alike, but it copies no weight or
+  /// buffer. `list` has the same slots; a view in it must be of the new memory. Fails the job if the ranks' sizes
+  /// differ, or their weights unless `replica_check` is `ignore`. Not for `shard_optimizer`. Blocks.
+  void resize(parameters list, options call = {});
 
   /// Where the communicator's steps have spent their time, and what to change. Call it between steps. Blocks.
   step_report report(detail::call_site site = detail::call_site::here());

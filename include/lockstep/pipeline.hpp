@@ -58,6 +58,10 @@ class micro_batch {
   /// last one, that lets the replicas' reduction overlap the rest of backward.
   void ready(slot parameter) { stage_->ready(parameter.index()); }
 
+  /// In backward, optional and thread-safe: this micro-batch has no gradient for the parameter. If none on any replica
+  /// has, it is `unused` in the step's result.
+  void skip(slot parameter) { stage_->skip(parameter.index()); }
+
  private:
   friend struct detail::access;
 
@@ -68,8 +72,8 @@ class micro_batch {
 
 /// Every rank must choose the same; set-up checks that.
 struct pipeline_options {
-  /// A promise that backward adds to the gradients, and that every weight is a `sum_over`. It spares the library a copy
-  /// of the gradients, and a pass over them after each micro-batch. Without it backward may add or overwrite.
+  /// A promise that every weight is a `sum_over`, and that backward adds to the gradients: nothing, at a weight of 0.
+  /// It spares the library a copy of them, and a pass after each micro-batch. Without it backward may add or overwrite.
   bool adds_gradients = false;
   /// For the replicas of a stage. `leaves` must be 0.
   data_parallel_options replicas;
@@ -78,9 +82,9 @@ struct pipeline_options {
 /// This rank's stage, which is its rank in `stages`. It borrows the stage's tensors, which must outlive it, and needs
 /// no autograd. It shares the communicators.
 ///
-/// Every rank must make each call unless its comment says that it is local. The calls block. On a GPU their work is
-/// ordered on the stream, but the host waits for each micro-batch's shapes, so none can be captured in a graph. An
-/// exception that leaves one of your functions fails the job. Every call throws once the job has failed.
+/// Every rank of all the pipelines must make each call unless its comment says otherwise. The calls block. On a GPU
+/// their work is ordered on the stream, but the host waits for each micro-batch's shapes, so none can be captured in a
+/// graph. An exception that leaves one of your functions fails the job. Every call throws once the job has failed.
 template <class Transport>
 class pipeline {
   using options = const detail::call_options<typename Transport::stream_type>&;
@@ -89,12 +93,10 @@ class pipeline {
  public:
   using stream_type = typename Transport::stream_type;
 
-  /// `list` has this stage's parameters, under their names in the whole model. Fails the job if two stages have one
-  /// name, since stages cannot share a weight. Blocks.
-  pipeline(const communicator<Transport>& stages, parameters list, pipeline_options chosen = {}, options call = {});
-
-  /// One of several pipelines, which each take a share of the batch. `replicas` joins the ranks that have the same
-  /// stage, and they get its first rank's weights and buffers. "Every rank" then means those of all the pipelines.
+  /// `replicas` joins the ranks that have the same stage, one of each pipeline; it may be this rank alone. They each
+  /// take a share of the batch, and get its first rank's weights and buffers. `list` has this stage's parameters, under
+  /// their names in the whole model. Fails the job if two stages have one name, since stages cannot share a weight.
+  /// Blocks.
   pipeline(const communicator<Transport>& stages, const communicator<Transport>& replicas, parameters list,
            pipeline_options chosen = {}, options call = {});
 
@@ -103,8 +105,8 @@ class pipeline {
   ~pipeline();
 
   /// Clears the gradients, calls `forward(micro_batch&)` and later `backward(micro_batch&)` for each micro-batch, and
-  /// leaves in the gradients the mean over the global batch. The stages of one pipeline give the same count, which may
-  /// be 0. The result's `finite` and `stop_requested` are those of all stages.
+  /// leaves in the gradients the mean over the global batch. The stages of one pipeline give the same count. A count of
+  /// 0 is like `end_of_data()`, without `keep_sum`. The result's `finite` and `stop_requested` are those of all stages.
   step_result step(std::size_t micro_batches, function forward, function backward, options call = {});
 
   /// Only forward, as for validation. It needs no weights, and only the stages of this pipeline take part.

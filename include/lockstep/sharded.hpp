@@ -142,7 +142,7 @@ class fully_sharded {
   /// held.
   step_result finish(options call = {});
 
-  /// A parameter's whole value, to read while its unit is held. The address changes with each use. Local.
+  /// A parameter's whole value, read-only, while its unit is held. The address changes with each use. Local.
   tensor_view value(slot parameter) const;
 
   /// Its whole gradient, to write between `gather_for_backward` and `reduce`. A parameter for which no rank with
@@ -153,10 +153,14 @@ class fully_sharded {
   void clip_norm(double limit, options call = {});
   double norm(options call = {});
 
-  /// What this rank updates: flat views of `shard_size()` elements, which never move. Change the values only between
-  /// steps, while no unit is held. Local.
+  /// What this rank updates: flat views of `shard_size()` elements, which never move. Change the values only while no
+  /// unit is held, and with no `gather` since set-up, `finish` or `discard_prefetched`. Local.
   tensor_view own_values() const noexcept;
   tensor_view own_gradients() const noexcept;
+
+  /// Between steps: a pass that ends early, as of one of two towers, may have fetched a unit that is not used yet. Call
+  /// this before you change the values then. Otherwise its use fails the job, if a sample of the shard has changed.
+  void discard_prefetched(options call = {});
 
   /// Which elements of which parameters those are, at most one shard for each; `state_offset` is its place in both
   /// views, and in the optimizer's state. Local.

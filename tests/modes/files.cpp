@@ -149,6 +149,11 @@ TEST_CASE("weights stream into one file from either mode, and load in parts") {
     check_refusal("has all ranks of the model", [&] {
       lockstep::save_safetensors(piped.replicas, scratch / std::to_string(index_of(piped.stages)), sharded.model);
     });
+    check_refusal("has all stages of the pipeline", [&] {
+      lockstep::save_safetensors(piped.replicas, scratch / std::to_string(index_of(piped.stages)), piped.model);
+    });
+    check_refusal("has all stages of the pipeline",
+                  [&] { lockstep::checkpoint(piped.replicas, scratch / "no").add_model(piped.model); });
     lockstep::sharded_parameters transposed;
     transposed.add(transposed.add_unit("fc1"), "fc1.weight", {37, 41});
     lockstep::fully_sharded other(world, transposed);
@@ -163,6 +168,23 @@ TEST_CASE("weights stream into one file from either mode, and load in parts") {
         {{name_of_parameter(index), lockstep::host_view(loaded.data(), loaded.size()).with_shape(shape_of(index))}});
     CHECK(distance(loaded, reference.values[index]) < 1e-12);
   }
+}
+
+TEST_CASE("a unit that is held through a load has the new weights") {
+  const scratch_folder scratch;
+  on_threads(3, [&](lockstep::job& job) {
+    sharded_learner learner(lockstep::host::connect(job), 3);
+    lockstep::checkpoint state(learner.world, scratch / "state");
+    state.add_model(learner.model);
+    state.save();
+    learner.step(1, {9, 1});
+    learner.model.gather(unit(1));
+    const lockstep::tensor_view held = learner.model.value(slot(2));
+    CHECK(read(learner.world, held) != starting_value(2));
+    state.load();
+    CHECK(read(learner.world, held) == starting_value(2));
+    learner.model.release(unit(1));
+  });
 }
 
 TEST_CASE("large, empty, frozen and permuted tensors and buffers are saved too") {
@@ -189,7 +211,7 @@ TEST_CASE("large, empty, frozen and permuted tensors and buffers are saved too")
     lockstep::parameters own;
     if (world.rank() == 0) own.add_buffer("count", count);
     if (world.rank() == 1) own.add("w", lockstep::host_view(columns.data(), 6).with_shape({2, 3}, {1, 2}), gradient);
-    lockstep::pipeline stage(world, own);
+    lockstep::pipeline stage(world, world.split(world.rank().value()), own);
     lockstep::save_safetensors(world, scratch / "piped", stage);
     lockstep::checkpoint state(world, scratch / "state");
     state.add_model(stage, "teacher.");

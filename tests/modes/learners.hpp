@@ -180,8 +180,7 @@ struct pipeline_learner {
         replicas(all.split(all.rank().value() % stage_count)),
         own(all, {layers * index_of(stages) / count_of(stages), layers * (index_of(stages) + 1) / count_of(stages)}),
         adds(options.adds_gradients),
-        model(replicas.size() == 1 ? lockstep::pipeline(stages, own.list, options)
-                                   : lockstep::pipeline(stages, replicas, own.list, options)),
+        model(stages, replicas, own.list, options),
         velocity(all, numbers(model.shard_size()), dtype::f64),
         kept(model.most_in_flight()) {}
 

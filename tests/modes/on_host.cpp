@@ -55,7 +55,7 @@ TEST_CASE("steady steps allocate nothing") {
     lockstep::sharded_parameters list;
     for (const std::size_t size : {3000U, 50U, 9000U, 700U})
       list.add(list.add_unit("unit"), std::to_string(size), {size});
-    lockstep::fully_sharded model(world, list);
+    auto model = plain_model(world, list);
     plain_stage stage(world.split(0));
     const auto forward = [&](micro_batch& micro) {
       stage.is_last ? stage.weigh()(micro) : micro.add_output(stage.value);
@@ -80,7 +80,7 @@ TEST_CASE("a rank holds its shards and four units, however many there are") {
     constexpr std::size_t unit_bytes = 4096 * sizeof(float);
     lockstep::sharded_parameters list;
     for (std::size_t index = 0; index < units; ++index) list.add(list.add_unit("unit"), std::to_string(index), {4096});
-    lockstep::fully_sharded model(world, list);
+    auto model = plain_model(world, list);
     for (int step = 0; step < 3; ++step) walk(model, units, world.rank().value());
     CHECK(lockstep::detail::access::state(model)->memory_bytes() == (2 * units / 4 + 4) * unit_bytes);
   });
@@ -137,13 +137,23 @@ TEST_CASE("samples that are dealt wrongly draw a warning in either mode") {
     plain_stage stage(lockstep::host::connect(job));
     stage.model.step(1, stage.weigh(), do_nothing);
   });
-  CHECK_MESSAGE(occurrences(piped, "deals each batch to 2 ranks, but the job has 1 pipeline") == 1, piped);
+  CHECK_MESSAGE(occurrences(piped, "deals each batch to 2 ranks, but the stages") == 1, piped);
+  for (const bool are_same : {true, false}) {
+    const std::string seeded = printed_by(2, [&](lockstep::job& job) {
+      pipeline_learner learner(lockstep::host::connect(job), 2);
+      const lockstep::batch_sampler sampler(learner.replicas, 100, 10, {are_same ? 0 : index_of(learner.world)});
+      learner.step(1, {(*sampler.epoch(0).begin()).size(), 2});
+    });
+    CHECK_MESSAGE(contains(seeded, "warning") == !are_same, seeded);
+    CHECK(contains(seeded, "the last stage's 100 samples in batches of 10 with seed 1") == !are_same);
+  }
   for (const bool are_same : {true, false}) {
     const std::string sharded = printed_by(2, [&](lockstep::job& job) {
       lockstep::fully_sharded model(lockstep::host::connect(job), plain_units(2));
       for (int step = 0; step < 9; ++step) walk(model, 2, are_same ? 1 : 1 + job.rank().value());
     });
     CHECK_MESSAGE(contains(sharded, "keep computing the same gradients") == are_same, sharded);
+    CHECK(occurrences(sharded, "every weight of a fully sharded model is still zero") == 1);
   }
 }
 

@@ -16,7 +16,7 @@ struct plain_stage {
       : value(stages, numbers(4)),
         gradient(stages, numbers(4)),
         is_last(stages.rank() == stages.size() - 1),
-        model(stages, listed(stages), options) {}
+        model(stages, stages.split(stages.rank().value()), listed(stages), options) {}
 
   lockstep::parameters listed(const lockstep::communicator<Transport>& stages) {
     lockstep::parameters list;
@@ -68,7 +68,7 @@ TEST_CASE_TEMPLATE_DEFINE("a stage runs ahead by the stages after it, and then a
     stage.model.step(4, note('F'), note('B'));
     const std::array<std::string, 3> expected{"F0F1F2B0F3B1B2B3", "F0F1B0F2B1F3B2B3", "F0B0F1B1F2B2F3B3"};
     CHECK(calls == expected[index_of(world)]);
-    CHECK(stage.model.step(0, do_nothing, do_nothing).empty());
+    CHECK(stage.model.step(0, do_nothing, do_nothing).end_of_data());
   });
 }
 
@@ -119,6 +119,21 @@ TEST_CASE_TEMPLATE_DEFINE("all stages learn of one stage's overflow, and share o
   });
 }
 
+TEST_CASE_TEMPLATE_DEFINE("a parameter is unused only if every micro-batch skips it", Backend, pipeline_unused) {
+  for (const bool adds : {false, true}) {
+    Backend::run(2, [&](auto& world) {
+      plain_stage stage(world, {adds, {}});
+      for (const std::size_t user : {0U, 1U, 2U, 3U}) {
+        const auto result = stage.model.step(3, stage.weigh(), [&](micro_batch& micro) {
+          micro.index() == user ? stage.gradient.set(numbers(4, 6)) : micro.skip(slot(0));
+        });
+        CHECK(result.unused(slot(0)) == (user == 3));
+        CHECK(stage.gradient.get() == numbers(4, user == 3 ? 0 : 2));
+      }
+    });
+  }
+}
+
 TEST_CASE_TEMPLATE_DEFINE("a pipeline's mistakes are named", Backend, pipeline_misuse) {
   const auto check_failure = [](const std::string& cause, const auto& body) {
     check_refusal(cause, [&] { Backend::run(2, body); });
@@ -148,7 +163,7 @@ TEST_CASE_TEMPLATE_DEFINE("a pipeline's mistakes are named", Backend, pipeline_m
     tensor gradient(world, numbers(2));
     lockstep::parameters list;
     list.add("w", value, gradient);
-    const lockstep::pipeline model(world, list);
+    const lockstep::pipeline model(world, world.split(world.rank().value()), list);
   });
   // A stage that catches its own exception must not leave the other waiting.
   check_failure("left a pipeline's step with an exception", [](auto& world) {
@@ -169,5 +184,6 @@ TEST_CASE_TEMPLATE_DEFINE("a pipeline's mistakes are named", Backend, pipeline_m
   TEST_CASE_TEMPLATE_INVOKE(pipeline_schedule, backend); \
   TEST_CASE_TEMPLATE_INVOKE(pipeline_shapes, backend);   \
   TEST_CASE_TEMPLATE_INVOKE(pipeline_overflow, backend); \
+  TEST_CASE_TEMPLATE_INVOKE(pipeline_unused, backend);   \
   TEST_CASE_TEMPLATE_INVOKE(pipeline_misuse, backend);   \
   }

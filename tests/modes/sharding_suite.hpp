@@ -17,6 +17,14 @@ inline lockstep::sharded_parameters plain_units(std::size_t count) {
   return list;
 }
 
+template <class Transport>
+lockstep::fully_sharded<Transport> plain_model(const lockstep::communicator<Transport>& world,
+                                               const lockstep::sharded_parameters& list) {
+  lockstep::fully_sharded model(world, list);
+  write(world, model.own_values(), numbers(model.shard_size(), 1));
+  return model;
+}
+
 /// One use of a unit in backward, whose gradient is `value` everywhere.
 template <class World, class Model>
 void add_gradient(const World& world, Model& model, std::size_t index, double value) {
@@ -80,7 +88,7 @@ TEST_CASE_TEMPLATE_DEFINE("sharded gradients travel as bf16 if asked", Backend, 
 
 TEST_CASE_TEMPLATE_DEFINE("a unit that is used twice gets both gradients", Backend, sharded_ties) {
   Backend::run(3, [&](auto& world) {
-    lockstep::fully_sharded model(world, plain_units(3));
+    auto model = plain_model(world, plain_units(3));
     for (int step = 1; step <= 3; ++step) {
       for (const std::size_t index : {0U, 1U, 2U})
         model.assign(slot(index), numbers(200, step + 10.0 * static_cast<double>(index)));
@@ -106,10 +114,18 @@ TEST_CASE_TEMPLATE_DEFINE("a unit that is used twice gets both gradients", Backe
 }
 
 TEST_CASE_TEMPLATE_DEFINE("unused and frozen parameters have no gradient", Backend, sharded_unused) {
+  Backend::run(1, [&](auto& world) {
+    lockstep::fully_sharded model(world, plain_units(1));
+    for (const bool is_used : {true, false, true}) {
+      model.begin(lockstep::mean_over(1));
+      if (is_used) add_gradient(world, model, 0, 5);
+      CHECK(model.finish().unused(slot(0)) == !is_used);
+    }
+  });
   Backend::run(3, [&](auto& world) {
     lockstep::sharded_parameters list = plain_units(3);
     const slot frozen = list.add_frozen(unit(0), "frozen", {3, 50});
-    lockstep::fully_sharded model(world, list);
+    auto model = plain_model(world, list);
     CHECK(world.sum(model.shard_size()) == 600);
     const numbers fixed = generate(150, [](std::size_t i) { return i; });
     model.assign(frozen, fixed);
@@ -159,7 +175,7 @@ TEST_CASE_TEMPLATE_DEFINE("every shard and replica learns of one element's overf
 TEST_CASE_TEMPLATE_DEFINE("weights that change between passes are never stale", Backend, sharded_freshness) {
   Backend::run(2, [&](auto& world) {
     for (const auto& order : {std::array<std::size_t, 3>{0, 1, 2}, {1, 2, 0}, {2, 0, 1}}) {
-      lockstep::fully_sharded model(world, plain_units(3));
+      auto model = plain_model(world, plain_units(3));
       for (int pass = 1; pass <= 12; ++pass) {
         write(world, model.own_values(), numbers(model.shard_size(), pass));
         for (const std::size_t index : order) {
@@ -176,11 +192,32 @@ TEST_CASE_TEMPLATE_DEFINE("weights that change between passes are never stale", 
   });
 }
 
+TEST_CASE_TEMPLATE_DEFINE("a change after a pass that ended early is not missed", Backend, sharded_early_end) {
+  for (const bool discards : {true, false}) {
+    const std::string cause = message_of([&] {
+      Backend::run(2, [&](auto& world) {
+        auto model = plain_model(world, plain_units(2));
+        model.gather(unit(0));
+        model.release(unit(0));
+        if (discards) model.discard_prefetched();
+        write(world, model.own_values(), numbers(model.shard_size(), 7));
+        model.gather(unit(1));
+        const numbers seen = read(world, model.value(slot(1)));
+        if (discards) CHECK(seen == numbers(200, 7));
+        model.release(unit(1));
+        model.gather(unit(0));  // A GPU's finding has arrived by now.
+      });
+    });
+    CHECK_MESSAGE((discards ? cause.empty() : contains(cause, "unit 'b' were changed after it had been fetched")),
+                  cause);
+  }
+}
+
 TEST_CASE_TEMPLATE_DEFINE("ranks that use different units are named, with the units", Backend, sharded_mismatch) {
   for (const bool in_backward : {false, true}) {
     const std::string cause = message_of([&] {
       Backend::run(3, [&](auto& world) {
-        lockstep::fully_sharded model(world, plain_units(4));
+        auto model = plain_model(world, plain_units(4));
         model.begin(lockstep::mean_over(1));
         for (const std::size_t place : {0U, 1U, 2U, 3U}) {
           const unit used(in_backward ? 3 - place : place);
@@ -209,7 +246,7 @@ TEST_CASE_TEMPLATE_DEFINE("calls out of order on a sharded model are refused, an
     check_refusal("wire_type is fp16",
                   [&] { const lockstep::fully_sharded model(world, plain_units(1), {dtype::f32, {}, dtype::f16}); });
 
-    lockstep::fully_sharded model(world, plain_units(2));
+    auto model = plain_model(world, plain_units(2));
     check_refusal("unit 'a' is not held", [&] { model.value(slot(0)); });
     check_refusal("which is not held", [&] { model.release(unit(0)); });
     check_refusal("got unit 2 of 2", [&] { model.gather(unit(2)); });
@@ -253,6 +290,7 @@ TEST_CASE_TEMPLATE_DEFINE("calls out of order on a sharded model are refused, an
   TEST_CASE_TEMPLATE_INVOKE(sharded_unused, backend);    \
   TEST_CASE_TEMPLATE_INVOKE(sharded_overflow, backend);  \
   TEST_CASE_TEMPLATE_INVOKE(sharded_freshness, backend); \
+  TEST_CASE_TEMPLATE_INVOKE(sharded_early_end, backend); \
   TEST_CASE_TEMPLATE_INVOKE(sharded_mismatch, backend);  \
   TEST_CASE_TEMPLATE_INVOKE(sharded_misuse, backend);    \
   }

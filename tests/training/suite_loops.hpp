@@ -154,7 +154,7 @@ TEST_CASE_TEMPLATE_DEFINE("resize copies nothing, and names weights that differ"
         own.set({by_rank(world, 5.0, 6.0)});
         net.values[0] = tensor(world, {1, 2, by_rank(world, 3.0, differ ? 4.0 : 3.0)});
         net.gradients[0] = tensor(world, {0, 0, by_rank(world, 2.0, 4.0)});
-        replica.resize();
+        replica.resize(net.list);
         CHECK((!differ && replica.shard_size() == 3 && own.get()[0] == by_rank(world, 5.0, 6.0)));
         replica.synchronize(mean_over(1));
         CHECK(net.gradients[0].get()[2] == 3);
@@ -162,7 +162,7 @@ TEST_CASE_TEMPLATE_DEFINE("resize copies nothing, and names weights that differ"
         lockstep::data_parallel_options sharded;
         sharded.shard_optimizer = true;
         replica.rebind(net.list, sharded);
-        check_refusal("turn shard_optimizer off", [&] { replica.resize(); });
+        check_refusal("turn shard_optimizer off", [&] { replica.resize(net.list); });
       });
     });
     CHECK_MESSAGE((differ ? contains(cause, rank_name(1, 2) + ": parameter 'a' differs") : cause.empty()), cause);

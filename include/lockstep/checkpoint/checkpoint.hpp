@@ -100,7 +100,7 @@ class checkpoint {
 
   /// This rank's part of the weights of a `fully_sharded`, or of the weights and buffers of a `pipeline`. Each is
   /// stored under `prefix` and its name, as `add` would store it. The model is borrowed. The checkpoint's communicator
-  /// must have all ranks of at least one replica.
+  /// must hold the whole model: all sharers, or all stages of a pipeline, and any of their replicas.
   template <class Model, class = detail::if_dealt_model<Model>>
   void add_model(const Model& model, const std::string& prefix = {}) {
     add_listed(detail::shard_access::lister(model)(), prefix);

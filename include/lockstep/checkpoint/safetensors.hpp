@@ -87,8 +87,8 @@ void load_safetensors_slices(const communicator<Transport>& world, const std::st
 }
 
 /// Writes one file with all of a `fully_sharded` or a `pipeline`, between steps. The parts stream through rank 0, so no
-/// rank holds the model. Every rank of `world` must call it, which has all ranks of at least one replica; all block,
-/// and all throw if it fails.
+/// rank holds the model. `world` has all sharers, or all stages of a pipeline, and any of their replicas. Every rank of
+/// it must call this; all block, and all throw if it fails.
 template <class Transport, class Model, class = detail::if_dealt_model<Model>>
 void save_safetensors(const communicator<Transport>& world, const std::string& path, const Model& model,
                       const std::map<std::string, std::string>& metadata = {},

@@ -21,6 +21,19 @@ inline void with_brokers(const rank_state& state, const std::function<bool()>& c
   if (failure) std::rethrow_exception(failure);
 }
 
+/// Tells a model that its weights have been loaded.
+class load_notice final : public state_broker {
+ public:
+  explicit load_notice(std::function<void()> after_load) noexcept : after_load_(std::move(after_load)) {}
+  void lend() override {}
+  void take_back(bool was_loaded) override {
+    if (was_loaded) after_load_();
+  }
+
+ private:
+  std::function<void()> after_load_;
+};
+
 }  // namespace detail
 
 LOCKSTEP_DETAIL_API void checkpoint::add(detail::named_source tensor) {
@@ -64,6 +77,8 @@ LOCKSTEP_DETAIL_API void checkpoint::add_flat_state(detail::shard_lister shards,
 }
 
 LOCKSTEP_DETAIL_API void checkpoint::add_listed(const detail::shard_listing& listing, const std::string& prefix) {
+  detail::require_all_stages(comm().group(), listing);
+  if (listing.after_load) state_.brokers.push_back(std::make_shared<detail::load_notice>(listing.after_load));
   for (const detail::listed_shard& each : listing.tensors) {
     const std::string name = prefix + each.name;
     if (state_.first_by_name.count(name) != 0) refuse(name, "that name is taken; give add_model a prefix");

@@ -121,8 +121,8 @@ LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::rebind(parameters list, da
 }
 
 template <class Transport>
-LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::resize(options call) {
-  state_->resize(stream_of(state_->comm(), call), call.site);
+LOCKSTEP_DETAIL_OPAQUE void data_parallel<Transport>::resize(parameters list, options call) {
+  state_->resize(std::move(list), stream_of(state_->comm(), call), call.site);
 }
 
 template <class Transport>

@@ -20,11 +20,6 @@ struct micro_batch_call {
 }  // namespace detail
 
 template <class Transport>
-LOCKSTEP_DETAIL_OPAQUE pipeline<Transport>::pipeline(const communicator<Transport>& stages, parameters list,
-                                                     pipeline_options chosen, options call)
-    : pipeline(stages, stages.split(stages.rank().value(), 0, call.site), std::move(list), std::move(chosen), call) {}
-
-template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE pipeline<Transport>::pipeline(const communicator<Transport>& stages,
                                                      const communicator<Transport>& replicas, parameters list,
                                                      pipeline_options chosen, options call)

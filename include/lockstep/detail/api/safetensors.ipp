@@ -5,7 +5,6 @@
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
 #include "lockstep/detail/checkpoint/streamed_weights.hpp"
 #include "lockstep/detail/checkpoint/weight_loader.hpp"
-#include "lockstep/detail/engine/load_count.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -116,8 +115,9 @@ LOCKSTEP_DETAIL_API void detail::save_together(any_comm& comm, const byte_mover&
 
 LOCKSTEP_DETAIL_API void detail::load_together(any_comm& comm, const std::string& path, const shard_lister& model,
                                                call_site site) {
-  load_weights_together(comm, path, requests_for(model()), site);
-  load_count(comm.group().job()).add();
+  const shard_listing listing = model();
+  load_weights_together(comm, path, requests_for(listing), site);
+  if (listing.after_load) listing.after_load();
 }
 
 }  // namespace lockstep

@@ -88,6 +88,11 @@ step_result fully_sharded<Transport>::finish(options call) {
 }
 
 template <class Transport>
+void fully_sharded<Transport>::discard_prefetched(options call) {
+  state_->discard_prefetched(stream_of(state_->comm(), call));
+}
+
+template <class Transport>
 tensor_view fully_sharded<Transport>::value(slot parameter) const {
   return state_->value(parameter.index());
 }

@@ -26,6 +26,8 @@ struct shard_listing {
   bool is_sharded = false;            ///< If not, every rank lists every parameter whole.
   std::vector<listed_shard> shards;   ///< What the optimizer updates.
   std::vector<listed_shard> tensors;  ///< The weights and buffers, of a model that is dealt to the ranks.
+  std::vector<int> stages;            ///< The job's ranks that have a pipeline's other tensors.
+  std::function<void()> after_load;   ///< If set, every rank calls it once `tensors` have been filled.
 };
 
 /// It and the views in its result throw a usage error once the model is gone.
@@ -47,6 +49,11 @@ shard_lister lister_of(const std::shared_ptr<Engine>& engine, const char* kind) 
       each.own = [watched, kind, own = std::move(each.own)] {
         const std::shared_ptr<Engine> kept = require_alive(watched, kind);
         return own();
+      };
+    }
+    if (listing.after_load) {
+      listing.after_load = [watched, then = std::move(listing.after_load)] {
+        if (const std::shared_ptr<Engine> kept = watched.lock()) then();
       };
     }
     return listing;

@@ -23,6 +23,7 @@ class stage_calls {
   virtual tensor_view output_gradient(std::size_t which) const = 0;
   virtual void set_input_gradient(const tensor_view& gradient, std::size_t which) = 0;
   virtual void ready(std::size_t parameter) = 0;
+  virtual void skip(std::size_t parameter) = 0;
 
  protected:
   ~stage_calls() = default;

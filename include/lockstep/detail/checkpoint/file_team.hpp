@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/base/shard_listing.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
 #include "lockstep/detail/group/any_comm.hpp"
 
@@ -34,6 +35,15 @@ inline std::set<std::string> decode_names(std::string_view bytes) {
   return names;
 }
 
+/// The parts of one stage are whole tensors, so nothing else would show that the others' are missing.
+inline void require_all_stages(const group& members, const shard_listing& model) {
+  for (std::size_t stage = 0; stage < model.stages.size(); ++stage) {
+    if (members.has_member(model.stages[stage])) continue;
+    members.refuse("stage ", stage, " (rank ", model.stages[stage], ") would be missing from what is saved",
+                   members.suffix(), "; pass a communicator that has all stages of the pipeline");
+  }
+}
+
 class file_team {
  public:
   /// Collective. Waits until every call so far is done and known to have matched, so that no file gets undefined
@@ -56,12 +66,6 @@ class file_team {
   std::size_t rank() const noexcept { return static_cast<std::size_t>(group_.rank()); }
   std::size_t size() const noexcept { return static_cast<std::size_t>(group_.size()); }
   global_rank job_rank(std::size_t member) const noexcept { return group_.job_rank(static_cast<int>(member)); }
-  bool has_member(int rank_in_job) const noexcept {
-    for (std::size_t member = 0; rank_in_job >= 0 && member < size(); ++member) {
-      if (job_rank(member) == rank_in_job) return true;
-    }
-    return false;
-  }
   const gpu_copies& gpu() const noexcept { return gpu_; }
 
   /// Collective, before writing there. See `group::claim`.

@@ -39,7 +39,7 @@ class save_plan {
   save_plan(const file_team& team, const rank_state& state) {
     std::vector<state_item> all;
     team.all_do([&] { all = items_to_save(state); });
-    const auto is_left_to_replica = [&](const state_item& item) { return team.has_member(item.copy_of); };
+    const auto is_left_to_replica = [&](const state_item& item) { return team.members().has_member(item.copy_of); };
     all.erase(std::remove_if(all.begin(), all.end(), is_left_to_replica), all.end());
     // Without shard_optimizer every rank's shards are the whole, and then rank 0's stand for all.
     std::map<std::string, std::uint64_t> covered;

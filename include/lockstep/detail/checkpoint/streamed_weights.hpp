@@ -72,8 +72,9 @@ class streamed_weights {
   }
 
   void list_own(const shard_listing& listing) {
+    require_all_stages(team_.members(), listing);
     for (const listed_shard& each : listing.tensors) {
-      if (team_.has_member(each.copy_of)) continue;
+      if (team_.members().has_member(each.copy_of)) continue;
       tensor_view own = each.own();
       require_reachable(each.name, own, team_.gpu(), /*written=*/false);
       // Only a part that is the whole can have another layout than the file's.

@@ -4,7 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <utility>
 
 #include "lockstep/detail/engine/bucket_plan.hpp"
 #include "lockstep/detail/engine/readback.hpp"
@@ -83,8 +85,9 @@ LOCKSTEP_DETAIL_COLD inline void check_sampler_size(const any_comm& comm, int ra
 template <class Device>
 class input_audit {
  public:
-  explicit input_audit(device_comm<Device>& comm)
+  input_audit(device_comm<Device>& comm, std::shared_ptr<sampler_record> samplers)
       : comm_(comm),
+        samplers_(std::move(samplers)),
         state_(comm.device(), sizeof(audit_state)),
         checksums_(comm.device().allocate(max_bucket_pieces * sizeof(std::uint64_t))) {}
 
@@ -135,7 +138,7 @@ class input_audit {
   audit_state* state() const noexcept { return static_cast<audit_state*>(state_.data()); }
 
   LOCKSTEP_DETAIL_COLD std::array<epoch_ranges, 2> own_epochs() const {
-    const std::array<begun_epochs, 2> begun = comm_.samplers()->epochs();
+    const std::array<begun_epochs, 2> begun = samplers_->epochs();
     std::array<epoch_ranges, 2> ranges;
     for (std::size_t kind = 0; kind < ranges.size(); ++kind) {
       std::uint64_t digest = 0;
@@ -193,6 +196,7 @@ class input_audit {
   }
 
   device_comm<Device>& comm_;
+  std::shared_ptr<sampler_record> samplers_;
   readback<Device> state_;
   typename Device::memory checksums_;
   bool is_enabled_ = true;

@@ -154,6 +154,7 @@ class step_totals {
     comm_.all_reduce(context, shares(), reduce_op::sum);
     if (replicas_ != nullptr) replicas_->all_reduce_within(comm_, context, shares(), reduce_op::sum);
     comm_.device().run(derive_scale_program{at_, reduced_from::leaf_tree, last});
+    comm_.device().fill(at_.used, 1, at_.parameters);  // `share_usage` counts on this in a group of one.
   }
 
   /// `used_here` has a 1 or a 0 for each parameter. Shards overflow alone, so the flag travels too.

@@ -21,7 +21,7 @@ class trainer final : public step_answers<Device> {
 
   /// It has no model until `bind`.
   explicit trainer(std::shared_ptr<device_comm<Device>> comm)
-      : step_answers<Device>(*comm), comm_(std::move(comm)), audit_(*comm_) {}
+      : step_answers<Device>(*comm), comm_(std::move(comm)), audit_(*comm_, comm_->samplers()) {}
 
   ~trainer() {
     if (!bound_ || std::uncaught_exceptions() > exceptions_at_start_ || comm_->monitor().failed()) return;
@@ -56,16 +56,14 @@ class trainer final : public step_answers<Device> {
     comm_->check(site);
   }
 
-  LOCKSTEP_DETAIL_COLD void resize(stream_type stream, call_site site) {
+  LOCKSTEP_DETAIL_COLD void resize(parameters list, stream_type stream, call_site site) {
     reducer().require_idle("resize");
     if (options_.shard_optimizer) {
       comm_->refuse(
           "`resize` would move the shards, and not the optimizer's state with them; turn shard_optimizer off, or keep "
           "the rows that grow in a sharded_table");
     }
-    parameters same;
-    access::state(same) = bound_->model().entries();
-    bind(std::move(same), options_, stream, site, starting_weights::checked);
+    bind(std::move(list), options_, stream, site, starting_weights::checked);
   }
 
   step_result synchronize(const weight_data& own, stream_type stream, call_site site) {

@@ -69,6 +69,9 @@ class group {
   /// Errors name ranks by these.
   global_rank job_rank(int index) const noexcept { return global_rank(members_[static_cast<std::size_t>(index)]); }
   global_rank job_rank() const noexcept { return job_rank(rank()); }
+  bool has_member(int rank_in_job) const noexcept {
+    return rank_in_job >= 0 && std::find(members_.begin(), members_.end(), rank_in_job) != members_.end();
+  }
   /// For the end of a message: " in the group of ...", or nothing for the job's first communicator.
   std::string suffix() const { return in_group(log_->label()); }
 

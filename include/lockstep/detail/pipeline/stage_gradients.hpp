@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "lockstep/detail/engine/trainer.hpp"
 
@@ -26,13 +27,14 @@ class stage_gradients {
   void start_step(stream_type stream) {
     clear(stream);
     total_ = {};
+    skips_.assign(replica_.bound().model().size(), 0);
     is_first_ = true;
   }
 
   /// Why a micro-batch of this step cannot have this weight, or null.
   const char* objection_to(const weight_data& own) const noexcept {
     if (!adds_) return nullptr;
-    if (own.is_mean && own.has_data && own.amount != 0)
+    if (own.is_mean && own.has_data)
       return "`adds_gradients` needs losses that are sums, and sum_over; for a mean_over, turn that option off";
     if (!is_first_ && own.amount != 0 && total_.amount != 0 && own.loss_scale != total_.loss_scale)
       return "`adds_gradients` needs one loss scale for all micro-batches of a step";
@@ -56,8 +58,20 @@ class stage_gradients {
     clear(stream);
   }
 
+  /// Thread-safe for different parameters. Added gradients can be passed over only if all `micro_batches` have skipped
+  /// them.
+  void skip(std::size_t parameter, std::size_t micro_batch, std::size_t micro_batches, stream_type stream) {
+    if (adds_ && parameter < skips_.size()) {
+      if (skips_[parameter] == micro_batch) ++skips_[parameter];
+      if (skips_[parameter] != micro_batches) return;
+    }
+    replica_.reducer().skip(parameter, stream);
+  }
+
   step_result finish(stream_type stream, call_site site) {
-    return is_first_ ? replica_.synchronize({}, stream, site) : replica_.finish(stream, site);
+    const weight no_micro_batches = end_of_data();
+    if (!is_first_) return replica_.finish(stream, site);
+    return replica_.synchronize(access::state(no_micro_batches), stream, site);
   }
 
  private:
@@ -76,6 +90,7 @@ class stage_gradients {
   bool adds_;
   weight_data total_;  ///< Of the step's micro-batches so far, as one sum.
   bool is_first_ = true;
+  std::vector<std::size_t> skips_;  ///< How many of the first micro-batches have skipped each parameter.
 };
 
 }  // namespace lockstep::detail

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <map>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/detail/base/stage_calls.hpp"
+#include "lockstep/detail/pipeline/stage_checks.hpp"
 #include "lockstep/detail/pipeline/stage_gradients.hpp"
 #include "lockstep/detail/pipeline/stage_link.hpp"
 
@@ -40,7 +42,7 @@ class stage_runner final : public stage_calls {
     for (const any_comm* each : {stages_.get(), &own_replicas})
       require_agreement(each->group(), promise, {}, site, "every rank must choose the same options");
     replica().bind(std::move(list), std::move(options), stream, site);
-    require_own_names(site);
+    require_own_names(stages_->group(), list_shards(), site);
     stages_->record().note_replica(true, false, 0);
   }
 
@@ -84,7 +86,8 @@ class stage_runner final : public stage_calls {
     totals.forget();
     if (count != 0) stages_->record().note_micro_batches(count);
     if (is_spot_check(timer.end_step(&stream))) stages_->note_memory(memory_bytes());
-    if (replica().current().finished == 1 && stages_->size() > 1) check_sampler();
+    if (replica().current().finished == 1 && stages_->size() > 1)
+      check_stage_samplers(*stages_, replica().comm(), site);
     return result;
   }
 
@@ -101,6 +104,9 @@ class stage_runner final : public stage_calls {
     const int copy_of = replicas.rank() != 0 ? replicas.group().job_rank(0).value() : no_rank;
     for (listed_shard& each : listing.shards) each.copy_of = listing.is_sharded ? no_rank : copy_of;
     listing.is_sharded = true;
+    listing.stages.resize(static_cast<std::size_t>(stages_->size()));
+    for (std::size_t stage = 0; stage < listing.stages.size(); ++stage)
+      listing.stages[stage] = stages_->group().job_rank(static_cast<int>(stage)).value();
     const parameter_entries& entries = replica().bound().model().entries();
     for (const std::vector<parameter_entry>* kind : {&entries.trained, &entries.buffers}) {
       for (const parameter_entry& entry : *kind) {
@@ -180,7 +186,14 @@ class stage_runner final : public stage_calls {
 
   void ready(std::size_t parameter) override {
     require(pass::backward, true, "ready", "");
+    // A GPU runs all groups' calls in one order, so the last message to the stage before would wait for the buckets.
+    if (Device::kind != memory_kind::host && !is_first()) return;
     if (index_ + 1 == call_.micro_batches) replica().reducer().ready(parameter, stream_);
+  }
+
+  void skip(std::size_t parameter) override {
+    require(pass::backward, true, "skip", "");
+    gradients_.skip(parameter, index_, call_.micro_batches, stream_);
   }
 
  private:
@@ -212,11 +225,18 @@ class stage_runner final : public stage_calls {
   void leave_no_neighbour_waiting(const Work& work) {
     try {
       work();
+    } catch (const std::exception& failure) {
+      give_up(concat(": ", failure.what()));
+      throw;
     } catch (...) {
-      pass_ = pass::none;
-      stages_->monitor().halt(error(error_kind::rank_lost, "left a pipeline's step with an exception"));
+      give_up({});
       throw;
     }
+  }
+
+  LOCKSTEP_DETAIL_COLD void give_up(const std::string& cause) {
+    pass_ = pass::none;
+    stages_->monitor().halt(error(error_kind::rank_lost, "left a pipeline's step with an exception" + cause));
   }
 
   void with_previous(const parcel<Device>* out, parcel<Device>* in) {
@@ -279,43 +299,6 @@ class stage_runner final : public stage_calls {
     Device& device = stages_->device();
     const tensor_view& kept = outgoing_.put(device, which, like);
     if (given.size() != 0) device.enqueue(stream_, [&] { device.copy(kept.data(), given.data(), given.size_bytes()); });
-  }
-
-  /// A weight on two stages would be trained apart, and no file could hold both.
-  LOCKSTEP_DETAIL_COLD void require_own_names(call_site site) {
-    wire_writer own;
-    for (const listed_shard& each : list_shards().tensors) own.put_text(each.name);
-    const std::string clash =
-        stages_->group().decide(operation::exchange, {purpose::set_up, site}, own.bytes(), find_clash);
-    if (!clash.empty())
-      stages_->monitor().raise(
-          error(error_kind::mismatch, clash + stages_->group().suffix() +
-                                          "; stages cannot share a weight, so give each tensor its name in the whole "
-                                          "model, and each stage only its own"));
-  }
-
-  LOCKSTEP_DETAIL_COLD static std::string find_clash(const std::vector<std::string>& names_by_stage) {
-    std::map<std::string, std::size_t> stage_of;
-    for (std::size_t stage = 0; stage < names_by_stage.size(); ++stage) {
-      for (wire_reader in(names_by_stage[stage]); !in.done();) {
-        const auto known = stage_of.emplace(in.get_text(), stage).first;
-        if (known->second != stage)
-          return concat("stages ", known->second, " and ", stage, " both have '", known->first, "'");
-      }
-    }
-    return {};
-  }
-
-  /// The first stage reads the samples and the last their labels, so both must be dealt the same ones.
-  LOCKSTEP_DETAIL_COLD void check_sampler() {
-    const device_comm<Device>& replicas = replica().comm();
-    const int dealt_to = stages_->job_samplers()->other_than(replicas.size());
-    if (dealt_to == 0 || !is_first() || replicas.rank() != 0) return;
-    stages_->warn(
-        "its sampler deals each batch to ", counted(dealt_to, "rank"), ", but the job has ",
-        counted(replicas.size(), "pipeline"),
-        ", whose stages must see the same samples; give the sampler the communicator of this stage's replicas, "
-        "world.split(stage)");
   }
 
   shared_comm stages_;

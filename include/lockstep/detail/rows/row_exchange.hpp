@@ -104,7 +104,7 @@ class row_exchange {
                std::size_t width, dtype type, int ways)
       : comm_(std::move(comm)),
         engine_(device()),
-        audit_(*comm_),
+        audit_(*comm_, comm_->samplers()),
         reason_(reason),
         name_(std::move(name)),
         tag_(fold_text(0, name_)),

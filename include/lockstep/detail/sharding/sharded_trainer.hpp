@@ -35,8 +35,8 @@ class sharded_trainer final : public step_answers<Device> {
         replicas_(agreed_replicas(std::move(replicas), types, site)),
         store_(*comm_, replicas_.get(), layout_, on_wire(types), stream),
         totals_(*comm_, layout_.parameters().size(), 1, replicas_.get()),
-        audit_(*comm_),
-        schedule_(*comm_, layout_, store_, totals_.numbers(), audit_),
+        audit_(*comm_, replicas_ ? comm_->job_samplers() : comm_->samplers()),
+        schedule_(*comm_, layout_, store_, totals_.numbers(), audit_, stream),
         used_here_(layout_.parameters().size()) {
     const fused_collectives* const fused = comm_->transport().fused();
     const bool has_wire = fused == nullptr || fused->spans_hosts();
@@ -68,6 +68,12 @@ class sharded_trainer final : public step_answers<Device> {
     if (comm_->rank() == 0 && (!replicas_ || replicas_->rank() == 0)) require_assignable(parameter, whole);
     schedule_.drop_prefetched();
     store_.assign(layout_.parameters()[parameter], whole, stream, site);
+  }
+
+  void discard_prefetched(stream_type stream) {
+    require_idle("discard_prefetched");
+    schedule_.drop_prefetched();
+    schedule_.join(stream);
   }
 
   void gather(unit_use use, stream_type stream, call_site site) {
@@ -104,6 +110,7 @@ class sharded_trainer final : public step_answers<Device> {
     const bool is_first = step_.phase == step_phase::idle;
     if (is_first) step_.is_audited = audit_.is_due(step_.finished + 1);
     schedule_.join(stream);
+    if (is_first && step_.finished == 0 && layout_.units().size() > 1) warn_of_zeros(stream, site);
     if (is_first && replica_check_) replica_check_->after(step_.finished, stream, site);
     totals_.pass_on_sigterm(stream);
     comm_->device().enqueue(stream, [&] {
@@ -154,7 +161,7 @@ class sharded_trainer final : public step_answers<Device> {
       comm_->refuse("the value of '", about.name, "' was asked for while ", title_of(about.unit),
                     " is not held; ask between `gather` and `release`, or `gather_for_backward` and `reduce`");
     }
-    return in_buffer(parameter, buffer);
+    return in_buffer(parameter, buffer).as_read_only();
   }
 
   tensor_view gradient(std::size_t parameter) {
@@ -186,9 +193,10 @@ class sharded_trainer final : public step_answers<Device> {
       comm_->refuse("`", name, "` was called in the middle of a step; call it after `finish`");
   }
 
-  LOCKSTEP_DETAIL_COLD shard_listing list_shards() const {
+  LOCKSTEP_DETAIL_COLD shard_listing list_shards() {
     shard_listing listing;
     listing.is_sharded = true;
+    listing.after_load = [this] { schedule_.gather_held_again(comm_->stream()); };
     const int copy_of = replicas_ && replicas_->rank() != 0 ? replicas_->group().job_rank(0).value() : no_rank;
     const auto listed = [&](const shard& part) {
       const std::size_t index = part.parameter.index();
@@ -258,6 +266,22 @@ class sharded_trainer final : public step_answers<Device> {
     }
     replica_check_.emplace(*replicas_, shards_as_model_.emplace(std::move(own), *replicas_), on_drift::warn,
                            "fill `own_values` from a seed that does not depend on the rank, or use `assign`");
+  }
+
+  /// A network of several layers learns nothing from there. It waits for the device.
+  LOCKSTEP_DETAIL_COLD void warn_of_zeros(stream_type stream, call_site site) {
+    Device& device = comm_->device();
+    double* const squares = &totals_.numbers()->squares;
+    double sum = 0;
+    device.enqueue(stream, [&] {
+      device.sum_of_squares(only(store_.values()), squares);
+      comm_->all_reduce({purpose::step_begin, site}, {squares, 1, dtype::f64}, reduce_op::sum);
+      device.load(&sum, squares, sizeof sum);
+    });
+    if (sum != 0 || comm_->rank() != 0) return;
+    comm_->warn(
+        "every weight of a fully sharded model is still zero in its first step; `assign` or load them, or write "
+        "`own_values`, since what is written to a unit's `value` is lost");
   }
 
   std::string title_of(std::size_t unit) const { return concat("unit '", layout_.described().units[unit], "'"); }

@@ -10,10 +10,10 @@
 
 #include "lockstep/detail/base/task.hpp"
 #include "lockstep/detail/engine/input_audit.hpp"
-#include "lockstep/detail/engine/load_count.hpp"
 #include "lockstep/detail/sharding/buffer_pool.hpp"
 #include "lockstep/detail/sharding/fetch_order.hpp"
 #include "lockstep/detail/sharding/shard_store.hpp"
+#include "lockstep/detail/sharding/stale_probe.hpp"
 
 namespace lockstep::detail {
 
@@ -36,7 +36,7 @@ class unit_schedule {
 
   /// It borrows all of these.
   LOCKSTEP_DETAIL_COLD unit_schedule(device_comm<Device>& comm, const model_layout& layout, shard_store<Device>& store,
-                                     step_numbers* numbers, input_audit<Device>& audit)
+                                     step_numbers* numbers, input_audit<Device>& audit, stream_type stream)
       : comm_(comm),
         device_(comm.device()),
         layout_(layout),
@@ -46,7 +46,7 @@ class unit_schedule {
         first_unit_(comm.group().log().add_units(layout.described().units)),
         units_(layout.units().size()),
         order_(units_.size()),
-        loads_(comm.group().job()),
+        probe_(device_, stream),
         weight_pool_(device_, false),
         gradient_pool_(device_, true) {}
 
@@ -77,9 +77,11 @@ class unit_schedule {
     held_unit& held = units_[use.unit];
     const purpose reason = use.is_backward ? purpose::unit_backward : purpose::unit_forward;
     std::optional<std::size_t> next;
+    bool was_probed = false;
     if (held.holds == 0) {
-      if (loads_.has_grown() || (ahead_.buffer != nullptr && ahead_.unit != use.unit)) drop_prefetched();
-      if (ahead_.buffer == nullptr) fetch(use.unit, {reason, site, tag_of(use.unit, use.unit)}, stream);
+      if (ahead_.unit != use.unit) drop_prefetched();
+      if (ahead_.buffer == nullptr) fetch(use.unit, {reason, site, tag_of(use.unit, use.unit)}, false, stream);
+      was_probed = ahead_.is_checked;
       held.weights = std::exchange(ahead_.buffer, nullptr);
       next = order_.next_after(use, has_backward_begun);
     }
@@ -90,7 +92,10 @@ class unit_schedule {
     ++held.holds;
     held.backward_holds += use.is_backward ? 1 : 0;
     join(stream);
-    if (next && comm_.size() > 1) fetch(*next, {reason, site, tag_of(use.unit, *next)}, stream);
+    if (was_probed) device_.submit(stream, task_of<&unit_schedule::run_probe>(*this, use.unit));
+    if (was_probed && Device::kind == memory_kind::host) device_.join(stream);
+    require_fresh();
+    if (next && comm_.size() > 1) fetch(*next, {reason, site, tag_of(use.unit, *next)}, !has_backward_begun, stream);
     queue_reduction(stream);
   }
 
@@ -129,12 +134,24 @@ class unit_schedule {
       }
     });
     queued_ = 0;
+    require_fresh();
   }
 
   /// The weights are about to change, or have.
   void drop_prefetched() noexcept {
     if (ahead_.buffer != nullptr) weight_pool_.give_back(std::exchange(ahead_.buffer, nullptr));
-    loads_.catch_up();
+  }
+
+  /// After the weights have been loaded. Blocks.
+  LOCKSTEP_DETAIL_COLD void gather_held_again(stream_type stream) {
+    drop_prefetched();
+    for (std::size_t unit = 0; unit < units_.size(); ++unit) {
+      if (units_[unit].holds != 0)
+        queue<&unit_schedule::run_gather>({unit, units_[unit].weights, {purpose::unit_forward, {}, tag_of(unit, unit)}},
+                                          stream);
+    }
+    join(stream);
+    device_.wait();
   }
 
   /// Later work on the stream follows all that is queued. The report counts the wait as communication that is exposed.
@@ -153,7 +170,7 @@ class unit_schedule {
     void* buffer = nullptr;
     call_context context{};
     pack_mode mode = pack_mode::assign;
-    bool is_audited = false;
+    bool is_checked = false;  ///< A gather by the probe, or a reduction by the audit.
   };
 
   /// A mismatch names the unit that the program uses, whichever the call fetches.
@@ -172,8 +189,9 @@ class unit_schedule {
     device_.submit(stream, task_of<Method>(*this, queued_++));
   }
 
-  void fetch(std::size_t unit, const call_context& context, stream_type stream) {
-    ahead_ = {unit, weight_pool_.take(bytes_of(layout_.units()[unit].count()), stream), context};
+  void fetch(std::size_t unit, const call_context& context, bool is_probed, stream_type stream) {
+    ahead_ = {unit, weight_pool_.take(bytes_of(layout_.units()[unit].count()), stream), context, pack_mode::assign,
+              is_probed};
     queue<&unit_schedule::run_gather>(ahead_, stream);
   }
 
@@ -183,9 +201,27 @@ class unit_schedule {
     gradient_pool_.give_back(std::exchange(finished_.buffer, nullptr));
   }
 
+  slice own_values_of(std::size_t unit) const noexcept {
+    const element_run own = layout_.units()[unit].trained().in_shards;
+    return store_.values().part(own.start, own.count);
+  }
+
+  void require_fresh() {
+    const std::optional<std::size_t> stale = probe_.found();
+    if (!stale) return;
+    comm_.monitor().raise(
+        error(error_kind::usage, comm_.group().job_rank(),
+              concat("the weights of unit '", layout_.described().units[*stale],
+                     "' were changed after it had been fetched ahead, so the old ones were used; call "
+                     "`discard_prefetched` before any change that does not directly follow `finish`")));
+  }
+
+  void run_probe(std::size_t unit) { probe_.compare(own_values_of(unit), unit); }
+
   void run_gather(std::size_t index) {
     const transfer& work = transfers_[index];
     const auto range = device_.mark("lockstep gather");
+    if (work.is_checked) probe_.note(own_values_of(work.unit));
     store_.gather(work.context, layout_.units()[work.unit], work.buffer);
   }
 
@@ -193,7 +229,7 @@ class unit_schedule {
     const transfer& work = transfers_[index];
     const unit_block& block = layout_.units()[work.unit].trained();
     const auto range = device_.mark("lockstep reduce");
-    if (work.is_audited) audit_.look_at(only(slice{work.buffer, block.in_buffer.count, store_.types().computed}));
+    if (work.is_checked) audit_.look_at(only(slice{work.buffer, block.in_buffer.count, store_.types().computed}));
     store_.reduce(work.context, block, work.buffer, numbers_, work.mode);
   }
 
@@ -206,7 +242,7 @@ class unit_schedule {
   std::size_t first_unit_;  ///< In the group's log.
   std::vector<held_unit> units_;
   fetch_order order_;
-  load_count loads_;
+  stale_probe<Device> probe_;
   buffer_pool<Device> weight_pool_;
   buffer_pool<Device> gradient_pool_;  ///< A free one holds zeros, once the queue is done.
   transfer ahead_;                     ///< The gather of a unit that the program has not asked for yet.
