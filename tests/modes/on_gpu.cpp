@@ -1,4 +1,4 @@
-// Full sharding and pipelines, on the stand-ins and for tests/run-gpu.
+// Full sharding and pipelines, on the stand-ins.
 #include "cuda/support.hpp"
 #include "modes/pipeline_suite.hpp"
 #include "modes/sharding_suite.hpp"
