@@ -1,4 +1,4 @@
-// Everything that needs neither CUDA nor MPI: only the standard library and POSIX.
+// Data-parallel training on one host, with only the standard library and POSIX. sharded.hpp and pipeline.hpp are apart.
 #pragma once
 
 #include "lockstep/batch_norm.hpp"

@@ -153,8 +153,8 @@ class fully_sharded {
   void clip_norm(double limit, options call = {});
   double norm(options call = {});
 
-  /// What this rank updates: flat views of `shard_size()` elements, which never move. Change the values only while no
-  /// unit is held, and with no `gather` since set-up, `finish` or `discard_prefetched`. Local.
+  /// What this rank updates: flat views of `shard_size()` elements, which never move. Change the values only between
+  /// steps, while no unit is held; see `discard_prefetched`. Local.
   tensor_view own_values() const noexcept;
   tensor_view own_gradients() const noexcept;
 

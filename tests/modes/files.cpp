@@ -170,6 +170,24 @@ TEST_CASE("weights stream into one file from either mode, and load in parts") {
   }
 }
 
+TEST_CASE("a checkpoint that would lack a model's weights says so before training") {
+  const scratch_folder scratch;
+  const std::string printed = printed_by(2, [&](lockstep::job& job) {
+    const host_world world = lockstep::host::connect(job);
+    pipeline_learner piped(world, 2);
+    sharded_learner sharded(world, 2);
+    for (const lockstep::tensor_view& part : {piped.own.values[1].view(), sharded.model.own_values()}) {
+      lockstep::checkpoint state(world, scratch / "state");
+      state.add({"part", part});
+      check_refusal("use add_model", [&] { state.prepare(); });
+    }
+    lockstep::checkpoint state(world, scratch / "state");
+    state.add_optimizer_state(sharded.model, {"velocity", sharded.velocity});
+    state.prepare();
+  });
+  CHECK_MESSAGE(occurrences(printed, "saves \"velocity\" without the weights of its model") == 1, printed);
+}
+
 TEST_CASE("a unit that is held through a load has the new weights") {
   const scratch_folder scratch;
   on_threads(3, [&](lockstep::job& job) {

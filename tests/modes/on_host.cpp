@@ -117,6 +117,47 @@ TEST_CASE("the report of a pipeline gives each stage's idle time") {
   });
 }
 
+TEST_CASE("the report counts the traffic between replicas") {
+  shared_memory::run(4, [](lockstep::host::communicator& world) {
+    const auto sharers = world.split(world.rank().value() / 2);
+    lockstep::sharded_parameters list;
+    list.add(list.add_unit("a"), "a", {1 << 18});
+    lockstep::fully_sharded model(sharers, world.split(world.rank().value() % 2), list);
+    for (int step = 0; step < 12; ++step) walk(model, 1, world.rank().value());
+    const std::string summary = model.report().summary();
+    CHECK_MESSAGE((contains(summary, "2 ranks (one of 2 replicas)") && contains(summary, "traffic: 3.5")), summary);
+    CHECK(!contains(summary, "forecast"));
+  });
+}
+
+TEST_CASE("a matrix that was never given values is named") {
+  for (const bool is_meant : {false, true}) {
+    const std::string printed = printed_by(2, [&](lockstep::job& job) {
+      lockstep::fully_sharded model(lockstep::host::connect(job), describe_network());
+      for (std::size_t index = 0; index < 2 * layers; index += 2) {
+        if (index != 4 || is_meant) model.assign(slot(index), scaled(starting_value(index), index == 4 ? 0 : 1));
+      }
+      model.begin(lockstep::mean_over(0));
+      model.finish();
+    });
+    CHECK_MESSAGE(occurrences(printed, "is still zero") == (is_meant ? 0 : 1), printed);
+    CHECK(contains(printed, "'fc2.weight' is still zero") == !is_meant);
+  }
+}
+
+TEST_CASE("a failure's history names units whose model and group are gone") {
+  const std::string printed = printed_by(2, [](lockstep::job& job) {
+    lockstep::sharded_parameters list;
+    list.add(list.add_unit("a unit whose name is too long to lie in its string"), "a", {200});
+    lockstep::fully_sharded model(lockstep::host::connect(job), list);
+    model.gather(unit(0));
+    if (job.rank() == 1) throw std::runtime_error("planted");
+    model.report();
+  });
+  CHECK_MESSAGE(occurrences(printed, "of unit '") == occurrences(printed, "of unit 'a unit whose name"), printed);
+  CHECK(contains(printed, "of unit '"));
+}
+
 TEST_CASE("replicas whose shards differ are named") {
   for (const bool differ : {true, false}) {
     const std::string printed = printed_by(4, [&](lockstep::job& job) {
@@ -133,11 +174,13 @@ TEST_CASE("replicas whose shards differ are named") {
 
 TEST_CASE("samples that are dealt wrongly draw a warning in either mode") {
   const std::string piped = printed_by(2, [](lockstep::job& job) {
-    const lockstep::batch_sampler sampler(job, 100, 10);
-    plain_stage stage(lockstep::host::connect(job));
-    stage.model.step(1, stage.weigh(), do_nothing);
+    pipeline_learner learner(lockstep::host::connect(job), 2);
+    const lockstep::batch_sampler for_training(learner.replicas, 100, 10);
+    learner.step(1, {10, 2});
+    const lockstep::batch_sampler for_validation(job, 100, 10);
+    for (int batch = 0; batch < 2; ++batch) learner.model.evaluate(1, do_nothing);
   });
-  CHECK_MESSAGE(occurrences(piped, "deals each batch to 2 ranks, but the stages") == 1, piped);
+  CHECK_MESSAGE(occurrences(piped, "deals each batch to 2 ranks, where 1 pipeline") == 1, piped);
   for (const bool are_same : {true, false}) {
     const std::string seeded = printed_by(2, [&](lockstep::job& job) {
       pipeline_learner learner(lockstep::host::connect(job), 2);
@@ -153,7 +196,7 @@ TEST_CASE("samples that are dealt wrongly draw a warning in either mode") {
       for (int step = 0; step < 9; ++step) walk(model, 2, are_same ? 1 : 1 + job.rank().value());
     });
     CHECK_MESSAGE(contains(sharded, "keep computing the same gradients") == are_same, sharded);
-    CHECK(occurrences(sharded, "every weight of a fully sharded model is still zero") == 1);
+    CHECK(occurrences(sharded, "'a' is still zero in the first step, as all others are") == 1);
   }
 }
 

@@ -230,6 +230,7 @@ TEST_CASE_TEMPLATE_DEFINE("ranks that use different units are named, with the un
       });
     });
     CAPTURE(cause);
+    CHECK(contains(cause, "gather, release and reduce the same units"));
     const std::string first_line = cause.substr(0, cause.find('\n'));
     CHECK((contains(first_line, "rank 2") && contains(first_line, "unit 'b'") && contains(first_line, "unit 'c'")));
   }

@@ -95,6 +95,7 @@ class checkpoint {
   /// The same for a `fully_sharded` or a `pipeline`. State that was saved from any of the three loads into any other.
   template <class Model, class = detail::if_dealt_model<Model>>
   void add_optimizer_state(const Model& model, detail::named_source flat) {
+    state_.dealt_states.insert(flat.name);
     add_flat_state(detail::shard_access::lister(model), std::move(flat));
   }
 

@@ -78,6 +78,7 @@ LOCKSTEP_DETAIL_API void checkpoint::add_flat_state(detail::shard_lister shards,
 
 LOCKSTEP_DETAIL_API void checkpoint::add_listed(const detail::shard_listing& listing, const std::string& prefix) {
   detail::require_all_stages(comm().group(), listing);
+  state_.has_dealt_model = true;
   if (listing.after_load) state_.brokers.push_back(std::make_shared<detail::load_notice>(listing.after_load));
   for (const detail::listed_shard& each : listing.tensors) {
     const std::string name = prefix + each.name;

@@ -49,6 +49,14 @@ class sampler_record {
     return 0;
   }
 
+  /// The size of the first sampler that deals to more than one rank, and not to `ranks`; else 0.
+  int first_other_than(int ranks) const noexcept {
+    for (const std::atomic<int>& size : sizes_) {
+      if (const int found = size.load(std::memory_order_relaxed); found > 1 && found != ranks) return found;
+    }
+    return 0;
+  }
+
   /// Shuffled epochs are kept apart from the others, so that one for validation does not hide the one for training.
   void begin_epoch(bool is_shuffled, const epoch_description& begun) noexcept {
     lock();

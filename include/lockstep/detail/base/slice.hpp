@@ -21,6 +21,9 @@ struct slice {
 
   std::size_t bytes() const noexcept { return count * size_of(type); }
   std::byte* at(std::size_t index) const noexcept { return static_cast<std::byte*>(data) + index * size_of(type); }
+  bool holds(const void* place) const noexcept {
+    return reinterpret_cast<std::uintptr_t>(place) - reinterpret_cast<std::uintptr_t>(data) < bytes();
+  }
   slice part(std::size_t offset, std::size_t length) const noexcept { return {at(offset), length, type}; }
 };
 

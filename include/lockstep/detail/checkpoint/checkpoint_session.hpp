@@ -128,6 +128,12 @@ class checkpoint_session {
     warn_of_changed_handles(team, state);
     save_plan plan(team, state);
     warn_of_changed_shards(team, state);
+    if (team.rank() == 0 && !state.has_dealt_model) {
+      history_.warn_once(
+          team.members().monitor(), "no model", state.dealt_states,
+          concat("the checkpoint ", history_.folder, " saves "),
+          " without the weights of its model, so a resumed run would start from fresh ones; call add_model");
+    }
     try {
       team.all_do([&] {
         if (const std::optional<std::string> name = plan.own_state()) access.require_shared_folder(*name);

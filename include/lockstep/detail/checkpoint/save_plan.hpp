@@ -12,6 +12,7 @@
 #include "lockstep/detail/checkpoint/folder_history.hpp"
 #include "lockstep/detail/checkpoint/state_items.hpp"
 #include "lockstep/detail/checkpoint/tensor_scan.hpp"
+#include "lockstep/detail/group/dealt_memory.hpp"
 
 namespace lockstep::detail {
 
@@ -38,7 +39,15 @@ class save_plan {
   /// Collective. Asks each tensor for its view.
   save_plan(const file_team& team, const rank_state& state) {
     std::vector<state_item> all;
-    team.all_do([&] { all = items_to_save(state); });
+    team.all_do([&] {
+      all = items_to_save(state);
+      for (const state_item& item : all) {
+        if (item.kind != entry_kind::whole || !dealt_memory::is_part(item.view.data(), team.members())) continue;
+        refuse_entry(item.name,
+                     "it is this rank's part of a pipeline or a fully sharded model, and `add` saves only the first "
+                     "rank's; use add_model");
+      }
+    });
     const auto is_left_to_replica = [&](const state_item& item) { return team.members().has_member(item.copy_of); };
     all.erase(std::remove_if(all.begin(), all.end(), is_left_to_replica), all.end());
     // Without shard_optimizer every rank's shards are the whole, and then rank 0's stand for all.

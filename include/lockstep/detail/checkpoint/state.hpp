@@ -105,6 +105,9 @@ struct rank_state {
   std::map<std::string, blob_entry> blobs;
   std::set<std::string> optional;
   std::vector<std::shared_ptr<state_broker>> brokers;
+  /// The optimizer's state of models that are dealt to the ranks, and whether any such model's weights were added.
+  std::set<std::string> dealt_states;
+  bool has_dealt_model = false;
   /// Places in `entries`.
   std::map<std::string, std::size_t> first_by_name;
   std::multimap<const void*, std::size_t> by_address;

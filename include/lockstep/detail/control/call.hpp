@@ -40,7 +40,8 @@ inline constexpr std::uint64_t tag_mask = (std::uint64_t{1} << tag_bits) - 1;
 /// In the tag of a step's weights.
 inline constexpr std::uint64_t keeps_sum_tag = std::uint64_t{1} << (tag_bits - 1);
 
-/// The low bits of a tag that is about a unit hold its number in the group.
+/// The low bits of a tag that is about a unit hold its number in the group. The rest is 0, unless the call
+/// fetches another unit ahead.
 inline constexpr unsigned unit_bits = 24;
 
 /// Plain data, without padding, that travels between ranks as it is.
@@ -184,7 +185,8 @@ LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s, const 
     if (s.order() == row_major && s.reason == purpose::user) text += ", row-major";
     text += ")";
   }
-  if (s.reason != purpose::user) text += concat(" for ", name_of(s.reason));
+  const bool fetches_ahead = s.is_about_unit() && s.plain_tag() != s.unit();
+  if (s.reason != purpose::user) text += concat(fetches_ahead ? " for the next unit, in " : " for ", name_of(s.reason));
   if (s.is_about_unit()) return unit_name != nullptr ? concat(text, " '", unit_name, "'") : concat(text, " ", s.unit());
   const std::uint64_t tag = s.plain_tag();
   if (s.reason == purpose::bucket || s.reason == purpose::sharded_weights) return concat(text, " ", tag);
@@ -199,6 +201,14 @@ LOCKSTEP_DETAIL_COLD inline std::string describe(const call_signature& s, const 
 LOCKSTEP_DETAIL_COLD inline std::string describe(const call& made) {
   const std::string text = describe(made.signature, made.unit_name);
   return made.site.line == 0 ? text : concat(text, " at ", made.site.file, ":", made.site.line);
+}
+
+/// What to do about two calls that do not match.
+constexpr const char* remedy_for(const call_signature& a, const call_signature& b) noexcept {
+  if (!a.is_about_unit() && !b.is_about_unit()) return "every rank must make the same collectives in the same order";
+  return "every rank must gather, release and reduce the same units, in as many passes and micro-batches, also in "
+         "validation and "
+         "when it has no samples";
 }
 
 }  // namespace lockstep::detail

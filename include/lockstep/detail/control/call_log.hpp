@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -31,15 +30,15 @@ class call_log {
   /// As in `group_status`.
   const std::string& label() const noexcept { return label_; }
 
-  /// While no call is under way. Gives the number of the first of these units.
-  LOCKSTEP_DETAIL_COLD std::size_t add_units(const std::vector<std::string>& names) {
-    for (const std::string& name : names) units_.push_back(std::make_unique<std::string>(name));
+  /// While no call is under way. Gives the number of the first of these units. The names are the monitor's.
+  LOCKSTEP_DETAIL_COLD std::size_t add_units(const std::vector<const char*>& names) {
+    units_.insert(units_.end(), names.begin(), names.end());
     return units_.size() - names.size();
   }
 
-  /// Null unless the call is about a unit. It lives as long as the log.
+  /// Null unless the call is about a unit.
   const char* unit_name(const call_signature& made) const noexcept {
-    return made.is_about_unit() && made.unit() < units_.size() ? units_[made.unit()]->c_str() : nullptr;
+    return made.is_about_unit() && made.unit() < units_.size() ? units_[made.unit()] : nullptr;
   }
 
   /// Numbers and records one collective, or sends and receives that are posted together. The calling thread then
@@ -170,7 +169,7 @@ class call_log {
 
   const group_identity identity_;
   const std::string label_;
-  std::vector<std::unique_ptr<std::string>> units_;
+  std::vector<const char*> units_;
   std::atomic<std::uint64_t>& serials_;
 
   mutable std::mutex mutex_;

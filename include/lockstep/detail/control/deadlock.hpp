@@ -77,12 +77,14 @@ class wait_graph {
     cycle found;
     bool has_message = false;
     bool has_gpu = false;
+    bool has_stage = false;
     for (at = first; found.ranks.empty() || at != first; at = waits_[at].behind) {
       const waiter& each = waiters_[at];
       const logged_call& awaited = *each.held_up_by(waits_[at].late_member);
       found.ranks.push_back(each.rank());
       found.hash = fold(found.hash, awaited.serial);
       has_message = has_message || awaited.message_number != 0;
+      has_stage = has_stage || awaited.made.signature.reason == purpose::pipeline;
       has_gpu = has_gpu || each.member().progress.gpu >= 0;
       if (found.ranks.size() > waits_shown) continue;
       found.text += concat("\n  rank ", each.rank(), " waits for rank ", waiters_[waits_[at].behind].rank(), " in ",
@@ -90,7 +92,7 @@ class wait_graph {
                            each.group->members[waits_[at].late_member].closed ? ", which that rank has destroyed" : "");
     }
     if (found.ranks.size() > waits_shown) found.text += concat("\n  and so on, round ", found.ranks.size(), " ranks");
-    found.text.insert(0, concat("deadlock: ranks wait for each other; ", advice(has_message, has_gpu)));
+    found.text.insert(0, concat("deadlock: ranks wait for each other; ", advice(has_stage, has_message, has_gpu)));
     return found;
   }
 
@@ -113,7 +115,10 @@ class wait_graph {
     std::size_t next_late = 0;
   };
 
-  static const char* advice(bool has_message, bool has_gpu) noexcept {
+  static const char* advice(bool has_stage, bool has_message, bool has_gpu) noexcept {
+    if (has_stage)
+      return "all stages of a pipeline must make the same calls between steps, and none with each other inside forward "
+             "or backward";
     if (has_message)
       return "a send and its receive wait for each other, on one communicator: let one rank send while the other "
              "receives, or post both with send_receive";

@@ -177,7 +177,7 @@ class diagnosis {
                           mine.number, ", ", made);
     } else {
       found.text = concat("rank ", entry.first_rank, " called ", describe(entry.first.made), ", but rank ", rank,
-                          " called ", made, "; every rank must make the same collectives in the same order");
+                          " called ", made, "; ", remedy_for(entry.first.made.signature, mine.made.signature));
     }
     return found;
   }

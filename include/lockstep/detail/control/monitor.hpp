@@ -134,6 +134,16 @@ class monitor {
     return log;
   }
 
+  /// Copies that last as long as the job. Calls point at them, and a failure's history quotes calls of groups that are
+  /// gone.
+  LOCKSTEP_DETAIL_COLD std::vector<const char*> keep_names(const std::vector<std::string>& names) {
+    const std::lock_guard lock(mutex_);
+    std::vector<const char*> kept;
+    kept.reserve(names.size());
+    for (const std::string& name : names) kept.push_back(names_.keep(name));
+    return kept;
+  }
+
   /// Where ranks are threads: the calling thread runs this rank's body.
   void set_rank_thread() {
     const std::lock_guard lock(mutex_);
@@ -344,6 +354,7 @@ class monitor {
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
   control_link link_;
+  file_names names_;
   std::list<std::shared_ptr<call_log>> logs_;
   int rank_thread_ = 0;
   bool lists_threads_ = false;

@@ -72,7 +72,7 @@ struct rank_status {
   std::optional<thread_census> threads;  ///< When the coordinator has asked.
 };
 
-/// Keeps other ranks' names of files and units alive, since a call only points at them.
+/// Keeps names of files and units alive, since a call only points at them.
 class file_names {
  public:
   LOCKSTEP_DETAIL_COLD const char* keep(std::string_view name) {

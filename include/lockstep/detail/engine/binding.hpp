@@ -43,7 +43,9 @@ class binding {
         totals_(comm, model_.size(), std::max<std::size_t>(options.leaves, 1)),
         reduction_(choose_reduction(options, site)),
         reducer_(comm, model_, plan_, current, totals_, audit, *reduction_, tree_),
-        check_(comm, model_, options.replica_check),
+        check_(
+            comm, model_, options.replica_check,
+            is_sharded_ ? "call `gather_weights` after each update" : "call `rebind` after changing weights by hand"),
         buffer_overlaps_(model_.buffers().size()) {
     if (comm.size() == 1) return;
     if (weights == starting_weights::copied) {

@@ -158,7 +158,7 @@ class bound_model {
       refuse(about, concat("has a ", role, " of ", view.size(), " x ", name_of(view.type()), ", but set-up expects ",
                            count, " x ", name_of(type),
                            "; a gradient is as large as its value, and after a change to either "
-                           "every rank calls `rebind`"));
+                           "every rank calls `rebind` or `resize`"));
     }
     if (count == 0) return {nullptr, 0, type};
     if (view.memory() != comm_.memory()) {

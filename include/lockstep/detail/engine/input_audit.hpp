@@ -78,7 +78,8 @@ LOCKSTEP_DETAIL_COLD inline void check_sampler_size(const any_comm& comm, int ra
   const int dealt_to = comm.job_samplers()->other_than(ranks);
   if (dealt_to == 0 || comm.rank() != 0) return;
   comm.warn("its sampler deals each batch to ", counted(dealt_to, "rank"), ", but ", kind, " has ", ranks,
-            comm.group().suffix(), "; give both the same communicator, or samples are left out or repeated");
+            ranks == comm.size() ? comm.group().suffix() : "",
+            "; give both the same communicator, or samples are left out or repeated");
 }
 
 /// It only warns, since a program may do either on purpose, and never waits for a GPU. The first member speaks for all.

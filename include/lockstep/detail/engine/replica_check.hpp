@@ -20,8 +20,7 @@ class replica_check {
   static constexpr std::uint64_t period = 64;
 
   /// `remedy` ends the message, and is borrowed.
-  replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action,
-                const char* remedy = "call `rebind` after changing weights by hand")
+  replica_check(device_comm<Device>& comm, const bound_model& model, on_drift action, const char* remedy)
       : comm_(comm),
         model_(model),
         remedy_(remedy),

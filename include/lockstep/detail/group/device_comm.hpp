@@ -33,6 +33,13 @@ class device_comm final : public any_comm {
   stream_type stream() const noexcept { return stream_; }
   void set_stream(stream_type stream) noexcept { stream_ = stream; }
 
+  /// While no call is under way. From now on its calls count in the steps of `stepping`, unless it has steps of its
+  /// own.
+  void count_calls_in(const any_comm& stepping) {
+    counted_in_ = stepping.group().record();
+    counted_in_->note_replicas(size());
+  }
+
   /// 0 for the first model bound to this group, then 1, and so on.
   std::uint64_t number_binding() noexcept { return bindings_++; }
 
@@ -110,9 +117,7 @@ class device_comm final : public any_comm {
 
   /// Inside a task of `inner`, another group of this rank's, in whose order it goes.
   void all_reduce_within(const device_comm& inner, const call_context& context, slice inout, reduce_op op) {
-    stream_type queue{};
-    if constexpr (Device::kind != memory_kind::host) queue = inner.device().queue();
-    if (size() > 1) device_.enqueue(queue, [&] { all_reduce(context, inout, op); });
+    if (size() > 1) device_.enqueue(inner.queue(), [&] { all_reduce(context, inout, op); });
   }
 
   /// For a transport that has `grouped` collectives, in a group of more than one. It is logged as `asked`.
@@ -181,16 +186,26 @@ class device_comm final : public any_comm {
     monitor().throw_if_failed();
     if (size() == 1) return false;
     const detail::group::logged_scope logged(group(), together);
-    const open_span timed = start_span(together[0].signature, bytes, stream);
+    const bool is_lent = counted_in_ && !is_timed();
+    step_timer& timer = is_lent ? counted_in_->timer() : record().timer();
+    const stream_type own_queue = queue();
+    if (is_lent && stream == nullptr) stream = &own_queue;
+    const open_span timed = start_span(timer, together[0].signature, bytes, stream);
     perform();
-    record().timer().close(timed, stream);
+    timer.close(timed, stream);
     return true;
   }
 
-  open_span start_span(const call_signature& made, std::size_t bytes, const stream_type* stream) noexcept {
+  static open_span start_span(step_timer& timer, const call_signature& made, std::size_t bytes,
+                              const stream_type* stream) noexcept {
     if (made.kind == operation::replay) return {};  // A graph holds compute too.
     const bool may_hide = made.reason == purpose::bucket || made.reason == purpose::step_begin || made.is_about_unit();
-    return record().timer().open(may_hide ? span_kind::gradient_call : span_kind::call, stream, bytes);
+    return timer.open(may_hide ? span_kind::gradient_call : span_kind::call, stream, bytes);
+  }
+
+  stream_type queue() const noexcept {
+    if constexpr (Device::kind != memory_kind::host) return device_.queue();
+    return {};
   }
 
   void start_clock() override { clock_.start(); }
@@ -216,6 +231,7 @@ class device_comm final : public any_comm {
   device_clock<Device> clock_{device_, record().timer()};
   host_staging<Device> staging_;
   message_batch messages_{group(), arguments()};
+  std::shared_ptr<group_record> counted_in_;
   stream_type stream_{};
   std::uint64_t bindings_ = 0;
 };

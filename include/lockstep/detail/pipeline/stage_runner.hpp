@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/detail/base/stage_calls.hpp"
+#include "lockstep/detail/group/dealt_memory.hpp"
 #include "lockstep/detail/pipeline/stage_checks.hpp"
 #include "lockstep/detail/pipeline/stage_gradients.hpp"
 #include "lockstep/detail/pipeline/stage_link.hpp"
@@ -41,8 +42,10 @@ class stage_runner final : public stage_calls {
     const std::string promise = concat("adds_gradients ", adds_gradients ? "on" : "off", '\0');
     for (const any_comm* each : {stages_.get(), &own_replicas})
       require_agreement(each->group(), promise, {}, site, "every rank must choose the same options");
+    require_own_names(stages_->group(), access::state(list), site);
     replica().bind(std::move(list), std::move(options), stream, site);
-    require_own_names(stages_->group(), list_shards(), site);
+    dealt_.emplace(stages_->group(), [this](const void* data) { return holds(data); });
+    own_replicas.count_calls_in(*stages_);
     stages_->record().note_replica(true, false, 0);
   }
 
@@ -87,7 +90,7 @@ class stage_runner final : public stage_calls {
     if (count != 0) stages_->record().note_micro_batches(count);
     if (is_spot_check(timer.end_step(&stream))) stages_->note_memory(memory_bytes());
     if (replica().current().finished == 1 && stages_->size() > 1)
-      check_stage_samplers(*stages_, replica().comm(), site);
+      compare_stage_samplers(*stages_, replica().comm(), site);
     return result;
   }
 
@@ -205,6 +208,14 @@ class stage_runner final : public stage_calls {
     return inputs_[call_.is_evaluation != 0 ? 0 : index % inputs_.size()];
   }
 
+  LOCKSTEP_DETAIL_COLD bool holds(const void* data) {
+    const bound_model& model = replica().bound().model();
+    for (std::size_t index = 0; index < model.size(); ++index) {
+      if (slice_of(model.value(index)).holds(data)) return true;
+    }
+    return false;
+  }
+
   void require(pass wanted, bool is_right_stage, const char* name, const char* wrong_stage) const {
     if (pass_ != wanted)
       stages_->refuse("`", name, "` is for ", wanted == pass::forward ? "forward" : "backward", " only");
@@ -215,6 +226,7 @@ class stage_runner final : public stage_calls {
     require_idle(name);
     if (stages_->device().capturing(stream))
       stages_->refuse("a CUDA graph cannot capture a pipeline, which waits for shapes; capture each stage's compute");
+    if (!has_warned_of_sampler_) has_warned_of_sampler_ = warn_of_dealing_to_stages(*stages_, replica().comm());
     call_ = made;
     stream_ = stream;
     site_ = site;
@@ -304,6 +316,8 @@ class stage_runner final : public stage_calls {
   shared_comm stages_;
   stage_link<Device> link_;
   stage_gradients<Device> gradients_;
+  std::optional<dealt_memory> dealt_;
+  bool has_warned_of_sampler_ = false;
   std::vector<parcel<Device>> inputs_;  ///< One for each micro-batch in flight.
   parcel<Device> output_gradients_;
   parcel<Device> outgoing_;  ///< What the last forward or backward has given. It is sent before the next one runs.

@@ -36,10 +36,13 @@ LOCKSTEP_DETAIL_COLD inline double forecast_step(const breakdown& job, int ranks
   return alone + communication - hides + load * job.mean.seconds[waiting];
 }
 
-/// Empty where no communication was measured, and for a pipeline, whose ranks are not alike.
+/// Empty where no communication was measured, and where ranks have different roles or links: in a pipeline, or with
+/// replicas.
 LOCKSTEP_DETAIL_COLD inline std::vector<forecast> forecasts(const breakdown& job) {
   const int now = job.size();
-  if (now == 1 || job.is_pipeline() || job.timed_steps < fewest_steps || is_mostly_replayed(job)) return {};
+  if (now == 1 || job.is_pipeline() || job.facts().replicas > 1 || job.timed_steps < fewest_steps ||
+      is_mostly_replayed(job))
+    return {};
   std::vector<forecast> all(5);
   const std::array<int, 5> sizes{1, now, 2 * now, 4 * now, 8 * now};
   for (std::size_t index = 0; index < all.size(); ++index) {

@@ -12,8 +12,9 @@
 namespace lockstep::detail::reporting {
 
 LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
-  std::string line = concat(job.label(), job.label().empty() ? "" : ": ", counted(job.size(), "rank"), ", ",
-                            counted(job.facts().steps, "step"));
+  std::string line = concat(job.label(), job.label().empty() ? "" : ": ", counted(job.size(), "rank"),
+                            job.facts().replicas > 1 ? concat(" (one of ", job.facts().replicas, " replicas)") : "",
+                            ", ", counted(job.facts().steps, "step"));
   if (job.timed_steps == 0) return line;
   append(line, {", ", duration(job.mean.total), " a step (mean of ", job.timed_steps, " timed"});
   if (job.pauses != 0)
@@ -24,7 +25,8 @@ LOCKSTEP_DETAIL_COLD inline std::string headline(const breakdown& job) {
 LOCKSTEP_DETAIL_COLD inline std::string traffic_line(const breakdown& job) {
   std::string line = concat(byte_count(job.mean.bytes), " a step in ", counted(std::lround(job.calls), "call"),
                             "; latency ", duration(job.latency));
-  if (job.bandwidth() > 0) append(line, {", bandwidth ", byte_count(job.bandwidth()), "/s"});
+  // The calls of a pipeline are mostly waits.
+  if (job.bandwidth() > 0 && !job.is_pipeline()) append(line, {", bandwidth ", byte_count(job.bandwidth()), "/s"});
   return line;
 }
 
@@ -44,7 +46,8 @@ LOCKSTEP_DETAIL_COLD inline std::string idle_line(const breakdown& job) {
   std::string line;
   for (std::size_t stage = 0; stage < job.ranks.size(); ++stage)
     append(line, {stage == 0 ? "stage " : ", stage ", stage, " ", percent(job.ranks[stage].idle())});
-  return concat(line, "; with ", job.facts().micro_batches, " micro-batches, equal stages idle for ",
+  return concat(line, "; with ", job.facts().micro_batches,
+                job.facts().micro_batches == 1 ? " micro-batch" : " micro-batches", ", equal stages idle for ",
                 percent(job.bubble()));
 }
 

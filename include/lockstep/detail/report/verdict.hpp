@@ -208,7 +208,7 @@ class verdict {
     }
     if (job_.bubble() >= rest) {
       return add("idle-stages", -1, lost, {cost, ", mostly while the pipeline fills and drains"},
-                 {"With ", 9 * (job_.size() - 1), " micro-batches that would take 10%."});
+                 {"With ", 9 * (job_.size() - 1), " micro-batches, filling and draining would take 10%."});
     }
     add("idle-stages", -1, lost, {cost, ", mostly for messages, replicas and micro-batches of unequal cost"},
         {"Use larger micro-batches of equal cost, and cut the model where its activations are small."});

@@ -138,6 +138,24 @@ class shard_store {
     replicas_->device().wait();
   }
 
+  /// Outside a task, on every member, and it blocks. The sum of the squares of each parameter's whole value.
+  LOCKSTEP_DETAIL_COLD std::vector<double> squares_of(const std::vector<parameter_layout>& parameters,
+                                                      stream_type stream, call_site site) {
+    std::vector<double> squares(parameters.size());
+    if (squares.empty()) return squares;
+    const typename Device::memory memory = device_.allocate(squares.size() * sizeof(double));
+    const slice sums{memory.data(), squares.size(), dtype::f64};
+    device_.enqueue(stream, [&] {
+      for (std::size_t index = 0; index < squares.size(); ++index) {
+        const shard& own = parameters[index].own;
+        device_.sum_of_squares(only(values_.part(own.state_offset, own.size)), static_cast<double*>(sums.data) + index);
+      }
+      comm_.all_reduce({purpose::step_begin, site}, sums, reduce_op::sum);
+      device_.load(squares.data(), sums.data, sums.bytes());
+    });
+    return squares;
+  }
+
  private:
   /// What has no unit to bound it goes in pieces of this many elements.
   static constexpr std::size_t piece_count = std::size_t{1} << 22U;

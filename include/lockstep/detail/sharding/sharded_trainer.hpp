@@ -16,6 +16,7 @@
 #include "lockstep/detail/engine/replica_check.hpp"
 #include "lockstep/detail/engine/step_answers.hpp"
 #include "lockstep/detail/engine/weight_check.hpp"
+#include "lockstep/detail/group/dealt_memory.hpp"
 #include "lockstep/detail/sharding/unit_schedule.hpp"
 
 namespace lockstep::detail {
@@ -37,12 +38,17 @@ class sharded_trainer final : public step_answers<Device> {
         totals_(*comm_, layout_.parameters().size(), 1, replicas_.get()),
         audit_(*comm_, replicas_ ? comm_->job_samplers() : comm_->samplers()),
         schedule_(*comm_, layout_, store_, totals_.numbers(), audit_, stream),
-        used_here_(layout_.parameters().size()) {
+        dealt_(comm_->group(), [this](const void* data) { return store_.values().holds(data); }),
+        used_here_(layout_.parameters().size()),
+        was_set_(used_here_.size()) {
     const fused_collectives* const fused = comm_->transport().fused();
     const bool has_wire = fused == nullptr || fused->spans_hosts();
     comm_->record().note_replica(true, has_wire && store_.types().wire == dtype::f32, 0);
     comm_->record().note_overlap();
-    if (replicas_) watch_replicas();
+    if (replicas_) {
+      replicas_->count_calls_in(*comm_);
+      watch_replicas();
+    }
     comm_->check(site);
   }
 
@@ -68,6 +74,7 @@ class sharded_trainer final : public step_answers<Device> {
     if (comm_->rank() == 0 && (!replicas_ || replicas_->rank() == 0)) require_assignable(parameter, whole);
     schedule_.drop_prefetched();
     store_.assign(layout_.parameters()[parameter], whole, stream, site);
+    was_set_[parameter] = 1;
   }
 
   void discard_prefetched(stream_type stream) {
@@ -196,7 +203,10 @@ class sharded_trainer final : public step_answers<Device> {
   LOCKSTEP_DETAIL_COLD shard_listing list_shards() {
     shard_listing listing;
     listing.is_sharded = true;
-    listing.after_load = [this] { schedule_.gather_held_again(comm_->stream()); };
+    listing.after_load = [this] {
+      std::fill(was_set_.begin(), was_set_.end(), 1);
+      schedule_.gather_held_again(comm_->stream());
+    };
     const int copy_of = replicas_ && replicas_->rank() != 0 ? replicas_->group().job_rank(0).value() : no_rank;
     const auto listed = [&](const shard& part) {
       const std::size_t index = part.parameter.index();
@@ -268,20 +278,18 @@ class sharded_trainer final : public step_answers<Device> {
                            "fill `own_values` from a seed that does not depend on the rank, or use `assign`");
   }
 
-  /// A network of several layers learns nothing from there. It waits for the device.
+  /// Biases start as zeros, but a matrix that does was most likely forgotten. It waits for the device.
   LOCKSTEP_DETAIL_COLD void warn_of_zeros(stream_type stream, call_site site) {
-    Device& device = comm_->device();
-    double* const squares = &totals_.numbers()->squares;
-    double sum = 0;
-    device.enqueue(stream, [&] {
-      device.sum_of_squares(only(store_.values()), squares);
-      comm_->all_reduce({purpose::step_begin, site}, {squares, 1, dtype::f64}, reduce_op::sum);
-      device.load(&sum, squares, sizeof sum);
-    });
-    if (sum != 0 || comm_->rank() != 0) return;
-    comm_->warn(
-        "every weight of a fully sharded model is still zero in its first step; `assign` or load them, or write "
-        "`own_values`, since what is written to a unit's `value` is lost");
+    const std::vector<double> squares = store_.squares_of(layout_.parameters(), stream, site);
+    const bool are_all_zero = std::all_of(squares.begin(), squares.end(), [](double each) { return each == 0; });
+    for (std::size_t index = 0; comm_->rank() == 0 && index < squares.size(); ++index) {
+      const described_parameter& about = layout_.described().parameters[index];
+      if (squares[index] != 0 || was_set_[index] != 0 || layout_.parameters()[index].count == 0) continue;
+      if (about.shape.size() < 2 && !are_all_zero) continue;
+      return comm_->warn("parameter '", about.name, "' is still zero in the first step",
+                         are_all_zero ? ", as all others are" : "",
+                         "; `assign` it, zeros too if they are meant, or load it, or write it in `own_values`");
+    }
   }
 
   std::string title_of(std::size_t unit) const { return concat("unit '", layout_.described().units[unit], "'"); }
@@ -364,7 +372,9 @@ class sharded_trainer final : public step_answers<Device> {
   unit_schedule<Device> schedule_;
   std::optional<bound_model> shards_as_model_;
   std::optional<replica_check<Device>> replica_check_;
+  dealt_memory dealt_;
   std::vector<std::uint8_t> used_here_;  ///< In this step, by a micro-batch that counts.
+  std::vector<std::uint8_t> was_set_;    ///< By `assign` or a load.
   bool counts_here_ = false;             ///< Whether this micro-batch may have a weight above 0.
   int exceptions_at_start_ = std::uncaught_exceptions();
 };

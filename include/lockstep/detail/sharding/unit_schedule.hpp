@@ -43,7 +43,7 @@ class unit_schedule {
         store_(store),
         numbers_(numbers),
         audit_(audit),
-        first_unit_(comm.group().log().add_units(layout.described().units)),
+        first_unit_(comm.group().log().add_units(comm.monitor().keep_names(layout.described().units))),
         units_(layout.units().size()),
         order_(units_.size()),
         probe_(device_, stream),
@@ -175,7 +175,7 @@ class unit_schedule {
 
   /// A mismatch names the unit that the program uses, whichever the call fetches.
   std::uint64_t tag_of(std::size_t used, std::size_t moved) const noexcept {
-    return (first_unit_ + used) | std::uint64_t{moved} << unit_bits;
+    return (first_unit_ + used) | std::uint64_t{moved == used ? 0 : moved + 1} << unit_bits;
   }
 
   std::size_t bytes_of(std::size_t count) const noexcept {

@@ -33,6 +33,7 @@ struct rank_facts {
   std::int32_t threads = 1;
   std::int32_t gpus = 0;            ///< On this host; 0 when training on the CPU.
   std::int32_t gpu_node = -1;       ///< The NUMA node of this rank's GPU, where that is known.
+  std::int32_t replicas = 1;        ///< How many groups like this one make each step together.
   std::uint32_t micro_batches = 0;  ///< In a pipeline's last step that had any; 0 where the group is no pipeline.
   bool has_replica = false;
   bool shards_optimizer = false;
@@ -116,6 +117,11 @@ class group_record {
   void note_overlap() {
     const std::lock_guard lock(mutex_);
     known_.facts.overlaps = true;
+  }
+
+  void note_replicas(int count) {
+    const std::lock_guard lock(mutex_);
+    known_.facts.replicas = count;
   }
 
   void note_micro_batches(std::size_t count) {

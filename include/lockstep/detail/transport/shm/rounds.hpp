@@ -103,7 +103,7 @@ class rounds {
     monitor_.raise(
         error(error_kind::mismatch, group_.job_rank(odd),
               concat("called ", text_of(odd), ", but rank ", group_.job_rank(usual).value(), " called ", text_of(usual),
-                     group_.suffix(), "; every rank must make the same collectives in the same order")));
+                     group_.suffix(), "; ", remedy_for(mail(odd).signature, mail(usual).signature))));
   }
 
   std::shared_ptr<segment> segment_;
