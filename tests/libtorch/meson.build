@@ -7,6 +7,7 @@ if libtorch_dep.found() and json_dep.found()
     'loader.cpp',
     'manual.cpp',
     'resuming.cpp',
+    'sharded.cpp',
     'shared_layers.cpp',
     'steps.cpp',
     'streams.cpp',

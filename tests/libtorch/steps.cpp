@@ -134,6 +134,22 @@ struct recomputed : torch::autograd::Function<recomputed> {
   }
 };
 
+TEST_CASE("a parameter may grow and shrink between steps") {
+  run_silently(3, [](const world_type& world) {
+    nn::Module model;
+    const Tensor points = model.register_parameter("points", pattern({4, 2}));
+    adapter::distributed_module distributed(world, model);
+    Tensor loss;
+    for (const std::int64_t rows : {4, 900, 3}) {
+      points.set_data(pattern({rows, 2}));
+      distributed.resize();
+      loss = points.square().sum() * world.rank().value();
+      distributed.backward(loss, mean_over(1));
+      CHECK(is_close(points.grad(), 2 * pattern({rows, 2})));
+    }
+  });
+}
+
 TEST_CASE("a shared layer may be recomputed any number of times, and from any step on") {
   run_silently(2, [](const world_type& world) {
     nn::LinearImpl layer(nn::LinearOptions(1, 1).bias(false));

@@ -2,6 +2,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "libtorch/support.hpp"
+#include "lockstep/adapters/libtorch/sharded.hpp"
 
 // After libtorch, whose CHECK that removes.
 #include "cuda/support.hpp"
@@ -84,6 +85,7 @@ extern "C" std::int32_t aoti_torch_get_current_cuda_stream(std::int32_t gpu, voi
 
 // Without kernels the rest cannot run on the stand-ins, but it must compile for a GPU.
 template class lockstep::libtorch::distributed_module<lockstep::cuda::transport>;
+template class lockstep::libtorch::fully_sharded_module<lockstep::cuda::transport>;
 template class lockstep::detail::shared_norm_on<lockstep::cuda::transport>;
 template class lockstep::detail::gathering<lockstep::cuda::transport>;
 

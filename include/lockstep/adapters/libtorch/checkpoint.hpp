@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,6 +18,11 @@
 #include "lockstep/detail/libtorch/optimizer_state.hpp"
 
 namespace lockstep {
+namespace libtorch {
+template <class Transport>
+class fully_sharded_module;
+}  // namespace libtorch
+
 namespace detail {
 
 /// Adds libtorch's state to a checkpoint, under a prefix.
@@ -25,9 +31,33 @@ struct checkpoint_extension {
   const std::string& prefix;
   std::unordered_map<const void*, std::string> names{};
 
+  /// Where the shard of a fully sharded parameter lies.
+  struct shard_place {
+    tensor_form whole;
+    std::int64_t offset = 0;
+  };
+
+  std::unordered_map<const void*, shard_place> places{};
+  int copy_of = no_rank;  ///< As in `listed_shard`.
+
   void add_tensor(const std::string& name, const at::Tensor& tensor) {
     names.emplace(tensor.unsafeGetTensorImpl(), name);
     state.add({prefix + name, [tensor] { return tensor; }});
+  }
+
+  template <class Transport>
+  void add_sharded(const libtorch::fully_sharded_module<Transport>& sharded) {
+    sharded.require_sharded();
+    state.add_model(*sharded.model_, prefix);
+    copy_of = sharded.first_replica_;
+    for (const auto& each : sharded.parameters_) {
+      names.emplace(each.shard.unsafeGetTensorImpl(), each.name);
+      if (each.is_frozen) continue;
+      const tensor_form whole{stored_name_of(sharded.options_.type),
+                              tensor_shape(each.whole.sizes().begin(), each.whole.sizes().end())};
+      places.emplace(each.shard.unsafeGetTensorImpl(), shard_place{whole, each.offset});
+    }
+    for (const auto& [name, buffer] : sharded.buffers_) add_tensor(name, buffer);
   }
 
   void add_optimizer(torch::optim::Optimizer& optimizer) {
@@ -71,20 +101,24 @@ struct checkpoint_extension {
   void add_parameter(optimizer_broker& broker, const state_recipe& recipe, const at::Tensor& parameter,
                      const std::vector<parameter_piece>* pieces) {
     const std::string& name = names.at(parameter.unsafeGetTensorImpl());
+    const auto found = places.find(parameter.unsafeGetTensorImpl());
+    const shard_place* const place = found == places.end() ? nullptr : &found->second;
+    const bool is_cut = pieces != nullptr || place != nullptr;
     optimizer_broker::tracked& tracked =
-        broker.track(recipe, pieces ? *pieces : std::vector<parameter_piece>{{parameter}});
-    tracked.is_frozen = !parameter.requires_grad() && pieces == nullptr;
+        broker.track(recipe, pieces ? *pieces : std::vector<parameter_piece>{{parameter, place ? place->offset : 0}});
+    tracked.is_frozen = !parameter.requires_grad() && !is_cut;
     state.add_value(concat(prefix, "optimizer.step.", name), tracked.steps);
     const tensor_view whole = view_of(parameter);
     for (const state_recipe::field& field : recipe.fields) {
       for (const parameter_piece& piece : tracked.pieces) {
         named_source source(concat(prefix, "optimizer.", field.name, ".", name),
                             [&broker, field, of = piece.tensor]() -> auto& { return broker.tensor(of, field); });
-        state_entry entry(std::move(source), pieces ? entry_kind::shard : entry_kind::whole);
-        entry.whole = tensor_form::of(whole);
+        state_entry entry(std::move(source), is_cut ? entry_kind::shard : entry_kind::whole);
+        entry.whole = place ? place->whole : tensor_form::of(whole);
         entry.strides = strides_of(whole);
         entry.place = part_layout::range(static_cast<std::uint64_t>(piece.offset),
                                          static_cast<std::uint64_t>(piece.tensor.numel()));
+        if (place != nullptr) entry.copy_of = copy_of;
         state.insert(std::move(entry));
       }
     }
@@ -116,6 +150,30 @@ inline void add_training_state(checkpoint& state, const torch::nn::Module& modul
   for (const auto& [name, tensor] : detail::tensors_of(module)) extension.add_tensor(name, tensor);
   extension.add_optimizer(optimizer);
   extension.add_generators();
+}
+
+/// The same for a fully sharded module, whose `parameters()` the optimizer has. The entries are those of the module
+/// itself, so a run of either kind resumes the other's.
+template <class Transport>
+void add_training_state(checkpoint& state, const fully_sharded_module<Transport>& sharded,
+                        torch::optim::Optimizer& optimizer, const std::string& prefix = {}) {
+  detail::checkpoint_extension extension{state, prefix};
+  extension.require_free_prefix();
+  extension.add_sharded(sharded);
+  extension.add_optimizer(optimizer);
+  extension.add_generators();
+}
+
+/// `lockstep::load_safetensors(world, path, sharded)` for weights with other names: `stored_name` gives the file's name
+/// for each of the module's. Every rank must call it, between steps, and it blocks.
+template <class Transport>
+void load_renamed(const communicator<Transport>& world, const std::string& path,
+                  fully_sharded_module<Transport>& sharded,
+                  const std::function<std::string(const std::string&)>& stored_name,
+                  detail::call_site site = detail::call_site::here()) {
+  detail::shard_listing listing = detail::shard_access::lister(sharded)();
+  for (detail::listed_shard& each : listing.tensors) each.name = stored_name(each.name);
+  detail::load_together(*detail::access::state(world), path, detail::shard_lister([&] { return listing; }), site);
 }
 
 }  // namespace libtorch

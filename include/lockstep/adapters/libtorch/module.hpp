@@ -17,6 +17,7 @@
 #include "lockstep/adapters/libtorch/tensor.hpp"
 #include "lockstep/data_parallel.hpp"
 #include "lockstep/detail/libtorch/habit_checks.hpp"
+#include "lockstep/detail/libtorch/loss_scaling.hpp"
 #include "lockstep/detail/libtorch/ready_gradients.hpp"
 #include "lockstep/detail/libtorch/shard_users.hpp"
 #include "lockstep/detail/libtorch/sparse_table.hpp"
@@ -73,9 +74,9 @@ class distributed_module {
   /// `grad()`. Earlier calls of `backward()` on a loss add to the gradients without communicating, and `own` counts
   /// them too. A rank without samples gives a weight of 0, and a loss that may be undefined.
   step_result backward(const at::Tensor& loss, const weight& own, call_site site = call_site::here()) {
-    const weight scaled = with_scale(own);
+    const weight scaled = scaling_.scaled(own);
     // Asking whether a step was dropped would make the host wait for a GPU.
-    const bool may_ask = world_.device.is_cpu() || drops_ || scaler_ != nullptr;
+    const bool may_ask = world_.device.is_cpu() || drops_ || scaling_.is_on();
     if (!may_ask && detail::adapter_access::is_dropping(replica_))
       world_.refuse(
           "on GPUs, `drop_step` needs distributed.drop_steps_when_out_of_memory() on every rank before training");
@@ -89,7 +90,7 @@ class distributed_module {
 
     if (may_ask && step.dropped()) return skipped(step);
     for (auto& table : tables_) table.reduce(scaled, site);
-    if (scaler_ != nullptr && !update_scale(step)) return skipped(step);
+    if (scaling_.is_on() && !update_scale(step)) return skipped(step);
     if (!has_samples && !step.empty()) clear_unused(step);
     shard_users_->after_backward();
     checks_.note_result(dense_);
@@ -99,7 +100,7 @@ class distributed_module {
   /// For each micro-batch but the last, which goes to `backward`; each gives its own weight. The gradients move to sums
   /// in fp32 or wider, so `grad()` is left empty. Local, unless the loss comes through synchronised layers.
   void accumulate(const at::Tensor& loss, const weight& own, call_site site = call_site::here()) {
-    const weight scaled = with_scale(own);
+    const weight scaled = scaling_.scaled(own);
     prepare(loss, own, /*is_last=*/false, site);
     differentiate(loss, {scaled, site}, /*overlaps=*/false);
     has_accumulated_ = true;
@@ -144,8 +145,7 @@ class distributed_module {
         world_.refuse(
             "unscaled gradients would vanish in fp16; keep the parameters in fp32, and compute under autocast");
     }
-    world_.require_same("the loss scale", scaler.scale(), site);
-    scaler_ = &scaler;
+    scaling_.use(world_, scaler, site);
   }
 
   /// From now on, if backward runs out of memory on any rank, all drop that step and go on: its result is `dropped`,
@@ -153,6 +153,19 @@ class distributed_module {
   void drop_steps_when_out_of_memory(call_site site = call_site::here()) {
     world_.require_same("dropping steps when out of memory", true, site);
     drops_ = true;
+  }
+
+  /// Between steps, after every rank has given the same dense parameters other sizes and equal values with `set_data`.
+  /// Nothing is copied from rank 0, and every gradient becomes undefined. The optimizer's state is the caller's to
+  /// resize. Blocks. Throws a usage error with a sharded optimizer, and fails the job if the ranks differ.
+  void resize(call_site site = call_site::here()) {
+    set_aside_.clear();
+    for (const at::Tensor& parameter : dense_) {
+      parameter.mutable_grad().reset();
+      // A loss that is still alive keeps a node that expects the old size.
+      torch::autograd::impl::materialize_autograd_meta(parameter)->grad_accumulator_.reset();
+    }
+    replica_.resize(list_, world_.at(site));
   }
 
   /// For `synchronize_buffers`, `report` and the rest. It has neither frozen parameters nor sparse ones.
@@ -210,10 +223,6 @@ class distributed_module {
     });
   }
 
-  weight with_scale(const weight& own) const {
-    return scaler_ == nullptr ? own : own.with_loss_scale(detail::access::state(own).loss_scale * scaler_->scale());
-  }
-
   void set_sharding(bool is_on, call_site site) {
     if (is_on == is_sharded_) return;
     data_parallel_options changed = options_;
@@ -235,7 +244,7 @@ class distributed_module {
     if (shard_users_->take_change()) follow_shard_users(site);
     const detail::weight_data& given = detail::access::state(own);
     // Only a plain mean leaves the last step's result as it is, so that the new gradients are added to it.
-    const bool is_new_mode = scaler_ != nullptr || !shard_users_->empty() || !is_last;
+    const bool is_new_mode = scaling_.is_on() || !shard_users_->empty() || !is_last;
     const bool is_plain_mean = given.is_mean && given.loss_scale == 1 && !given.keeps_sum && !is_sharded_;
     if (is_new_mode || !is_plain_mean) checks_.require_cleared(/*refuses=*/is_new_mode);
     checks_.before_pass(loss, given, steps());
@@ -251,8 +260,7 @@ class distributed_module {
     if (has_given_up_) return graph_.give_up();
     ready_.begin(graph_, overlaps);
     try {
-      if (loss.defined())
-        (scaler_ == nullptr ? loss : loss.to(detail::wide_type_of(loss)) * scaler_->scale()).backward();
+      if (loss.defined()) scaling_.scaled(loss).backward();
     } catch (const std::exception& failure) {
       ready_.end();
       if (!detail::is_out_of_memory(failure)) throw;
@@ -286,14 +294,7 @@ class distributed_module {
   bool update_scale(const step_result& step) {
     bool is_finite = step.finite();
     for (const auto& table : tables_) is_finite = is_finite && detail::is_finite(table.sum_of_squares());
-    const double before = scaler_->scale();
-    if (scaler_->update(is_finite)) return true;
-    if (scaler_->scale() == before && world_.rank() == 0 && !std::exchange(has_named_floor_, true)) {
-      world_.warn("step ", steps(),
-                  " overflowed at the lowest loss scale, so the loss itself is not finite, and steps ",
-                  "are skipped while it stays so; lower the learning rate, or compute in bf16");
-    }
-    return false;
+    return scaling_.update(world_, is_finite, steps());
   }
 
   step_result skipped(const step_result& step) {
@@ -324,12 +325,11 @@ class distributed_module {
   parameters list_;
   data_parallel<Transport> replica_;
 
-  loss_scaler* scaler_ = nullptr;
+  detail::loss_scaling scaling_;
   bool drops_ = false;
   std::shared_ptr<detail::shard_users> shard_users_ = std::make_shared<detail::shard_users>();
   bool is_sharded_ = options_.shard_optimizer;
   std::uint64_t drops_here_ = 0;
-  bool has_named_floor_ = false;
   /// Parameters whose gradients are parts of the program's flat buffer, from a skipped step until the next.
   std::vector<std::pair<at::Tensor, at::Tensor>> set_aside_;
   int exceptions_at_start_ = std::uncaught_exceptions();

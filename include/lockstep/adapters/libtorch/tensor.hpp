@@ -42,10 +42,15 @@ inline dtype dtype_from_torch(at::ScalarType type) {
                                         "; convert it to fp64, fp32, fp16, bf16 or an integer type"));
 }
 
-inline at::TensorOptions torch_options_of(const tensor_view& view) {
+inline at::ScalarType torch_type_of(dtype type) {
   const auto* match = torch_dtypes.data();
-  while (match->second != view.type()) ++match;
-  return at::TensorOptions(match->first).device(view.memory() == memory_kind::cuda ? at::kCUDA : at::kCPU);
+  while (match->second != type) ++match;
+  return match->first;
+}
+
+inline at::TensorOptions torch_options_of(const tensor_view& view) {
+  return at::TensorOptions(torch_type_of(view.type()))
+      .device(view.memory() == memory_kind::cuda ? at::kCUDA : at::kCPU);
 }
 
 }  // namespace detail

@@ -35,6 +35,12 @@ class accumulation_hook {
     return dynamic_cast<const callback*>(torch::autograd::impl::post_acc_grad_hooks(parameter).get()) != nullptr;
   }
 
+  /// For a parameter that has this hook: whether the program has registered none of its own.
+  static bool is_alone_on(const at::Tensor& parameter) {
+    const auto& registered = torch::autograd::impl::get_autograd_meta(parameter)->cpp_hooks_list_;
+    return registered && registered->size() == 1;
+  }
+
   ~accumulation_hook() {
     if (!parameter_.defined()) return;
     parameter_.remove_hook(before_);

@@ -32,6 +32,8 @@ class graph_survey {
     std::sort(exchanges_.rbegin(), exchanges_.rend());
   }
 
+  const std::vector<torch::autograd::Node*>& nodes() const noexcept { return nodes_; }
+
   /// The tensors whose gradients backward adds to, unless a function runs a backward of its own.
   const std::vector<const at::Tensor*>& leaves() const noexcept { return leaves_; }
 
