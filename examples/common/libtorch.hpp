@@ -15,6 +15,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -64,6 +65,13 @@ int launch_on_libtorch(int argc, char** argv, command_line& flags, options& shar
   return launch(argc, argv, flags, shared, built, check);
 }
 
+/// For a run that is short of memory: the largest tensors go back to the system, where they would leave holes in the
+/// heap.
+inline void return_large_tensors() {
+  ::mallopt(M_MMAP_MAX, 1 << 16);
+  ::mallopt(M_MMAP_THRESHOLD, 32 << 20);
+}
+
 /// Of the bytes of a vector or a string, and those that gave `before`.
 template <class Values>
 std::uint32_t digest_of(const Values& values, std::uint32_t before = 0) {
@@ -78,15 +86,25 @@ std::pair<std::int64_t, std::int64_t> share_of(const World& world, std::int64_t 
   return {begin + (end - begin) * rank / world.size(), begin + (end - begin) * (rank + 1) / world.size()};
 }
 
-template <class Transport>
+inline lockstep::data_parallel_options replica_options(const step_options& chosen) {
+  lockstep::data_parallel_options options;
+  options.shard_optimizer = chosen.shard_optimizer;
+  options.wire_type = chosen.wire_type();
+  return options;
+}
+
+/// `Parallel` is the model's `distributed_module` or `fully_sharded_module`. It borrows all that it is given.
+template <class Transport, class Parallel>
 class torch_training {
+  static constexpr bool is_replicated = std::is_same_v<Parallel, lockstep::libtorch::distributed_module<Transport>>;
+
  public:
   /// The mean loss of the samples with these indices, of which there may be none.
   using loss_function = std::function<at::Tensor(const at::Tensor& indices)>;
 
   torch_training(const lockstep::communicator<Transport>& world, at::Device device, torch::nn::Module& model,
-                 const torch_options& chosen)
-      : world_(world), device_(device), model_(model), chosen_(chosen), distributed_(world, model, replica_options()) {
+                 Parallel& distributed, const torch_options& chosen)
+      : world_(world), device_(device), model_(model), chosen_(chosen), distributed_(distributed) {
     optimizer_ = chosen.optimizer == "sgd" ? make_optimizer<torch::optim::SGD>() : make_optimizer<fused_adam>();
     if (type_ == at::kHalf) distributed_.use_loss_scaler(scaler_);
   }
@@ -96,7 +114,7 @@ class torch_training {
   bool run(std::uint64_t samples, std::uint32_t digest, const loss_function& loss_of,
            const std::function<figures()>& validate) {
     lockstep::checkpoint state = open_checkpoint(world_, chosen_);
-    lockstep::libtorch::add_training_state(state, model_, *optimizer_);
+    lockstep::libtorch::add_training_state(state, weights(), *optimizer_);
     state.add_value("scaler", scaler_);
     std::uint32_t saved_digest = digest;
     state.add_value("trainer.digest", saved_digest);
@@ -113,23 +131,33 @@ class torch_training {
     };
     if (device_.is_cuda()) hooks.stop_interval = gpu_stop_interval;
     if (!run_epochs(world_.job(), chosen_, samples, state, hooks)) return false;
-    say(world_.job(), chosen_, distributed_.replica().report().summary());
+    if constexpr (is_replicated) {
+      say(world_.job(), chosen_, distributed_.replica().report().summary());
+    } else {
+      say(world_.job(), chosen_, distributed_.report().summary());
+    }
     return true;
   }
 
  private:
-  lockstep::data_parallel_options replica_options() const {
-    lockstep::data_parallel_options options;
-    options.shard_optimizer = chosen_.step.shard_optimizer;
-    options.wire_type = chosen_.step.wire_type();
-    return options;
+  /// What has the tensors that this rank keeps.
+  const auto& weights() const {
+    if constexpr (is_replicated) {
+      return model_;
+    } else {
+      return distributed_;
+    }
   }
 
   template <class Stock>
   std::unique_ptr<torch::optim::Optimizer> make_optimizer() {
-    if (!chosen_.step.shard_optimizer) return std::make_unique<Stock>(model_.parameters(), chosen_.learning_rate);
-    return std::make_unique<lockstep::libtorch::sharded_optimizer<Stock>>(distributed_, model_.parameters(),
-                                                                          chosen_.learning_rate);
+    if constexpr (is_replicated) {
+      if (chosen_.step.shard_optimizer) {
+        return std::make_unique<lockstep::libtorch::sharded_optimizer<Stock>>(distributed_, model_.parameters(),
+                                                                              chosen_.learning_rate);
+      }
+    }
+    return std::make_unique<Stock>(weights().parameters(), chosen_.learning_rate);
   }
 
   [[noreturn]] void refuse_checkpoint(const std::string& what) const {
@@ -184,7 +212,7 @@ class torch_training {
     train_loss.add(std::exchange(loss_sum_, at::zeros({}, at::kDouble)).template item<double>(),
                    std::exchange(trained_, 0));
     const at::NoGradGuard no_grad;
-    for (const at::Tensor& parameter : model_.parameters()) {
+    for (const at::Tensor& parameter : weights().parameters()) {
       if (!parameter.isfinite().all().item<bool>()) throw diverged("the weights are not finite");
     }
     const lockstep::libtorch::autocast precision(device_, type_);
@@ -203,7 +231,7 @@ class torch_training {
                          : chosen_.step.precision == "bf16" ? at::kBFloat16
                                                             : at::kFloat;
   lockstep::loss_scaler scaler_;
-  lockstep::libtorch::distributed_module<Transport> distributed_;
+  Parallel& distributed_;
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   std::optional<lockstep::step_result> last_step_;
   std::uint64_t overflows_ = 0;  ///< In a row.

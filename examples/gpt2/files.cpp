@@ -131,21 +131,27 @@ config read_config(const std::string& folder) {
   }
 }
 
+std::function<std::string(const std::string&)> stored_names(const std::string& folder) {
+  return [prefix = prefix_in(lockstep::list_safetensors(folder))](const std::string& name) {
+    return name.rfind(body_prefix, 0) == 0 ? prefix + name.substr(body_prefix.size()) : name;
+  };
+}
+
 void read_weights(const std::string& folder, std::vector<lockstep::named_view> weights) {
-  const std::string prefix = prefix_in(lockstep::list_safetensors(folder));
-  for (lockstep::named_view& each : weights) {
-    if (each.name.rfind(body_prefix, 0) == 0) each.name.replace(0, body_prefix.size(), prefix);
-  }
+  const auto stored_name = stored_names(folder);
+  for (lockstep::named_view& each : weights) each.name = stored_name(each.name);
   trainer::options source;
   source.init = folder;
   trainer::load_weights(source, weights);
 }
 
-void write_folder(const std::string& folder, const config& sizes, const std::vector<lockstep::named_view>& weights,
-                  const std::string& source) {
+std::string start_folder(const std::string& folder) {
+  fs::create_directory(folder);
+  return fs::path(folder) / "model.safetensors";
+}
+
+void finish_folder(const std::string& folder, const config& sizes, const std::string& source) {
   const fs::path to = folder;
-  fs::create_directory(to);
-  lockstep::save_safetensors(to / "model.safetensors", weights, {{"format", "pt"}});
   // The parts of an earlier model would be read in place of this one.
   if (fs::remove(to / "model.safetensors.index.json")) {
     const std::regex part(R"(model-\d+-of-\d+\.safetensors)");

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -27,12 +28,17 @@ struct config {
 /// Reads config.json, and checks that the folder's weights are of that size.
 config read_config(const std::string& folder);
 
-/// Fills host tensors. The folder's names may lack "transformer.", as those of the first GPT-2 do.
+/// Gives the folder's name for each of the model's. They may lack "transformer.", as those of the first GPT-2 do.
+std::function<std::string(const std::string&)> stored_names(const std::string& folder);
+
+/// Fills host tensors.
 void read_weights(const std::string& folder, std::vector<lockstep::named_view> weights);
 
-/// Writes what `from_pretrained` opens, with the tokenizer's files from `source` if it has them.
-void write_folder(const std::string& folder, const config& sizes, const std::vector<lockstep::named_view>& weights,
-                  const std::string& source);
+/// Makes the folder, and returns the path for its weights.
+std::string start_folder(const std::string& folder);
+
+/// Adds the rest of what `from_pretrained` opens, with the tokenizer's files from `source` if it has them.
+void finish_folder(const std::string& folder, const config& sizes, const std::string& source);
 
 /// The tensor `tokens` of a safetensors file, of any integer dtype. Each is below `vocabulary`.
 std::vector<std::int32_t> read_tokens(const std::string& path, std::int64_t vocabulary);

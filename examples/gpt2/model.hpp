@@ -5,8 +5,10 @@
 
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gpt2/files.hpp"
@@ -57,9 +59,10 @@ class block : public torch::nn::Module {
 
   /// `x` has a row for each token of some blocks of this length.
   torch::Tensor forward(torch::Tensor x, std::int64_t length) const {
-    const std::vector<torch::Tensor> heads = query_key_value_->project(ln_1_->normalise(x, sizes_.epsilon))
-                                                 .view({-1, length, 3, sizes_.heads, sizes_.width / sizes_.heads})
-                                                 .unbind(2);
+    const std::vector<torch::Tensor> heads =
+        query_key_value_->project(ln_1_->normalise(x, sizes_.epsilon))
+            .view({x.size(0) / length, length, 3, sizes_.heads, sizes_.width / sizes_.heads})
+            .unbind(2);
     const torch::Tensor attended =
         torch::scaled_dot_product_attention(heads[0].transpose(1, 2), heads[1].transpose(1, 2),
                                             heads[2].transpose(1, 2), {}, 0, /*is_causal=*/true, scale_);
@@ -74,32 +77,49 @@ class block : public torch::nn::Module {
   std::shared_ptr<weights> ln_1_, query_key_value_, mix_, ln_2_, widen_, narrow_;
 };
 
+/// Where a trainer that shards the weights steps in. The units are the blocks, and the model for all the rest.
+struct unit_hooks {
+  using forward = std::function<torch::Tensor()>;
+
+  std::function<void(const torch::nn::Module&)> add = [](const torch::nn::Module& /*unit*/) {};
+  std::function<torch::Tensor(const torch::nn::Module&, const forward&)> run =
+      [](const torch::nn::Module& /*unit*/, const forward& compute) { return compute(); };
+};
+
 class language_model : public torch::nn::Module {
  public:
-  explicit language_model(const config& sizes) : epsilon_(sizes.epsilon) {
+  explicit language_model(const config& sizes, unit_hooks units = {})
+      : epsilon_(sizes.epsilon), units_(std::move(units)) {
     const auto body = add_group(*this, "transformer");
     head_ = tokens_ = add_weights(*body, "wte", {sizes.vocabulary, sizes.width}, false);
     positions_ = add_weights(*body, "wpe", {sizes.positions, sizes.width}, false);
     const auto layers = add_group(*body, "h");
-    for (std::int64_t i = 0; i < sizes.layers; ++i)
+    for (std::int64_t i = 0; i < sizes.layers; ++i) {
       blocks_.push_back(layers->register_module(std::to_string(i), std::make_shared<block>(sizes, i)));
+      units_.add(*blocks_.back());
+    }
     ln_f_ = add_weights(*body, "ln_f", sizes.width);
     if (!sizes.is_tied) head_ = add_weights(*this, "lm_head", {sizes.vocabulary, sizes.width}, false);
   }
 
   /// The mean cross-entropy of each token given those before it. `text` is [blocks, length + 1].
   torch::Tensor loss(const torch::Tensor& text) const {
+    return units_.run(*this, [&] { return compute_loss(text); });
+  }
+
+ private:
+  torch::Tensor compute_loss(const torch::Tensor& text) const {
     const std::int64_t length = text.size(1) - 1;
     torch::Tensor x =
         torch::embedding(tokens_->weight, text.narrow(1, 0, length)) + positions_->weight.narrow(0, 0, length);
     x = x.flatten(0, 1);
-    for (const auto& layer : blocks_) x = layer->forward(x, length);
+    for (const auto& layer : blocks_) x = units_.run(*layer, [&] { return layer->forward(x, length); });
     return torch::cross_entropy_loss(torch::linear(ln_f_->normalise(x, epsilon_), head_->weight),
                                      text.narrow(1, 1, length).flatten());
   }
 
- private:
   double epsilon_;
+  unit_hooks units_;
   std::shared_ptr<weights> tokens_, positions_, ln_f_, head_;
   std::vector<std::shared_ptr<block>> blocks_;
 };

@@ -74,7 +74,8 @@ int train(const World& world, torch::Device device, const settings& chosen) {
     return torch::cross_entropy_loss(model->forward(training_set.images(indices)),
                                      training_set.labels.index_select(0, indices));
   };
-  trainer::torch_training training(world, device, *model, chosen);
+  lockstep::libtorch::distributed_module distributed(world, *model, trainer::replica_options(chosen.step));
+  trainer::torch_training training(world, device, *model, distributed, chosen);
   const std::uint32_t digest = trainer::digest_of(data.train.labels, trainer::digest_of(data.train.images));
   if (!training.run(data.train.labels.size(), digest, loss_of, [&] { return validate(world, *model, test_set); }))
     return trainer::stopped_status;

@@ -111,23 +111,32 @@ def check_vision(program: Path, folder: Path, name: str) -> None:
         judge(is_right, f"{name} {case}: {figures}")
 
 
-def check_gpt2(program: Path, folder: Path, source: Path, tokens: Path, context: int, more: str = "") -> None:
-    flags = f"--init {source} --data {tokens} --save {folder}/tuned --context {context} --batch-size 4 --max-steps 4"
-    line = run(program, f"{flags} --optimizer sgd --lr 0.01 --nproc-per-node 3 {more}")
+def check_gpt2(
+    program: Path, folder: Path, source: Path, tokens: Path, context: int, turns: list[str], clip: float = 0
+) -> None:
+    """Takes four steps, in one run for each of `turns`. Several runs resume each other, with Adam's state."""
+    flags = f"--init {source} --data {tokens} --save {folder}/tuned --context {context} --batch-size 4 --lr 0.01"
+    flags += f" --clip-norm {clip}" if clip else ""
+    resumes = len(turns) > 1
+    flags += f" --checkpoint {folder}/turns" if resumes else " --optimizer sgd"
+    line = [run(program, f"{flags} --max-steps {4 * (i + 1) // len(turns)} {t}") for i, t in enumerate(turns)][-1]
     blocks = read_blocks(str(tokens), context)
     trained = len(blocks) - len(blocks) // 10
     model = open_model(str(source))
     before = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     batches = torch.arange(trained).split(4)[:4]
-    train(model, torch.optim.SGD(model.parameters(), 0.01), lambda own: mean_loss(model, blocks[own]), batches)
+    optimizer = (torch.optim.Adam if resumes else torch.optim.SGD)(model.parameters(), 0.01)
+    train(model, optimizer, lambda own: mean_loss(model, blocks[own]), batches, clip=clip)
     tuned, notes = GPT2LMHeadModel.from_pretrained(folder / "tuned", output_loading_info=True)
     with torch.no_grad():
-        error = error_of(dict(tuned.named_parameters()), dict(model.named_parameters()), before)
+        # The keys' bias has no gradient but rounding, which Adam turns into whole steps.
+        found, wanted = dict(tuned.named_parameters()), dict(model.named_parameters())
+        error = error_of(found, wanted, before, lambda name: not (resumes and name.endswith("c_attn.bias")))
         losses = [mean_loss(model, block[None]).item() for block in blocks[trained:]]
     loss = abs(line["valid_loss"] - sum(losses) / len(losses))
     judge(
         error < 1e-3 and loss < 1e-4 and line["valid_samples"] == len(losses) and not any(notes.values()),
-        f"gpt2 from {source.name} {more}: weights {error:.1e}, loss {loss:.1e}",
+        f"gpt2 from {source.name} {turns}: weights {error:.1e}, loss {loss:.1e}",
     )
 
 
@@ -142,7 +151,21 @@ def check_small_gpt2s(program: Path, folder: Path) -> None:
     # Of 14 blocks 13 train, so the last batch has one.
     save_file({"tokens": torch.randint(101, (1, 14 * 9 + 5), dtype=torch.int16)}, tokens)
     for source, more in [("usual", ""), ("untied", "--shard-optimizer"), ("unprefixed", "--accumulate 2")]:
-        check_gpt2(program, folder, folder / source, tokens, 9, more)
+        check_gpt2(program, folder, folder / source, tokens, 9, [f"--nproc-per-node 3 {more}"])
+    # A batch has four blocks, so some of five or six ranks have none.
+    sharded = "--shard-weights --nproc-per-node"
+    for source, turns in [
+        ("untied", [f"{sharded} 3 --accumulate 3"]),
+        ("unprefixed", [f"{sharded} 5 --threads"]),
+        ("usual", [f"{sharded} 6 --threads --accumulate 2"]),
+        ("usual", ["--nproc-per-node 2", f"{sharded} 3", "--nproc-per-node 2 --shard-optimizer", f"{sharded} 2"]),
+    ]:
+        check_gpt2(program, folder, folder / source, tokens, 9, turns, clip=0.5)
+    one_step = f"--init {folder}/usual --data {tokens} --context 9 --max-steps 1 --optimizer sgd --lr 0.1 {sharded} 2"
+    exact, *rounded = (
+        run(program, f"{one_step} --precision {each}")["valid_loss"] for each in ("fp32", "bf16", "fp16")
+    )
+    judge(all(0 < abs(loss - exact) < 0.05 for loss in rounded), f"gpt2 sharded in 16 bits: {rounded} for {exact}")
 
     shutil.copytree(folder / "usual", folder / "shallow")
     GPT2Config(**sizes | {"n_layer": 1}).save_pretrained(folder / "shallow")
@@ -155,6 +178,7 @@ def check_small_gpt2s(program: Path, folder: Path) -> None:
     for flags, cause in [
         (f"{resumed} --data {folder}/reversed", "other data"),
         (f"{resumed} --data {tokens} --optimizer sgd", "--optimizer adam"),
+        (f"{resumed} --data {tokens} --shard-weights --wire int8", "fp32 or bf16"),
         (f"--init {folder}/shallow --data {tokens}", "more layers"),
         (f"--init {folder}/usual --data {folder}/foreign", "token 1 is 101"),
         (f"--init {folder}/usual --data {__file__}", "one integer tensor"),
@@ -168,7 +192,8 @@ def main(programs: Path, folder: Path, real: list[str]) -> int:
     torch.manual_seed(0)
     logging.disable_progress_bar()
     if real:
-        check_gpt2(programs / "gpt2", folder, Path(real[0]), Path(real[1]), 64)
+        for mode in ("", "--shard-weights"):
+            check_gpt2(programs / "gpt2", folder, Path(real[0]), Path(real[1]), 64, [f"--nproc-per-node 3 {mode}"])
     else:
         for name in MODELS:
             check_vision(programs / "vision", folder, name)
