@@ -63,9 +63,11 @@ class block : public torch::nn::Module {
         query_key_value_->project(ln_1_->normalise(x, sizes_.epsilon))
             .view({x.size(0) / length, length, 3, sizes_.heads, sizes_.width / sizes_.heads})
             .unbind(2);
-    const torch::Tensor attended =
-        torch::scaled_dot_product_attention(heads[0].transpose(1, 2), heads[1].transpose(1, 2),
-                                            heads[2].transpose(1, 2), {}, 0, /*is_causal=*/true, scale_);
+    // The fused kernels of a GPU may refuse a rank that has no samples.
+    const torch::Tensor attended = x.size(0) == 0 ? heads[2].transpose(1, 2)
+                                                  : torch::scaled_dot_product_attention(
+                                                        heads[0].transpose(1, 2), heads[1].transpose(1, 2),
+                                                        heads[2].transpose(1, 2), {}, 0, /*is_causal=*/true, scale_);
     x = x + mix_->project(attended.transpose(1, 2).reshape(x.sizes()));
     const torch::Tensor wide = widen_->project(ln_2_->normalise(x, sizes_.epsilon));
     return x + narrow_->project(torch::gelu(wide, sizes_.has_exact_gelu ? "none" : "tanh"));

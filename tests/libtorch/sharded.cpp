@@ -262,6 +262,27 @@ TEST_CASE("a fully sharded unit may be recomputed, and have sparse gradients") {
   });
 }
 
+TEST_CASE("a parameter that is frozen for a fully sharded resume leaves its moments on disk") {
+  const test::scratch_folder folder;
+  for (const bool is_frozen : {false, true}) {
+    run_silently(2, [&](const world_type& world) {
+      sharded_module sharded(world);
+      nn::Sequential model = perceptron();
+      model->parameters()[0].requires_grad_(!is_frozen);
+      sharded.add_unit(*model[0]);
+      sharded.shard(*model);
+      optim::Adam optimizer(sharded.parameters(), 0.1);
+      lockstep::checkpoint state(world, folder / "run");
+      adapter::add_training_state(state, sharded, optimizer);
+      CHECK(state.load().has_value() == is_frozen);
+      sharded.backward(sharded_loss(sharded, model, pattern({3, 4})), mean_over(3));
+      optimizer.step();
+      CHECK(optimizer.state().count(sharded.parameters()[0].unsafeGetTensorImpl()) == (is_frozen ? 0 : 1));
+      state.save();
+    });
+  }
+}
+
 TEST_CASE("misuse of a fully sharded module is named") {
   using mistake = std::function<void(sharded_module&, nn::Sequential&)>;
   const Tensor x = pattern({3, 4});
@@ -280,7 +301,7 @@ TEST_CASE("misuse of a fully sharded module is named") {
   const auto step = [&](sharded_module& sharded, nn::Sequential& model) {
     sharded.backward(sharded_loss(sharded, model, x), mean_over(3));
   };
-  check("'0.bias' is sharded; use it, and views of it, only inside sharded.run of unit '0'",
+  check("'0.bias' is sharded; read it, and views of it, only inside sharded.run of unit '0'",
         [&](auto& sharded, auto& model) { sharded.run(*model, [&] { model[0]->parameters()[1].sum(); }); });
   check("only inside sharded.run", [&](auto& /*sharded*/, auto& model) { model->forward(x); });
   check("to sharded.backward", [&](auto& sharded, auto& model) { sharded_loss(sharded, model, x).backward(); });
@@ -302,6 +323,18 @@ TEST_CASE("misuse of a fully sharded module is named") {
     nn::utils::clip_grad_norm_(sharded.parameters(), 1e-3);
     optim::SGD(sharded.parameters(), 0.1).zero_grad();
     step(sharded, model);
+  });
+  check("the shard of '2.weight' still has", [&](auto& sharded, auto& model) {
+    step(sharded, model);
+    optim::SGD({sharded.parameters()[0], sharded.parameters()[1], sharded.parameters()[3]}, 0.1).zero_grad(false);
+    step(sharded, model);
+  });
+  check("'0.weight' was frozen", [&](auto& sharded, auto& model) {
+    sharded.parameters()[0].requires_grad_(false);
+    step(sharded, model);
+  });
+  check("from this rank's shard of '0.weight'", [&](auto& sharded, auto& model) {
+    sharded.backward(sharded_loss(sharded, model, x) + sharded.parameters()[0].square().sum(), mean_over(3));
   });
   check("was written inside `run`", [&](auto& sharded, auto& model) {
     sharded.run(*model[0], [&] { model[0]->parameters()[0].detach().zero_(); });
@@ -336,6 +369,11 @@ TEST_CASE("ranks that run different units, and models that cannot be sharded, ar
   check("would untie them", [](sharded_module& sharded, nn::Sequential& model, int /*rank*/) {
     model->parameters()[2].set_data(model->parameters()[0]);
     sharded.add_unit(*model[0]);
+    sharded.shard(*model);
+  });
+  check("was given other values after `add_unit`", [](sharded_module& sharded, nn::Sequential& model, int /*rank*/) {
+    sharded.add_unit(*model[0]);
+    model->parameters()[0].set_data(pattern({4, 4}));
     sharded.shard(*model);
   });
   check("no part of the model", [](sharded_module& sharded, nn::Sequential& model, int /*rank*/) {

@@ -38,6 +38,7 @@ struct checkpoint_extension {
   };
 
   std::unordered_map<const void*, shard_place> places{};
+  std::unordered_set<const void*> frozen_shards{};
   int copy_of = no_rank;  ///< As in `listed_shard`.
 
   void add_tensor(const std::string& name, const at::Tensor& tensor) {
@@ -52,7 +53,10 @@ struct checkpoint_extension {
     copy_of = sharded.first_replica_;
     for (const auto& each : sharded.parameters_) {
       names.emplace(each.shard.unsafeGetTensorImpl(), each.name);
-      if (each.is_frozen) continue;
+      if (each.is_frozen) {
+        frozen_shards.insert(each.shard.unsafeGetTensorImpl());
+        continue;
+      }
       const tensor_form whole{stored_name_of(sharded.options_.type),
                               tensor_shape(each.whole.sizes().begin(), each.whole.sizes().end())};
       places.emplace(each.shard.unsafeGetTensorImpl(), shard_place{whole, each.offset});
@@ -108,6 +112,9 @@ struct checkpoint_extension {
         broker.track(recipe, pieces ? *pieces : std::vector<parameter_piece>{{parameter, place ? place->offset : 0}});
     tracked.is_frozen = !parameter.requires_grad() && !is_cut;
     state.add_value(concat(prefix, "optimizer.step.", name), tracked.steps);
+    // Moments from a run that trained it would be loaded whole on every rank.
+    const bool is_only_saved = frozen_shards.count(parameter.unsafeGetTensorImpl()) != 0;
+    state.state_.entries.back().is_only_saved = is_only_saved;
     const tensor_view whole = view_of(parameter);
     for (const state_recipe::field& field : recipe.fields) {
       for (const parameter_piece& piece : tracked.pieces) {
@@ -118,6 +125,7 @@ struct checkpoint_extension {
         entry.strides = strides_of(whole);
         entry.place = part_layout::range(static_cast<std::uint64_t>(piece.offset),
                                          static_cast<std::uint64_t>(piece.tensor.numel()));
+        entry.is_only_saved = is_only_saved;
         if (place != nullptr) entry.copy_of = copy_of;
         state.insert(std::move(entry));
       }

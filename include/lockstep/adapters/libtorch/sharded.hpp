@@ -69,9 +69,9 @@ class fully_sharded_module {
     units_.push_back({part.name()});
   }
 
-  /// Ends the set-up, and gives every rank its shards of rank 0's parameters, and its buffers. The parameters that are
-  /// in no unit, or in several, form the unit of `module` itself. All become contiguous, on the communicator's device
-  /// and of the `compute_type`. Blocks.
+  /// Ends the set-up, and gives every rank its shards of rank 0's parameters, and its buffers, on the communicator's
+  /// device. The parameters that are in no unit, or in several, form the unit of `module` itself. All parameters become
+  /// contiguous and of the `compute_type`. Blocks.
   void shard(torch::nn::Module& module, call_site site = call_site::here()) {
     if (model_) world_.refuse("`shard` was called twice; give each model a fully_sharded_module of its own");
     const sharded_parameters list = describe(module);
@@ -85,6 +85,7 @@ class fully_sharded_module {
     start_.reset();
     cut_shards();
     for (auto& buffer : buffers_) {
+      if (buffer.second.device() != world_.device) buffer.second.set_data(buffer.second.to(world_.device));
       world_.broadcast(buffer.second, global_rank(0), world_.at(site));
       if (replicas_) replicas_->broadcast(buffer.second, global_rank(0), world_.at(site));
     }
@@ -117,15 +118,15 @@ class fully_sharded_module {
     const step_result step = model_->finish(world_.at(site));
     ++steps_;
     has_accumulated_ = false;
-    const bool is_applied = !scaling_.is_on() || scaling_.update(world_, step.finite(), steps_);
+    is_applied_ = !scaling_.is_on() || scaling_.update(world_, step.finite(), steps_);
     for (detail::sharded_parameter& each : parameters_) {
       if (each.is_frozen) continue;
       // Asking the step would make the host wait for a GPU.
       const bool is_used = std::exchange(each.is_used_here, false) || !step.unused(each.place);
       each.whole.mutable_grad() = each.no_gradient.tensor();
-      if (!is_used || !is_applied) continue;
+      if (!is_used || !is_applied_) continue;
       each.shard.mutable_grad() = each.shard_gradient;
-      result_checks_.note(each.shard);
+      result_checks_.note(each.name, each.shard);
     }
     result_checks_.after_step(steps_);
     return step;
@@ -139,9 +140,11 @@ class fully_sharded_module {
   }
 
   /// In place of `clip_grad_norm_`, after `backward`. Returns the norm before clipping, for which it waits for a GPU.
+  /// After a step that was skipped, that is 0.
   double clip_norm(double limit, call_site site = call_site::here()) {
     if (steps_ == 0 || has_accumulated_)
       world_.refuse("`clip_norm` works on a step's gradients; call it after `backward`");
+    if (!is_applied_) return 0;
     model_->clip_norm(limit, world_.at(site));
     result_checks_.after_step(steps_);
     return model_->norm(world_.at(site));
@@ -225,6 +228,7 @@ class fully_sharded_module {
     std::size_t unit_;
     call_site site_;
     std::size_t events_;
+    detail::one_thread_autograd on_this_thread_;  // for a gradient penalty, whose nodes must be numbered with the rest
     bool is_recorded_ = at::GradMode::is_enabled();
     bool is_open_ = false;
   };
@@ -307,10 +311,10 @@ class fully_sharded_module {
   }
 
   std::string advice_for(const detail::sharded_parameter& each) const {
-    return detail::concat("use it, and views of it, only inside sharded.run of ",
+    return detail::concat("read it, and views of it, only inside sharded.run of ",
                           each.unit == 0 ? units_[0].name : "unit '" + units_[each.unit].name + "'",
                           ", give each loss to sharded.backward or sharded.accumulate before the next forward, and "
-                          "give the optimizer sharded.parameters()");
+                          "give the optimizer sharded.parameters(), which is also the way to change it");
   }
 
   void find_first_ranks(call_site site) {
@@ -339,7 +343,10 @@ class fully_sharded_module {
       each.shard_gradient = part_of(model_->own_gradients());
       each.offset = static_cast<std::int64_t>(own.offset);
     }
-    for (const detail::sharded_parameter& each : parameters_) each.shard.set_requires_grad(!each.is_frozen);
+    for (const detail::sharded_parameter& each : parameters_) {
+      each.shard.set_requires_grad(!each.is_frozen);
+      by_shard_.emplace(each.shard.unsafeGetTensorImpl(), &each);
+    }
   }
 
   std::size_t number_of(const torch::nn::Module& part) const {
@@ -355,10 +362,12 @@ class fully_sharded_module {
   void require_unchanged(std::size_t used) const {
     for (const std::size_t index : units_[used].parameters) {
       const detail::sharded_parameter& each = parameters_[index];
-      if (each.memory.is_behind(each.whole) && !(each.is_frozen && each.whole.requires_grad())) continue;
+      const bool has_changed_role =
+          each.shard.requires_grad() == each.is_frozen || (each.is_frozen && each.whole.requires_grad());
+      if (each.memory.is_behind(each.whole) && !has_changed_role) continue;
       world_.refuse("parameter '", each.name,
-                    "' was unfrozen or given other memory after `shard`; build the model anew, and carry its state "
-                    "over in a checkpoint");
+                    "' was frozen, unfrozen or given other memory after `shard`; build the model anew, and carry its "
+                    "weights over in a weight file");
     }
   }
 
@@ -416,6 +425,7 @@ class fully_sharded_module {
     has_samples_ = !detail::access::state(own).is_known_zero();
     is_weight_known_ = detail::access::state(own).on_device == nullptr;
     graph_.look_behind(loss);
+    require_no_shard_behind();
     model_->begin(scaled, world_.at(site));
     is_in_pass_ = true;
     try {
@@ -434,6 +444,17 @@ class fully_sharded_module {
     }
     is_in_pass_ = false;
     checks_->after_pass(graph_);
+  }
+
+  void require_no_shard_behind() const {
+    for (const at::Tensor* const leaf : graph_.leaves()) {
+      const auto found = by_shard_.find(leaf->unsafeGetTensorImpl());
+      if (found == by_shard_.end()) continue;
+      world_.refuse(
+          "the loss is computed from this rank's shard of '", found->second->name,
+          "', whose gradient would be lost; compute that term from the module's parameter inside `run`, or use "
+          "the optimizer's weight decay");
+    }
   }
 
   void undo(const detail::unit_timeline::event& undone, call_site site) {
@@ -469,6 +490,7 @@ class fully_sharded_module {
   std::vector<detail::sharded_parameter> parameters_;  // by slot
   std::vector<std::pair<std::string, at::Tensor>> buffers_;
   std::unordered_map<const void*, detail::sharded_parameter*> trained_;
+  std::unordered_map<const void*, const detail::sharded_parameter*> by_shard_;
   int first_sharer_ = 0;                 ///< In the job.
   int first_replica_ = detail::no_rank;  ///< Unless that is this rank.
   std::vector<detail::accumulation_hook> hooks_;
@@ -481,6 +503,7 @@ class fully_sharded_module {
 
   std::uint64_t steps_ = 0;
   bool has_accumulated_ = false;
+  bool is_applied_ = false;  ///< The last step, unless the loss scaler skipped it.
   bool is_in_pass_ = false;
   bool has_samples_ = false;
   bool is_weight_known_ = false;  ///< To the host.

@@ -81,6 +81,7 @@ struct state_entry {
   std::weak_ptr<table_extent> table;  ///< If the part follows one, that gives its place,
   std::uint64_t row_size = 0;         ///< and this is above 0.
   bool may_have_padding = false;
+  bool is_only_saved = false;  ///< `load` passes it over.
   bool was_asked_for = false;  ///< By the last `load`.
 };
 

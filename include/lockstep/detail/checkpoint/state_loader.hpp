@@ -249,6 +249,7 @@ class state_loader {
 
   void check_entry(std::size_t index, bool may_make) {
     const state_entry& entry = state_.entries[index];
+    if (entry.is_only_saved) return;
     if (const std::uint64_t rows = saved_rows_of(table_of(entry)); rows != 0 && may_make) {
       return check_unmade_rows(index, rows);
     }

@@ -27,6 +27,20 @@ struct backward_pass {
   call_site site;
 };
 
+/// While it lives and `is_on`, autograd leaves its threads for GPUs idle, and takes the nodes from last to first.
+class one_thread_autograd {
+ public:
+  explicit one_thread_autograd(bool is_on = true) {
+    if (is_on) c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  }
+  one_thread_autograd(const one_thread_autograd&) = delete;
+  one_thread_autograd& operator=(const one_thread_autograd&) = delete;
+  ~one_thread_autograd() { c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_); }
+
+ private:
+  bool had_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+};
+
 /// A rank has one, since one module's loss may go through another's layers, as a generator's does.
 class backward_passes {
  public:
@@ -46,25 +60,23 @@ class backward_passes {
 
   std::uint64_t plain_exchanges() const noexcept { return plain_exchanges_; }
 
-  /// With `on_this_thread`, autograd leaves its threads for GPUs idle, and takes the nodes from last to first.
   class scope {
    public:
-    scope(backward_passes& passes, const backward_pass& pass, bool on_this_thread) : passes_(passes) {
+    scope(backward_passes& passes, const backward_pass& pass, bool on_this_thread)
+        : passes_(passes), threads_(on_this_thread) {
       const std::lock_guard lock(passes_.mutex_);
       passes_.running_.insert_or_assign(std::this_thread::get_id(), pass);
-      if (on_this_thread) c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
     }
     scope(const scope&) = delete;
     scope& operator=(const scope&) = delete;
     ~scope() {
-      c10::AutogradState::get_tls_state().set_multithreading_enabled(had_threads_);
       const std::lock_guard lock(passes_.mutex_);
       passes_.running_.erase(std::this_thread::get_id());
     }
 
    private:
     backward_passes& passes_;
-    bool had_threads_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+    one_thread_autograd threads_;
   };
 
  private:

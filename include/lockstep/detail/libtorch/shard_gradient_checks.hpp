@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -20,9 +21,9 @@ class shard_gradient_checks {
   explicit shard_gradient_checks(const torch_world<Transport>& world)
       : world_(world), is_watching_(world.size() > 1 && world.rank() == 0) {}
 
-  /// This shard has got a step's gradient.
-  void note(const at::Tensor& shard) {
-    if (shard.numel() != 0) results_.push_back({shard, shard.grad()});
+  /// This shard has got a step's gradient. The name is borrowed.
+  void note(const std::string& name, const at::Tensor& shard) {
+    if (shard.numel() != 0) results_.push_back({&name, shard, shard.grad(), shard.grad()._version()});
   }
 
   /// Whenever the library has written the gradients. clip_grad_norm_ leaves no trace but the values, and reading those
@@ -32,15 +33,19 @@ class shard_gradient_checks {
   void before_pass() {
     const double before = std::exchange(sum_, 0);
     const double now = before > 0 && is_finite(before) ? sum() : 0;
-    const auto is_left = [](const result& each) {
-      return each.shard.grad().defined() && each.gradient.any().template item<bool>();
-    };
-    const bool are_left = !results_.empty() && std::all_of(results_.begin(), results_.end(), is_left);
+    // Looking at values waits for a GPU, so of the gradients that were written to, one stands for all.
+    const auto left = std::find_if(results_.begin(), results_.end(), [&](const result& each) {
+      return each.shard.grad().defined() && (each.gradient._version() == each.version || &each == results_.data()) &&
+             each.gradient.any().template item<bool>();
+    });
+    const std::string* const name = left != results_.end() ? left->name : nullptr;
     results_.clear();
-    if (are_left) {
+    if (name != nullptr) {
       world_.refuse(
-          "the shards still have the last step's gradients, which this step would replace; call the optimizer's "
-          "zero_grad() between steps, and within one step give all losses but the last to `accumulate`");
+          "the shard of '", *name,
+          "' still has the last step's gradient, which this step would replace; call its "
+          "optimizer's zero_grad() between steps, or freeze it before `shard`, and within one step give all losses but "
+          "the last to `accumulate`");
     }
     if (now == 0 || now == before) return;
     is_watching_ = false;
@@ -51,8 +56,10 @@ class shard_gradient_checks {
 
  private:
   struct result {
+    const std::string* name;
     at::Tensor shard;
     at::Tensor gradient;
+    std::int64_t version;
   };
 
   /// One gradient stands for all.

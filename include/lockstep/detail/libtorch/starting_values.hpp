@@ -33,18 +33,24 @@ class starting_values {
       world_.broadcast(whole, global_rank(0), world_.at(site));
       const int rank = world_.rank().value();
       const at::Tensor own = whole.slice(0, start_of(rank, whole.numel()), start_of(rank + 1, whole.numel()));
-      slices_.emplace(parameter.unsafeGetTensorImpl(), slice{parameter, own.clone()});
+      const hollow_tensor hollow(
+          parameter.sizes(), parameter.scalar_type(), world_.device,
+          concat("parameter '", item.key(),
+                 "' gave up its memory in `add_unit`; initialise and convert a unit before that, "
+                 "and use it after `shard`"));
+      slices_.emplace(parameter.unsafeGetTensorImpl(), slice{parameter, own.clone(), hollow});
       parameter.mutable_grad().reset();
-      parameter.set_data(hollow_tensor(parameter.sizes(), parameter.scalar_type(), world_.device,
-                                       concat("parameter '", item.key(),
-                                              "' gave up its memory in `add_unit`; initialise and convert a unit "
-                                              "before that, and use it after `shard`"))
-                             .tensor());
+      parameter.set_data(hollow.tensor());
     }
   }
 
   void require_shardable(const std::string& name, const at::Tensor& parameter) {
-    if (slices_.count(parameter.unsafeGetTensorImpl()) != 0) return;
+    if (const auto taken = slices_.find(parameter.unsafeGetTensorImpl()); taken != slices_.end()) {
+      if (taken->second.hollow.is_behind(parameter)) return;
+      world_.refuse("parameter '", name,
+                    "' was given other values after `add_unit`, which has taken the old ones; set them "
+                    "before that, or load a weight file after `shard`");
+    }
     if (!parameter.is_floating_point() || parameter.layout() != at::kStrided)
       world_.refuse("parameter '", name, "' is a ", parameter.toString(), ", which is not sharded; make it a buffer");
     if (parameter.numel() == 0) return;
@@ -75,6 +81,7 @@ class starting_values {
   struct slice {
     at::Tensor parameter;  // so that no other gets its address
     at::Tensor own;
+    hollow_tensor hollow;
   };
 
   using place = std::pair<const void*, std::int64_t>;
