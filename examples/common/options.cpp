@@ -104,7 +104,8 @@ void command_line::wholes(const std::string& name, std::vector<std::uint64_t>& v
     for (std::size_t begin = 0; begin <= text.size();) {
       const std::size_t end = std::min(text.find(',', begin), text.size());
       std::uint64_t& value = values.emplace_back();
-      if (!parse_number(text.substr(begin, end - begin), value) || value < least || value > most) {
+      if (!parse_number(CLI::detail::trim_copy(text.substr(begin, end - begin)), value) || value < least ||
+          value > most) {
         refuse(name, text,
                "whole numbers from " + std::to_string(least) + " to " + std::to_string(most) + ", with commas between");
       }

@@ -5,11 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "common/autograd_traits.hpp"
 #include "common/epochs.hpp"
+#include "lockstep/checkpoint/safetensors.hpp"
 
 namespace mlp {
 namespace {
@@ -76,6 +78,16 @@ std::string first_not_finite(autograd::device& where, const std::vector<lockstep
     }
   }
   return {};
+}
+
+void require_no_further_layer(const settings& chosen) {
+  if (chosen.shared.init.empty() || chosen.hidden == settings().hidden) return;
+  const std::string further = architecture::name(2 * (chosen.hidden.size() + 1));
+  for (const lockstep::stored_tensor& each : lockstep::list_safetensors(chosen.shared.init).tensors) {
+    if (each.name != further) continue;
+    throw std::runtime_error("--init " + chosen.shared.init + " has \"" + further +
+                             "\", and this model has no such layer; give --hidden the file's widths");
+  }
 }
 
 void load_network(const lockstep::job& job, const settings& chosen, network& model) {

@@ -32,4 +32,8 @@ std::string first_not_finite(autograd::device& where, const std::vector<lockstep
 void load_network(const lockstep::job& job, const settings& chosen, network& model);
 void save_network(const lockstep::job& job, const settings& chosen, network& model);
 
+/// With other widths than the default, throws if --init has a layer beyond the model's last, which a load would pass
+/// over.
+void require_no_further_layer(const settings& chosen);
+
 }  // namespace mlp

@@ -4,7 +4,9 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <new>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "autograd/optimizer.hpp"
@@ -132,9 +134,15 @@ template <class Transport>
 int train(const lockstep::communicator<Transport>& world, const settings& chosen, autograd::device& where) {
   trainer::require_same_flags(world, chosen.shared);
   chosen.require_fit(world.size());
-  if (chosen.shard_weights) return training<Transport, sharded<Transport>>(world, chosen, where).run();
-  if (chosen.pipeline_stages != 0) return training<Transport, pipelined<Transport>>(world, chosen, where).run();
-  return training<Transport, replicated<Transport>>(world, chosen, where).run();
+  if (world.rank() == 0) require_no_further_layer(chosen);
+  try {
+    if (chosen.shard_weights) return training<Transport, sharded<Transport>>(world, chosen, where).run();
+    if (chosen.pipeline_stages != 0) return training<Transport, pipelined<Transport>>(world, chosen, where).run();
+    return training<Transport, replicated<Transport>>(world, chosen, where).run();
+  } catch (const std::bad_alloc& failure) {
+    throw std::runtime_error(std::string("out of memory (") + failure.what() +
+                             "); use a smaller --hidden or --batch-size, or --shard-weights on more hosts");
+  }
 }
 
 }  // namespace mlp

@@ -173,6 +173,16 @@ TEST_CASE("a fully sharded module keeps each element on one rank, and goes throu
     std::int64_t trained = 0;
     for (const Tensor& each : model.distinct()) trained += each.requires_grad() ? each.numel() : 0;
     CHECK(world.sum(kept) == trained);
+    CHECK(
+        (sharded.named_parameters()["first.weight"].dim() == 2 && sharded.named_parameters()["first.bias"].dim() == 1));
+
+    std::vector<Tensor> not_empty;
+    for (const Tensor& shard : sharded.parameters()) {
+      if (shard.numel() != 0) not_empty.push_back(shard);
+    }
+    optim::Adam partial(not_empty, 0.1);
+    lockstep::checkpoint state(world, folder / "state");
+    check_says(test::message_of([&] { adapter::add_training_state(state, sharded, partial); }), "the empty shards too");
     check_same_tensors(model.state(), expected);
     lockstep::save_safetensors(world, folder / "weights", sharded);
   });
@@ -184,6 +194,10 @@ TEST_CASE("a fully sharded module keeps each element on one rank, and goes throu
     awkward model(&sharded, 5);
     model.buffers()[0].fill_(5);
     sharded.shard(model);
+    const std::vector<Tensor> before = model.state();
+    adapter::load_renamed(world, folder / "weights", sharded,
+                          [](const std::string& name) { return name == "gain" ? name : ""; });
+    check_same_tensors(model.state(), before);
     lockstep::load_safetensors(world, folder / "weights", sharded);
     check_same_tensors(model.state(), expected);
   });

@@ -128,3 +128,10 @@ TEST_CASE_FIXTURE(workplace, "the default number of ranks is a multiple of the s
   REQUIRE_MESSAGE(run.status == 0, run.err);
   CHECK(run.lines().back().at("world_size") == 3);
 }
+
+TEST_CASE_FIXTURE(workplace, "weights of a deeper model are refused, though its first layers fit") {
+  train("--hidden '16, 10, 10' --max-steps 0");
+  const outcome run = mlp("--hidden 16,10 --init weights --max-steps 0");
+  CHECK(run.status == 1);
+  CHECK_MESSAGE(run.mentions("has \"fc4.weight\", and this model has no such layer") == 1, run.err);
+}

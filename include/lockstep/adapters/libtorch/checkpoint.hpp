@@ -2,6 +2,7 @@
 // weight files. Needs nlohmann/json.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -87,6 +88,26 @@ struct checkpoint_extension {
     state.state_.brokers.push_back(broker);
   }
 
+  /// Every rank must have the same entries, and which shards are empty differs between them.
+  template <class Transport>
+  void require_empty_shards(const libtorch::fully_sharded_module<Transport>& sharded,
+                            const torch::optim::Optimizer& optimizer) const {
+    std::unordered_set<const void*> trained;
+    for (const auto& group : optimizer.param_groups()) {
+      for (const at::Tensor& parameter : group.params()) trained.insert(parameter.unsafeGetTensorImpl());
+    }
+    const std::string* left_out = nullptr;
+    for (const auto& each : sharded.parameters_) {
+      if (each.is_frozen) continue;
+      const bool is_trained = trained.count(each.shard.unsafeGetTensorImpl()) != 0;
+      if (is_trained == (each.shard.numel() == 0)) return;  // The optimizer's are chosen by something else.
+      if (!is_trained) left_out = &each.name;
+    }
+    if (left_out != nullptr)
+      state.refuse(prefix + *left_out,
+                   "its shard is empty here and not in the optimizer; give that the empty shards too");
+  }
+
   void require_free_prefix() const {
     if (state.state_.first_by_name.count(prefix + "optimizer.lr") != 0)
       state.refuse(prefix + "optimizer.lr",
@@ -167,13 +188,15 @@ void add_training_state(checkpoint& state, const fully_sharded_module<Transport>
                         torch::optim::Optimizer& optimizer, const std::string& prefix = {}) {
   detail::checkpoint_extension extension{state, prefix};
   extension.require_free_prefix();
+  extension.require_empty_shards(sharded, optimizer);
   extension.add_sharded(sharded);
   extension.add_optimizer(optimizer);
   extension.add_generators();
 }
 
 /// `lockstep::load_safetensors(world, path, sharded)` for weights with other names: `stored_name` gives the file's name
-/// for each of the module's. Every rank must call it, between steps, and it blocks.
+/// for each of the module's, or an empty one to leave that tensor as it is. Every rank must call it, between steps, and
+/// it blocks.
 template <class Transport>
 void load_renamed(const communicator<Transport>& world, const std::string& path,
                   fully_sharded_module<Transport>& sharded,
@@ -181,6 +204,8 @@ void load_renamed(const communicator<Transport>& world, const std::string& path,
                   detail::call_site site = detail::call_site::here()) {
   detail::shard_listing listing = detail::shard_access::lister(sharded)();
   for (detail::listed_shard& each : listing.tensors) each.name = stored_name(each.name);
+  const auto is_left = [](const detail::listed_shard& each) { return each.name.empty(); };
+  listing.tensors.erase(std::remove_if(listing.tensors.begin(), listing.tensors.end(), is_left), listing.tensors.end());
   detail::load_together(*detail::access::state(world), path, detail::shard_lister([&] { return listing; }), site);
 }
 

@@ -157,7 +157,8 @@ class fully_sharded_module {
   }
 
   /// For an optimizer that treats each element by itself: this rank's shard of each of the module's parameters, a tied
-  /// one once. They are flat, and empty where it has none or the parameter is frozen. Local.
+  /// one once. Each is [n, 1, ...], with as many dimensions as its parameter; n is 0 where this rank has none of it or
+  /// it is frozen. Local.
   std::vector<at::Tensor> parameters() const { return named_parameters().values(); }
 
   torch::OrderedDict<std::string, at::Tensor> named_parameters() const {
@@ -311,10 +312,12 @@ class fully_sharded_module {
   }
 
   std::string advice_for(const detail::sharded_parameter& each) const {
-    return detail::concat("read it, and views of it, only inside sharded.run of ",
-                          each.unit == 0 ? units_[0].name : "unit '" + units_[each.unit].name + "'",
-                          ", give each loss to sharded.backward or sharded.accumulate before the next forward, and "
-                          "give the optimizer sharded.parameters(), which is also the way to change it");
+    return detail::concat(
+        "read it, and views of it, only inside sharded.run of ",
+        each.unit == 0 ? units_[0].name : "unit '" + units_[each.unit].name + "'",
+        ". Give each loss to sharded.backward or sharded.accumulate before the next forward; give the optimizer "
+        "sharded.parameters(), which is also the way to change it; give `sharded` itself to save_safetensors, "
+        "load_safetensors and add_training_state; and set its dtype with compute_type");
   }
 
   void find_first_ranks(call_site site) {
@@ -343,7 +346,12 @@ class fully_sharded_module {
       each.shard_gradient = part_of(model_->own_gradients());
       each.offset = static_cast<std::int64_t>(own.offset);
     }
-    for (const detail::sharded_parameter& each : parameters_) {
+    for (detail::sharded_parameter& each : parameters_) {
+      // Programs choose weight decay by the number of dimensions.
+      std::vector<std::int64_t> shape(static_cast<std::size_t>(std::max<std::int64_t>(each.whole.dim(), 1)), 1);
+      shape[0] = each.shard.numel();
+      each.shard.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
+      each.shard_gradient.unsafeGetTensorImpl()->set_sizes_contiguous(shape);
       each.shard.set_requires_grad(!each.is_frozen);
       by_shard_.emplace(each.shard.unsafeGetTensorImpl(), &each);
     }
@@ -376,7 +384,8 @@ class fully_sharded_module {
       const detail::sharded_parameter& each = parameters_[index];
       if (each.whole._version() == each.version) continue;
       world_.refuse("parameter '", each.name,
-                    "' was written inside `run`, where it is a copy; change sharded.parameters() between steps");
+                    "' was written inside `run`, where it is a copy, as an Embedding with max_norm does; change "
+                    "sharded.parameters() between steps");
     }
   }
 

@@ -205,7 +205,9 @@ LOCKSTEP_DETAIL_COLD inline std::string describe(const call& made) {
 
 /// What to do about two calls that do not match.
 constexpr const char* remedy_for(const call_signature& a, const call_signature& b) noexcept {
-  if (!a.is_about_unit() && !b.is_about_unit()) return "every rank must make the same collectives in the same order";
+  const bool is_saving = a.reason == purpose::checkpoint || b.reason == purpose::checkpoint;
+  if (is_saving || (!a.is_about_unit() && !b.is_about_unit()))
+    return "every rank must make the same collectives in the same order";
   return "every rank must gather, release and reduce the same units, in as many passes and micro-batches, also in "
          "validation and "
          "when it has no samples";

@@ -56,7 +56,9 @@ class sharded_trainer final : public step_answers<Device> {
     if (step_.phase == step_phase::idle || std::uncaught_exceptions() > exceptions_at_start_ ||
         comm_->monitor().failed())
       return;
-    comm_->warn("a fully_sharded was destroyed between `begin` and `finish`, so its last step has no result");
+    comm_->warn("a fully sharded model was destroyed in the middle of step ", step_.finished + 1,
+                ", whose micro-batches were never applied; the last of each step goes to `finish`, or with libtorch to "
+                "`backward`");
   }
 
   device_comm<Device>& comm() const noexcept { return *comm_; }
