@@ -197,7 +197,10 @@ TEST_CASE("a fully sharded module keeps each element on one rank, and goes throu
     const std::vector<Tensor> before = model.state();
     adapter::load_renamed(world, folder / "weights", sharded,
                           [](const std::string& name) { return name == "gain" ? name : ""; });
-    check_same_tensors(model.state(), before);
+    const std::vector<Tensor> after = model.state();
+    int changed = 0;
+    for (std::size_t i = 0; i < after.size(); ++i) changed += after[i].equal(before[i]) ? 0 : 1;
+    CHECK(changed == 1);
     lockstep::load_safetensors(world, folder / "weights", sharded);
     check_same_tensors(model.state(), expected);
   });
