@@ -1,5 +1,6 @@
 """Writes the weights, inputs and gradients of one step of Python's DDP, for adapter.cpp. Run by torchrun."""
 
+import os
 import sys
 
 import torch
@@ -40,7 +41,8 @@ def main() -> None:
         record |= {f"grad {name}": p.grad.to_dense() for name, p in model.named_parameters() if p.grad is not None}
         record |= {f"after {name}": buffer for name, buffer in model.named_buffers()}
         torch.save(record, sys.argv[1])
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads now and then abort the interpreter as it shuts down
 
 
 if __name__ == "__main__":
