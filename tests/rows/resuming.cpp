@@ -7,8 +7,8 @@
 
 namespace rows_test {
 
-TEST_CASE_TEMPLATE("a table resumes after resizes on any number of ranks, and goes on in the same bits", Backend,
-                   test::shared_memory, test::cuda_backend) {
+template <class Backend>
+void check_resumes_after_resizes() {
   const test::scratch_folder folder;
   std::uint64_t first = 0;
   for (const int ranks : {3, 4, 1, 2}) {
@@ -32,6 +32,12 @@ TEST_CASE_TEMPLATE("a table resumes after resizes on any number of ranks, and go
     });
     first += 4;
   }
+}
+
+// Not a templated case, whose name would select it for the runs on processes, which share no scratch folder.
+TEST_CASE("a table resumes after resizes on any number of ranks, and goes on in the same bits") {
+  check_resumes_after_resizes<test::shared_memory>();
+  check_resumes_after_resizes<test::cuda_backend>();
 }
 
 TEST_CASE("a checkpoint says what to do about a table of another size") {
