@@ -141,32 +141,39 @@ TEST_CASE_TEMPLATE_DEFINE("rebind takes in an unfrozen or resized parameter", Ba
   });
 }
 
-TEST_CASE_TEMPLATE_DEFINE("resize copies nothing, and names weights that differ", Backend, resizing) {
-  for (const bool differ : {false, true}) {
-    const std::string cause = message_of([&] {
-      Backend::run(2, [&](auto& world) {
-        model net(world);
-        tensor own(world, {0});
-        net.list.add_buffer("own", own);
-        data_parallel replica(world, net.list);
-        replica.synchronize(mean_over(1));
+TEST_CASE_TEMPLATE_DEFINE("resize copies nothing", Backend, resizing) {
+  Backend::run(2, [](auto& world) {
+    model net(world);
+    tensor own(world, {0});
+    net.list.add_buffer("own", own);
+    data_parallel replica(world, net.list);
+    replica.synchronize(mean_over(1));
 
-        own.set({by_rank(world, 5.0, 6.0)});
-        net.values[0] = tensor(world, {1, 2, by_rank(world, 3.0, differ ? 4.0 : 3.0)});
-        net.gradients[0] = tensor(world, {0, 0, by_rank(world, 2.0, 4.0)});
-        replica.resize(net.list);
-        CHECK((!differ && replica.shard_size() == 3 && own.get()[0] == by_rank(world, 5.0, 6.0)));
-        replica.synchronize(mean_over(1));
-        CHECK(net.gradients[0].get()[2] == 3);
+    own.set({by_rank(world, 5.0, 6.0)});
+    net.values[0] = tensor(world, {1, 2, 3});
+    net.gradients[0] = tensor(world, {0, 0, by_rank(world, 2.0, 4.0)});
+    replica.resize(net.list);
+    CHECK((replica.shard_size() == 3 && own.get()[0] == by_rank(world, 5.0, 6.0)));
+    replica.synchronize(mean_over(1));
+    CHECK(net.gradients[0].get()[2] == 3);
 
-        lockstep::data_parallel_options sharded;
-        sharded.shard_optimizer = true;
-        replica.rebind(net.list, sharded);
-        check_refusal("turn shard_optimizer off", [&] { replica.resize(net.list); });
-      });
+    lockstep::data_parallel_options sharded;
+    sharded.shard_optimizer = true;
+    replica.rebind(net.list, sharded);
+    check_refusal("turn shard_optimizer off", [&] { replica.resize(net.list); });
+  });
+}
+
+TEST_CASE_TEMPLATE_DEFINE("models that differ after a resize are named", Backend, unlike_resizes) {
+  check_refusal(rank_name(1, 2) + ": parameter 'a' differs", [] {
+    Backend::run(2, [](auto& world) {
+      model net(world);
+      data_parallel replica(world, net.list);
+      net.values[0] = tensor(world, {1, 2, by_rank(world, 3.0, 4.0)});
+      net.gradients[0] = tensor(world, {0, 0, 0});
+      replica.resize(net.list);
     });
-    CHECK_MESSAGE((differ ? contains(cause, rank_name(1, 2) + ": parameter 'a' differs") : cause.empty()), cause);
-  }
+  });
 }
 
 TEST_CASE_TEMPLATE_DEFINE("misuse names the parameter and loses nothing", Backend, misuse) {

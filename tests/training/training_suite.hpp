@@ -18,6 +18,7 @@
   TEST_CASE_TEMPLATE_INVOKE(tied_weights, backend);        \
   TEST_CASE_TEMPLATE_INVOKE(rebinding, backend);           \
   TEST_CASE_TEMPLATE_INVOKE(resizing, backend);            \
+  TEST_CASE_TEMPLATE_INVOKE(unlike_resizes, backend);      \
   TEST_CASE_TEMPLATE_INVOKE(misuse, backend);              \
   TEST_CASE_TEMPLATE_INVOKE(clipping, backend);            \
   TEST_CASE_TEMPLATE_INVOKE(half_gradients, backend);      \
