@@ -1,5 +1,7 @@
 #include <doctest/doctest.h>
 
+#include <atomic>
+#include <chrono>
 #include <thread>
 
 #include "support/allocations.hpp"
@@ -262,6 +264,32 @@ TEST_CASE("an exception in mid-step does not wait for a slow rank, and keeps its
       replica.begin(mean_over(1));
       while (log_of(world).peek(0).progress.waiting.empty()) std::this_thread::yield();
       throw std::runtime_error("bad sample");
+    });
+  });
+}
+
+TEST_CASE("a rank that joins a step which another has left with an exception does not take the blame") {
+  std::atomic<bool> has_left{false};
+  check_refusal("bad sample", [&] {
+    on_threads(2, [&](lockstep::job& job) {
+      const auto world = connect_with_progress_thread(job);
+      model net(world, {1024, 1024});  // Enough for ranks to read each other's tensors.
+      try {
+        lockstep::data_parallel_options options;
+        options.bucket_bytes = 4096;
+        data_parallel replica(world, net.list, options);
+        replica.begin(mean_over(1));
+        while (job.rank() == 0 && !has_left) std::this_thread::yield();
+        replica.ready(slot(1));
+        replica.ready(slot(0));
+        if (job.rank() == 0) replica.finish();
+        std::this_thread::sleep_for(std::chrono::milliseconds(20));
+        throw std::runtime_error("bad sample");
+      } catch (const std::exception&) {
+        // Unwinding takes a while, in which rank 0 comes to the bucket that rank 1 gave up.
+        if (!has_left.exchange(true)) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+        throw;
+      }
     });
   });
 }

@@ -100,6 +100,17 @@ class monitor {
     if (failed()) return;
     halted_by_ = fault_of(stand_in, rank_);
     failed_.store(true, std::memory_order_release);
+    changed_.notify_all();
+  }
+
+  /// `raise` for a rank that sees another give up. That one's cause is on its way, and is the better one.
+  [[noreturn]] LOCKSTEP_DETAIL_COLD void raise_after_peer(const error& stand_in) {
+    {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, std::chrono::seconds(answer_wait_seconds()), [this] { return failed(); });
+    }
+    throw_if_failed();
+    raise(stand_in);
   }
 
   LOCKSTEP_DETAIL_COLD void report(const fault& found) noexcept {

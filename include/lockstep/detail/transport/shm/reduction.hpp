@@ -162,7 +162,8 @@ class reduction {
       visiting.store(1);
       if (rounds_.shared().header().abandoned.load() != 0) {
         visiting.store(0);
-        rounds_.monitor().raise(error(error_kind::rank_lost, "a rank gave up in the middle of a collective"));
+        rounds_.monitor().raise_after_peer(
+            error(error_kind::rank_lost, "a rank gave up in the middle of a collective"));
       }
     }
     const bool non_finite = request_->reduces ? reduce_directly() : (gather_directly(), false);
