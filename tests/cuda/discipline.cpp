@@ -4,6 +4,7 @@
 #include "cuda/model.hpp"
 #include "cuda/stream_order.hpp"
 #include "support/allocations.hpp"
+#include "support/sanitizers.hpp"
 
 namespace discipline_tests {
 
@@ -28,17 +29,12 @@ int right_answers_with(standin::dropped_waits dropped) {
   return right;
 }
 
-#ifdef __SANITIZE_THREAD__
-constexpr bool races_are_fatal = true;
-#else
-constexpr bool races_are_fatal = false;
-#endif
-
 TEST_SUITE_BEGIN("discipline");
 
 TEST_CASE("stream order needs no device-wide wait") { CHECK(right_answers_with(standin::dropped_waits::none) == 2); }
 
-TEST_CASE("without either event wait the stream-order test gets a wrong answer" * doctest::skip(races_are_fatal)) {
+TEST_CASE("without either event wait the stream-order test gets a wrong answer" *
+          doctest::skip(test::races_are_fatal)) {
   CHECK(right_answers_with(standin::dropped_waits::by_library_stream) < 2);
   CHECK(right_answers_with(standin::dropped_waits::for_library_stream) < 2);
 }

@@ -5,16 +5,13 @@
 
 #include "failure/process.hpp"
 #include "lockstep/detail/group/job_runtime.hpp"
+#include "support/sanitizers.hpp"
 
 namespace test {
 namespace {
 
 /// ThreadSanitizer holds signals back in the child of a process that has threads.
-#ifdef __SANITIZE_THREAD__
-constexpr bool forked_children_run_no_handlers = true;
-#else
-constexpr bool forked_children_run_no_handlers = false;
-#endif
+constexpr bool forked_children_run_no_handlers = races_are_fatal;
 
 void check_saved(process& job, int ranks, const std::string& last_words) {
   CHECK(job.finish() == 143);
