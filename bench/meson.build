@@ -8,7 +8,7 @@ bench_dep = declare_dependency(
   dependencies: [lockstep_compiled_dep, bench_cli11_dep, json_dep],
 )
 
-foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'report_cost', 'sampler']
+foreach name : ['all_reduce', 'gradient_sync', 'overhead', 'remote_call', 'report_cost', 'sampler']
   if fs.exists(name + '.cpp')
     executable(name, name + '.cpp', dependencies: bench_dep)
   endif

@@ -65,6 +65,7 @@ foreach dir : [
   'checkpoint',
   'groups',
   'modes',
+  'remote',
   'failure',
   'launching',
   'mpi',

@@ -1,4 +1,5 @@
-// Data-parallel training on one host, with only the standard library and POSIX. sharded.hpp and pipeline.hpp are apart.
+// Data-parallel training on one host, with only the standard library and POSIX.
+// sharded.hpp, pipeline.hpp and remote.hpp are apart.
 #pragma once
 
 #include "lockstep/batch_norm.hpp"

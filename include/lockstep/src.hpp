@@ -1,5 +1,5 @@
-// The bodies of lockstep.hpp, sharded.hpp and pipeline.hpp. With LOCKSTEP_SEPARATE_COMPILATION defined for every file
-// of a program, exactly one of them includes this, and the others compile several times as fast.
+// The bodies of lockstep.hpp, sharded.hpp, pipeline.hpp and remote.hpp. With LOCKSTEP_SEPARATE_COMPILATION defined for
+// every file of a program, exactly one of them includes this, and the others compile several times as fast.
 #pragma once
 
 #ifndef LOCKSTEP_SEPARATE_COMPILATION
@@ -7,11 +7,13 @@
 #endif
 
 #include "lockstep/lockstep.hpp"
+#include "lockstep/remote.hpp"
 
 // After the declarations.
 #include "lockstep/detail/api/any_communicator.ipp"
 #include "lockstep/detail/api/host.ipp"
 #include "lockstep/detail/api/job.ipp"
+#include "lockstep/detail/api/remote.ipp"
 #include "lockstep/detail/api/report.ipp"
 #include "lockstep/detail/api/templates.ipp"
 

@@ -264,6 +264,7 @@ struct booleans {
     bytes.holds_booleans_ = true;
     return bytes;
   }
+  static bool are_in(const tensor_view& view) noexcept { return view.holds_booleans_; }
   static reduce_op reduction_of(const tensor_view& view, reduce_op op) noexcept {
     return view.holds_booleans_ && op == reduce_op::sum ? reduce_op::max : op;
   }

@@ -53,6 +53,16 @@ inline at::TensorOptions torch_options_of(const tensor_view& view) {
       .device(view.memory() == memory_kind::cuda ? at::kCUDA : at::kCPU);
 }
 
+inline at::Tensor empty_torch_tensor(const tensor_view& like, const at::TensorOptions& options) {
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  for (std::size_t i = 0; i < like.dimensions(); ++i) {
+    sizes.push_back(static_cast<std::int64_t>(like.extent(i)));
+    strides.push_back(static_cast<std::int64_t>(like.stride(i)));
+  }
+  return at::empty_strided(sizes, strides, options);
+}
+
 }  // namespace detail
 
 template <>
@@ -72,17 +82,24 @@ struct tensor_traits<at::Tensor> {
   }
 
   static void create(at::Tensor& gradient, const tensor_view& value) {
-    std::vector<std::int64_t> sizes;
-    std::vector<std::int64_t> strides;
-    for (std::size_t i = 0; i < value.dimensions(); ++i) {
-      sizes.push_back(static_cast<std::int64_t>(value.extent(i)));
-      strides.push_back(static_cast<std::int64_t>(value.stride(i)));
-    }
-    gradient = at::empty_strided(sizes, strides, detail::torch_options_of(value)).zero_();
+    gradient = detail::empty_torch_tensor(value, detail::torch_options_of(value)).zero_();
   }
 };
 
 namespace detail {
+
+template <>
+struct tensor_shipping<at::Tensor> {
+  static at::Tensor dense(const at::Tensor& tensor) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided) return tensor;
+    return tensor.is_non_overlapping_and_dense() ? tensor.resolve_neg() : tensor.detach().contiguous();
+  }
+
+  static void make(at::Tensor& tensor, const tensor_view& like) {
+    const at::TensorOptions options = torch_options_of(like);
+    tensor = empty_torch_tensor(like, booleans::are_in(like) ? options.dtype(at::kBool) : options);
+  }
+};
 
 /// Programs add the elements of `named_parameters()`, which die at once, so a checkpoint keeps a handle of its own.
 /// When nothing else holds the elements any more, the program has assigned another tensor to its variable.

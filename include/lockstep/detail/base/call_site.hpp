@@ -34,6 +34,10 @@ enum class purpose : std::uint8_t {
   report,
   pipeline,
   step_totals,
+  remote_calls,
+  remote_step,
+  /// A rank that only serves may wait for this for as long as the others run.
+  remote_shutdown,
   // These are about a unit of a fully sharded model.
   unit_forward,
   unit_backward,

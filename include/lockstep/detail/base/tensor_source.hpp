@@ -86,6 +86,18 @@ struct view_keeper {
 template <>
 struct tensor_keeper<tensor_view> : view_keeper {};
 
+/// How a remote call sends and makes a `T`. An adapter specialises this where it can do better than the traits.
+template <class T, class Enable = void>
+struct tensor_shipping {
+  /// What to view: the tensor itself, or a dense copy.
+  static const T& dense(const T& tensor) noexcept { return tensor; }
+
+  /// Gives `tensor` the dtype, shape and memory of `like`, as far as its type can. Its elements may be anything.
+  static void make(T& tensor, const tensor_view& like) {
+    if constexpr (can_create<T>) tensor_traits<T>::create(tensor, like);
+  }
+};
+
 struct parameter_entry {
   std::string name;
   tensor_source value;

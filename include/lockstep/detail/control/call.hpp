@@ -166,6 +166,9 @@ constexpr const char* name_of(purpose reason) noexcept {
     case purpose::report: return "the report";
     case purpose::pipeline: return "a pipeline";
     case purpose::step_totals: return "the end of a step's last micro-batch";
+    case purpose::remote_calls: return "a remote::service";
+    case purpose::remote_step: return "a remote::optimizer";
+    case purpose::remote_shutdown: return "the shutdown of a remote::service";
     case purpose::unit_forward: return "the forward pass of unit";
     case purpose::unit_backward: return "the backward pass of unit";
     case purpose::unit_gradients: return "the gradients of unit";

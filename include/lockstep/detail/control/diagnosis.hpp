@@ -248,6 +248,7 @@ class diagnosis {
     const std::vector<waiter> waiters = job_.waiters();
     const waiter* longest = nullptr;
     for (const waiter& each : waiters) {
+      if (each.calls()[0].made.signature.reason == purpose::remote_shutdown) continue;
       if (job_.waited(each) >= limit && (longest == nullptr || job_.waited(each) > job_.waited(*longest)))
         longest = &each;
     }

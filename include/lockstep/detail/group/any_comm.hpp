@@ -13,6 +13,8 @@
 
 namespace lockstep::detail {
 
+class network;
+
 /// What costs the report more than a few nanoseconds is measured in steps 1, 2, 4, 8 and so on.
 constexpr bool is_spot_check(std::uint64_t step) noexcept { return (step & (step - 1)) == 0; }
 
@@ -74,6 +76,10 @@ class any_comm {
   virtual std::size_t device_bytes_in_use() const = 0;
   /// Its number in this process, or -1 for the host.
   virtual int gpu() const noexcept = 0;
+  /// Makes that GPU the calling thread's current one.
+  virtual void make_current() const = 0;
+  /// Null on one host, and for GPUs.
+  virtual network* network_between_hosts() const noexcept = 0;
   /// Empty if the device can use this memory. Otherwise it completes "the tensor is ...", with the fix.
   virtual std::string misplacement(const void* data) const = 0;
   /// Blocking copies from and to the device, in order on the communicator's stream.

@@ -71,6 +71,12 @@ class device_comm final : public any_comm {
     return -1;
   }
 
+  void make_current() const override {
+    if constexpr (Device::kind != memory_kind::host) device_.make_current_here();
+  }
+
+  network* network_between_hosts() const noexcept override { return transport_->network_between_hosts(); }
+
   std::string misplacement([[maybe_unused]] const void* data) const override {
     if constexpr (Device::kind != memory_kind::host) return device_.misplacement(data);
     return {};

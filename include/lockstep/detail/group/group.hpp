@@ -45,8 +45,9 @@ class group {
   }
 
   /// Two exchanges. Gives the members of this colour, ordered by key and then as they are here.
-  LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site) {
-    const call_context context{purpose::user, site};
+  LOCKSTEP_DETAIL_COLD std::unique_ptr<group> split(int colour, int key, call_site site,
+                                                    purpose reason = purpose::user) {
+    const call_context context{reason, site};
     const std::vector<std::string> choices = gather(operation::split, context, encode_choice(colour, key));
     const std::vector<std::size_t> order = decode_members(scatter(operation::exchange, context, plan_split(choices)));
     group_identity identity;

@@ -10,6 +10,8 @@
 
 namespace lockstep::detail {
 
+class network;
+
 namespace shm {
 class heap;
 }  // namespace shm
@@ -111,6 +113,8 @@ class transport {
 
   /// The memory of `host::allocator`. Null where that is ordinary memory.
   virtual std::shared_ptr<shm::heap> heap() const noexcept { return nullptr; }
+  /// What joins the group's hosts. Null on one host, and for GPUs.
+  virtual detail::network* network_between_hosts() noexcept { return nullptr; }
   /// Null for a transport that needs its buckets in a flat buffer.
   virtual fused_collectives* fused() noexcept { return nullptr; }
   virtual grouped_collectives<typename Device::stream_type>* grouped() noexcept { return nullptr; }

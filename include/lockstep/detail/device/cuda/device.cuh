@@ -56,6 +56,8 @@ class cuda_device {
   const std::shared_ptr<cuda_heap>& heap() const noexcept { return heap_; }
   cudaStream_t queue() const noexcept { return heap_->stream(); }
 
+  void make_current_here() const { make_current(gpu()); }
+
   void submit(stream_type after, task work) {
     const std::lock_guard lock(mutex_);
     follow(after);

@@ -34,6 +34,7 @@ class hierarchy_transport final : public transport<host_device>, private fused_c
 
   host_device& device() noexcept override { return device_; }
   std::shared_ptr<shm::heap> heap() const noexcept override { return local_.heap; }
+  network* network_between_hosts() noexcept override { return network_.get(); }
   fused_collectives* fused() noexcept override { return this; }
 
   LOCKSTEP_DETAIL_COLD std::unique_ptr<transport> split(group& part) override {

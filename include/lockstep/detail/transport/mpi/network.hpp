@@ -55,6 +55,7 @@ class mpi_network final : public network {
   ~mpi_network() override { session_->free(ranks_); }
 
   std::string name() const override { return "MPI"; }
+  bool allows_threads() const noexcept override { return session_->allows_threads(); }
 
   /// The new communicator inherits the error handler.
   std::unique_ptr<network> split(const group& part) override {

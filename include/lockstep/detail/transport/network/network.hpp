@@ -47,6 +47,12 @@ class network {
   /// Whether a failure has left transfers behind that cannot be stopped. Their memory must then never be freed.
   virtual bool has_strays() const noexcept { return false; }
 
+  /// Whether a thread may use it while others use the networks of other groups.
+  virtual bool allows_threads() const noexcept { return true; }
+
+  /// After a failure, for transfers that no `turn` was held around.
+  void give_up() noexcept { end_turn(true); }
+
   /// Held around the transfers of one call. If it ends by an exception, they are given up.
   class turn {
    public:

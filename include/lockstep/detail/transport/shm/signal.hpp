@@ -18,6 +18,15 @@
 
 namespace lockstep::detail::shm {
 
+/// One turn of a spin.
+inline void relax() noexcept {
+#if defined(__x86_64__)
+  __asm__ __volatile__("pause");
+#elif defined(__aarch64__)
+  __asm__ __volatile__("yield");
+#endif
+}
+
 /// All-zero bytes are a valid one.
 struct signal_word {
   std::atomic<std::uint32_t> value;
@@ -115,14 +124,6 @@ class word_waiter {
 
  private:
   static constexpr int yields_while_polling = 16;
-
-  static void relax() noexcept {
-#if defined(__x86_64__)
-    __asm__ __volatile__("pause");
-#elif defined(__aarch64__)
-    __asm__ __volatile__("yield");
-#endif
-  }
 
   monitor& monitor_;
   idle_polls& networks_;

@@ -1,0 +1,229 @@
+// The calls that a rank has made: their room on each callee, their deadlines, and the threads that wait for them.
+//
+// A call takes room in a window, which the callee gives back when the handler has returned. There is a window for each
+// depth of nesting. A handler waits only for deeper calls, so full windows never wait for each other.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "lockstep/detail/group/warning.hpp"
+#include "lockstep/detail/remote/handler_pool.hpp"
+
+namespace lockstep::detail::rpc {
+
+/// Thread-safe.
+class call_table {
+ public:
+  static constexpr int deepest_nesting = 64;
+
+  call_table(mailbox& mail, const group& members, double timeout_seconds)
+      : mailbox_(mail),
+        group_(members),
+        timeout_(timeout_seconds),
+        windows_(static_cast<std::size_t>(members.size())) {}
+
+  /// Blocks until there is room, and gives the call's number.
+  std::uint64_t enter(const std::shared_ptr<pending_call>& made, std::size_t depth, std::size_t bytes) {
+    std::unique_lock lock(mutex_);
+    made->started = clock_.now();
+    made->deadline = made->started + (made->function.timeout_seconds > 0 ? made->function.timeout_seconds : timeout_);
+    while (!closed_by_ && is_full(window_of(made->callee, depth))) wait_for_room(*made, depth, lock);
+    if (closed_by_) throw error(*closed_by_);
+    window& own = window_of(made->callee, depth);
+    ++own.calls;
+    own.bytes += bytes;
+    open_.emplace(++last_number_, made);
+    return made->number = last_number_;
+  }
+
+  void give_room(int callee, std::size_t depth, std::size_t bytes) {
+    const std::lock_guard lock(mutex_);
+    window& own = window_of(callee, depth);
+    message_reader::require(own.calls != 0 && own.bytes >= bytes);
+    --own.calls;
+    own.bytes -= bytes;
+    ++rooms_given_;
+    room_came_.notify_all();
+  }
+
+  /// Null if the call's deadline has passed.
+  std::shared_ptr<pending_call> find(int callee, std::uint64_t number) {
+    const std::lock_guard lock(mutex_);
+    const auto found = open_.find(number);
+    return found != open_.end() && found->second->callee == callee ? found->second : nullptr;
+  }
+
+  /// The caller keeps the call alive. Nothing happens if it has ended already.
+  void finish(pending_call& made, const std::exception_ptr& failure) {
+    const std::lock_guard lock(mutex_);
+    end(made, failure);
+  }
+
+  void wait(pending_call& made) {
+    const auto is_done = [&] { return made.is_done.load(std::memory_order_acquire); };
+    if (is_done()) return;
+    const handler_pool::pause others_run;
+    if (mailbox::attention(mailbox_).poll_until(is_done, polling_seconds)) return;
+    std::condition_variable came;
+    std::unique_lock lock(mutex_);
+    made.sleeper = &came;
+    while (!is_done()) {
+      const double left = made.deadline - clock_.now();
+      left > 0 ? sleep(came, left, lock) : expire(made);
+    }
+    made.sleeper = nullptr;
+  }
+
+  void abandon(pending_call& made) {
+    if (std::uncaught_exceptions() != 0) return;
+    const std::lock_guard lock(mutex_);
+    made.is_abandoned = true;
+    if (made.is_done && !closed_by_) warn_if_lost(made);
+  }
+
+  bool is_empty() {
+    const std::lock_guard lock(mutex_);
+    return open_.empty();
+  }
+
+  /// Ends the calls that are past their deadline, and warns of slow ones. It also keeps the clock awake.
+  LOCKSTEP_DETAIL_COLD void tick() {
+    std::vector<std::shared_ptr<pending_call>> overdue;
+    const std::lock_guard lock(mutex_);
+    const double now = clock_.now();
+    for (const auto& [number, made] : open_) {
+      now < made->deadline ? warn_if_slow(*made, now) : overdue.push_back(made);
+    }
+    for (const auto& made : overdue) expire(*made);
+  }
+
+  /// Every open call and every later one fails with this.
+  LOCKSTEP_DETAIL_COLD void close(const error& cause) {
+    std::vector<std::shared_ptr<pending_call>> all;
+    const std::lock_guard lock(mutex_);
+    if (closed_by_) return;
+    closed_by_ = cause;
+    all.reserve(open_.size());
+    for (const auto& each : open_) all.push_back(each.second);
+    for (const auto& made : all) end(*made, std::make_exception_ptr(cause));
+    ++rooms_given_;
+    room_came_.notify_all();
+  }
+
+  LOCKSTEP_DETAIL_COLD void warn_once(const std::string& subject, const std::string& text) {
+    const std::lock_guard lock(mutex_);
+    warn(subject, text);
+  }
+
+ private:
+  static constexpr std::size_t most_calls = 256;
+  static constexpr std::size_t most_bytes = std::size_t{64} << 20U;
+  /// A sleeper is woken by the listener, which is itself asleep. That takes tens of microseconds.
+  static constexpr double polling_seconds = 1e-3;
+
+  struct window {
+    std::size_t calls = 0;
+    std::size_t bytes = 0;
+  };
+
+  static bool is_full(const window& own) noexcept { return own.calls >= most_calls || own.bytes >= most_bytes; }
+
+  // The rest need the mutex.
+  window& window_of(int callee, std::size_t depth) {
+    std::vector<window>& own = windows_[static_cast<std::size_t>(callee)];
+    if (own.size() <= depth) own.resize(depth + 1);
+    return own[depth];
+  }
+
+  static void sleep(std::condition_variable& woken, double seconds, std::unique_lock<std::mutex>& lock) {
+    woken.wait_for(lock, std::chrono::duration<double>(std::min(seconds, 0.5)));
+  }
+
+  void wait_for_room(const pending_call& made, std::size_t depth, std::unique_lock<std::mutex>& lock) {
+    const double now = clock_.now();
+    if (now >= made.deadline) {
+      const window& own = window_of(made.callee, depth);
+      throw error(error_kind::timeout, group_.job_rank(made.callee),
+                  concat("had no room for ", describe(made), " within ", made.deadline - made.started,
+                         " s, so it was not sent; ", counted(own.calls, "earlier call"), " of that rank's, with ",
+                         own.bytes, " bytes, still wait for their handlers"));
+    }
+    warn_if_slow(made, now);
+    const std::uint64_t before = rooms_given_;
+    const auto has_changed = [&] { return rooms_given_ != before; };
+    lock.unlock();
+    {
+      const handler_pool::pause others_run;
+      if (!mailbox::attention(mailbox_).poll_until(has_changed, polling_seconds)) {
+        std::unique_lock asleep(mutex_);
+        if (!has_changed()) sleep(room_came_, made.deadline - now, asleep);
+      }
+    }
+    lock.lock();
+  }
+
+  void end(pending_call& made, const std::exception_ptr& failure) {
+    if (made.is_done.load(std::memory_order_relaxed)) return;
+    made.failure = failure;
+    if (made.is_abandoned && !closed_by_) warn_if_lost(made);
+    made.is_done.store(true, std::memory_order_release);
+    if (made.sleeper != nullptr) made.sleeper->notify_one();
+    open_.erase(made.number);
+  }
+
+  LOCKSTEP_DETAIL_COLD std::string describe(const pending_call& made) const {
+    return concat("rank ", group_.job_rank().value(), "'s call of '", made.function.name, "'");
+  }
+
+  LOCKSTEP_DETAIL_COLD void expire(pending_call& made) {
+    end(made, std::make_exception_ptr(error(
+                  error_kind::timeout, group_.job_rank(made.callee),
+                  concat("did not answer ", describe(made), " within ", made.deadline - made.started,
+                         " s: that handler or one before it is slow or blocked, or the rank is stopped; the call may "
+                         "still run (with_timeout and service_options set the deadline)"))));
+  }
+
+  /// A program that has set a deadline for the function knows how long it takes.
+  LOCKSTEP_DETAIL_COLD void warn_if_slow(const pending_call& made, double now) {
+    if (made.function.timeout_seconds > 0 || now - made.started < patience_for(timeout_)) return;
+    warn(concat("slow ", made.callee, made.function.name),
+         concat("has waited ", seconds_text(now - made.started), " for rank ", group_.job_rank(made.callee).value(),
+                " to answer '", made.function.name, "'; the call fails after ", seconds_text(timeout_)));
+  }
+
+  LOCKSTEP_DETAIL_COLD void warn_if_lost(const pending_call& made) {
+    try {
+      if (made.failure) std::rethrow_exception(made.failure);
+    } catch (const std::exception& failure) {
+      warn("lost " + made.function.name, concat("dropped the future of a call that failed: ", failure.what()));
+    }
+  }
+
+  LOCKSTEP_DETAIL_COLD void warn(const std::string& subject, const std::string& text) {
+    if (warned_of_.insert(subject).second) warn_as(group_, text);
+  }
+
+  mailbox& mailbox_;
+  const group& group_;
+  const double timeout_;
+
+  std::mutex mutex_;
+  std::condition_variable room_came_;
+  awake_clock clock_;
+  std::vector<std::vector<window>> windows_;  // by callee and depth
+  std::atomic<std::uint64_t> rooms_given_{0};
+  std::unordered_map<std::uint64_t, std::shared_ptr<pending_call>> open_;
+  std::uint64_t last_number_ = 0;
+  std::optional<error> closed_by_;
+  std::set<std::string> warned_of_;
+};
+
+}  // namespace lockstep::detail::rpc

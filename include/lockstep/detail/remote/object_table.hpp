@@ -1,0 +1,77 @@
+// The objects that a rank owns, and the count of their handles.
+//
+// The count is generational, as Goldberg described it in 1989. A handle that is sent on is one generation younger than
+// the one it was copied from, and the owner hears nothing of that. When a handle goes, the owner takes one from its
+// generation, and adds the copies that were made of it to the next. All counts are 0 only once every handle has gone,
+// in whatever order that news arrives.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "lockstep/detail/remote/endpoint.hpp"
+#include "lockstep/detail/remote/frame.hpp"
+
+namespace lockstep::detail::rpc {
+
+/// Thread-safe. It destroys no object while it is locked.
+class object_table {
+ public:
+  /// With one handle, of generation 0.
+  std::uint64_t add(owned_object object) {
+    const std::lock_guard lock(mutex_);
+    entries_.emplace(++last_, entry{std::move(object), {{0, 1}}});
+    return last_;
+  }
+
+  /// Empty if there is none.
+  owned_object find(std::uint64_t object) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(object);
+    return found == entries_.end() ? owned_object{} : found->second.object;
+  }
+
+  /// Gives the object if that was its last handle.
+  std::shared_ptr<void> release(const release_record& gone) {
+    const std::lock_guard lock(mutex_);
+    const auto found = entries_.find(gone.object);
+    if (found == entries_.end()) return nullptr;
+    counts& ledger = found->second.handles;
+    change(ledger, gone.generation, UINT64_MAX);
+    change(ledger, gone.generation + 1, gone.copies);
+    if (!ledger.empty()) return nullptr;
+    std::shared_ptr<void> last = std::move(found->second.object.value);
+    entries_.erase(found);
+    return last;
+  }
+
+  /// The newest goes first, since it may borrow from an older one.
+  void clear() noexcept {
+    std::unique_lock lock(mutex_);
+    std::map<std::uint64_t, entry> all = std::exchange(entries_, {});
+    lock.unlock();
+    while (!all.empty()) all.erase(std::prev(all.end()));
+  }
+
+ private:
+  /// By generation, modulo 2^64, and without the zeros.
+  using counts = std::map<std::uint64_t, std::uint64_t>;
+
+  struct entry {
+    owned_object object;
+    counts handles;
+  };
+
+  static void change(counts& ledger, std::uint64_t generation, std::uint64_t by) {
+    if (by != 0 && (ledger[generation] += by) == 0) ledger.erase(generation);
+  }
+
+  mutable std::mutex mutex_;
+  std::map<std::uint64_t, entry> entries_;
+  std::uint64_t last_ = 0;
+};
+
+}  // namespace lockstep::detail::rpc

@@ -1,0 +1,115 @@
+// What a pass holds on one rank: the graphs of its remote calls, and the gradients that their backward has left.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/remote/endpoint.hpp"
+#include "lockstep/tensor.hpp"
+
+namespace lockstep::detail::rpc {
+
+struct pass_id {
+  std::uint64_t rank = 0;  ///< That began it.
+  std::uint64_t number = 0;
+
+  friend bool operator<(const pass_id& a, const pass_id& b) noexcept {
+    return a.rank != b.rank ? a.rank < b.rank : a.number < b.number;
+  }
+};
+
+/// Thread-safe. Each handler that is passed a pass has one of its own, which its graph keeps. So the graphs form a tree
+/// under the rank that began the pass, and the handles to the gradients climb that tree with backward's answers.
+class pass_state {
+ public:
+  pass_state(std::shared_ptr<endpoint> own, pass_id named, bool begins_it, std::uint64_t steps) noexcept
+      : service(std::move(own)), id(named), is_root(begins_it), steps_at_start(steps) {}
+
+  std::uint64_t add_graph(any_handle graph) {
+    const std::lock_guard lock(mutex_);
+    require_open();
+    graphs_.emplace(++last_graph_, std::move(graph));
+    return last_graph_;
+  }
+
+  any_handle graph(std::uint64_t number) {
+    const std::lock_guard lock(mutex_);
+    require_backward();
+    const auto found = graphs_.find(number);
+    if (found == graphs_.end()) service->refuse("backward came to a remote call whose graph has been released already");
+    return found->second;
+  }
+
+  void release_graph(std::uint64_t number) noexcept {
+    const std::lock_guard lock(mutex_);
+    graphs_.erase(number);
+  }
+
+  void hold_gradients(const std::vector<any_handle>& sums) {
+    const std::lock_guard lock(mutex_);
+    require_backward();
+    for (const any_handle& each : sums) gradients_.emplace(each->owner, each);
+  }
+
+  /// One for each rank that has any.
+  std::vector<any_handle> gradients() {
+    const std::lock_guard lock(mutex_);
+    require_open();
+    std::vector<any_handle> all;
+    all.reserve(gradients_.size());
+    for (const auto& each : gradients_) all.push_back(each.second);
+    return all;
+  }
+
+  bool has_gradients_on(int rank) {
+    const std::lock_guard lock(mutex_);
+    require_backward();
+    return gradients_.count(rank) != 0;
+  }
+
+  void end() noexcept {
+    const std::lock_guard lock(mutex_);
+    has_ended_ = true;
+    graphs_.clear();
+    gradients_.clear();
+  }
+
+  void require_not_ended() {
+    const std::lock_guard lock(mutex_);
+    require_open();
+  }
+
+  const std::shared_ptr<endpoint> service;
+  const pass_id id;
+  const bool is_root;
+  const std::uint64_t steps_at_start;  ///< How often this rank had updated weights.
+  std::atomic<int> backward_calls{0};  ///< Under way.
+  std::atomic<bool> is_spoilt{false};  ///< A backward call has failed, and may have left a part of its gradients.
+
+ private:
+  void require_open() const {
+    if (has_ended_) service->refuse("this remote::pass has been stepped; make a new one for each step");
+  }
+
+  void require_backward() const {
+    require_open();
+    if (is_root || backward_calls > 0) return;
+    service->refuse("a handler adds gradients to its caller's pass only in the backward that it has recorded");
+  }
+
+  std::mutex mutex_;
+  std::map<std::uint64_t, any_handle> graphs_;
+  std::map<int, any_handle> gradients_;
+  std::uint64_t last_graph_ = 0;
+  bool has_ended_ = false;
+};
+
+std::shared_ptr<pass_state> begin_pass(endpoint& service);
+std::shared_ptr<pass_state> join_pass(endpoint& service, pass_id id);
+void add_gradient(pass_state& pass, const tensor_view& value, const tensor_view& gradient);
+
+}  // namespace lockstep::detail::rpc

@@ -1,0 +1,180 @@
+// Backward across remote calls, for any autograd. adapters/libtorch/remote.hpp does all of this for libtorch's.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "lockstep/detail/base/arguments.hpp"
+#include "lockstep/detail/remote/pass_state.hpp"
+#include "lockstep/remote/service.hpp"
+
+namespace lockstep {
+
+namespace remote {
+class pass;
+}  // namespace remote
+
+namespace detail::rpc {
+
+/// What a callee keeps of a call for its backward.
+template <class Tensor>
+struct graph {
+  std::shared_ptr<pass_state> pass;
+  std::function<std::vector<Tensor>(remote::pass&, std::vector<Tensor>)> backward;
+};
+
+/// The inputs' gradients, and handles to the parameters' gradients.
+template <class Tensor>
+using backward_result = std::pair<std::vector<Tensor>, std::vector<any_handle>>;
+
+template <class Tensor>
+const auto& backward_method() {
+  static const remote::method<graph<Tensor>, backward_result<Tensor>(std::vector<Tensor>)> backward(
+      concat(own_prefix, "backward of ", name_of_type(typeid(Tensor))));
+  return backward;
+}
+
+}  // namespace detail::rpc
+
+namespace remote {
+
+/// The result of a call that can be differentiated: its value, and the graph that stays on the callee. The handler
+/// makes it with `pass::record`, and the caller hands it to `pass::attach`. `Tensor` is the type of the gradients.
+template <class Value, class Tensor = Value>
+struct recorded {
+  Value value;
+  handle<detail::rpc::graph<Tensor>> graph;
+};
+
+/// A remote call's place in the caller's autograd. It keeps nothing alive: the pass does. It is thread-safe.
+template <class Tensor>
+class node {
+ public:
+  /// Runs the callee's backward with the gradients of the call's outputs, and gives those of its inputs. Blocks, and
+  /// throws as any call does. It is a usage error once the pass has been dropped or stepped, or after `release`.
+  std::vector<Tensor> backward(const std::vector<Tensor>& output_gradients) const {
+    const std::shared_ptr<detail::rpc::pass_state> own = pass_.lock();
+    if (!own) {
+      throw error(error_kind::usage,
+                  "backward came to a remote call whose remote::pass is gone; keep the pass until its step");
+    }
+    const auto graph = detail::access::make<handle<detail::rpc::graph<Tensor>>>(own->graph(number_));
+    try {
+      auto [input_gradients, sums] = graph.call(detail::rpc::backward_method<Tensor>(), output_gradients);
+      own->hold_gradients(sums);
+      return std::move(input_gradients);
+    } catch (...) {
+      own->is_spoilt = true;
+      throw;
+    }
+  }
+
+  /// Has the callee free the graph now, and not when the pass ends. It does not block.
+  void release() const noexcept {
+    if (const auto own = pass_.lock()) own->release_graph(number_);
+  }
+
+ private:
+  friend class pass;
+
+  node(const std::shared_ptr<detail::rpc::pass_state>& own, std::uint64_t number) noexcept
+      : pass_(own), number_(number) {}
+
+  std::weak_ptr<detail::rpc::pass_state> pass_;
+  std::uint64_t number_;
+};
+
+/// One forward and backward through any number of ranks. Its parameters' gradients are kept on their owners, apart from
+/// every other pass's, until an `optimizer` steps with them. Copies share it. When it is stepped, or its last copy
+/// goes, every rank frees what it held. A handler gets it as a parameter, and may pass it on.
+///
+/// It is thread-safe, and only `node::backward` waits for another rank. After its step, every use is a usage error.
+class pass {
+ public:
+  /// Of nothing, as a parameter is before it arrives.
+  pass() noexcept = default;
+  /// Local.
+  explicit pass(const service& own) : state_(detail::rpc::begin_pass(*detail::access::state(own))) {}
+
+  /// In a handler. `backward(pass&, std::vector<Tensor> output_gradients)` runs here as a handler does. It calls
+  /// `add_gradient` for this rank's parameters, and returns the gradients of the inputs as a `std::vector<Tensor>`.
+  template <class Tensor, class Value, class Backward>
+  recorded<Value, Tensor> record(Value value, Backward backward) const {
+    auto kept = std::make_shared<detail::rpc::graph<Tensor>>();
+    kept->pass = own();
+    kept->backward = [run = std::make_shared<Backward>(std::move(backward))](pass& of, std::vector<Tensor> gradients) {
+      return (*run)(of, std::move(gradients));
+    };
+    return {std::move(value), detail::rpc::share(*state_->service, std::move(kept))};
+  }
+
+  /// On the caller. The pass takes the answer's graph.
+  template <class Value, class Tensor>
+  node<Tensor> attach(recorded<Value, Tensor>& answer) const {
+    if (!answer.graph)
+      own()->service->refuse("`attach` needs an answer that `pass::record` has made, and takes it once");
+    return {own(), own()->add_graph(std::move(detail::access::state(answer.graph)))};
+  }
+
+  /// Adds `gradient` to this pass's sum for the parameter whose elements `value` holds, on this rank. It is read at
+  /// once, and has the parameter's size and layout. In a handler, only a recorded backward may call it.
+  void add_gradient(const detail::any_tensor& value, const detail::any_tensor& gradient) const {
+    detail::rpc::add_gradient(*own(), value, gradient);
+  }
+
+ private:
+  friend struct detail::access;
+  friend struct detail::rpc::codec<pass>;
+
+  explicit pass(std::shared_ptr<detail::rpc::pass_state> shared) noexcept : state_(std::move(shared)) {}
+
+  const std::shared_ptr<detail::rpc::pass_state>& own() const {
+    if (!state_) throw error(error_kind::usage, "an empty remote::pass was used; make it from the service");
+    return state_;
+  }
+
+  std::shared_ptr<detail::rpc::pass_state> state_;
+};
+
+}  // namespace remote
+
+namespace detail::rpc {
+
+template <>
+struct codec<remote::pass> {
+  static constexpr bool is_flat = false;
+
+  static void put(message_writer& out, const remote::pass& value) {
+    pass_state& own = *value.own();
+    own.require_not_ended();
+    if (own.service.get() != out.rules().owner) throw error(error_kind::usage, "its pass is of another service");
+    out.put(own.id);
+  }
+  static void get(message_reader& in, remote::pass& value) {
+    value.state_ = join_pass(*in.rules().owner, in.get<pass_id>());
+  }
+  static std::string describe() { return "pass"; }
+};
+
+template <class Value, class Tensor>
+struct companions<remote::recorded<Value, Tensor>> {
+  static void add(remote::registry& functions) {
+    const auto& backward = backward_method<Tensor>();
+    for (const registered_function& each : access::state(functions)) {
+      if (each.id.name_hash == access::state(backward).name_hash) return;
+    }
+    functions.add(backward, [](graph<Tensor>& kept, std::vector<Tensor> gradients) {
+      const std::unique_ptr<pass_state, void (*)(pass_state*)> inside((++kept.pass->backward_calls, kept.pass.get()),
+                                                                      [](pass_state* own) { --own->backward_calls; });
+      auto shared = access::make<remote::pass>(kept.pass);
+      std::vector<Tensor> of_inputs = kept.backward(shared, std::move(gradients));
+      return backward_result<Tensor>(std::move(of_inputs), kept.pass->gradients());
+    });
+  }
+};
+
+}  // namespace detail::rpc
+}  // namespace lockstep
