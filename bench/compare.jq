@@ -30,6 +30,8 @@ def target:
       "fully sharded step / PyTorch FSDP2": 1.5,
       "pipeline step / one core": 1.3,
       "pipeline step / PyTorch 1F1B": 1,
+      "remote call, 4 B / PyTorch RPC": 30,
+      "remote call, 1 MiB / PyTorch RPC": 4,
       "ratings epoch / fastai": 30,
       "ratings epoch, with a range / fastai": 30,
       "ResNet step / PyTorch DDP": 1,

@@ -2,6 +2,7 @@ remote_tests = executable(
   'remote_tests',
   'backward.cpp',
   'calls.cpp',
+  'manual.cpp',
   'objects.cpp',
   dependencies: [suite_dep, networks_dep],
   override_options: unity,

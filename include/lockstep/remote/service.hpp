@@ -104,7 +104,7 @@ class service {
     return detail::rpc::call_async<Result>(state_, callee.value(), detail::access::state(called), arguments...);
   }
 
-  /// A first handle to an object of this rank's. Local.
+  /// A handle to an object of this rank's. Sharing one object again gives an equal handle. Local.
   template <class T>
   handle<T> share(std::shared_ptr<T> object) const {
     return detail::rpc::share(*state_, std::move(object));

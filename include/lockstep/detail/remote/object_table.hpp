@@ -10,6 +10,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <typeindex>
 #include <utility>
 
 #include "lockstep/detail/remote/endpoint.hpp"
@@ -20,11 +21,13 @@ namespace lockstep::detail::rpc {
 /// Thread-safe. It destroys no object while it is locked.
 class object_table {
  public:
-  /// With one handle, of generation 0.
+  /// Counts one more handle of generation 0. An object that is here already keeps its number.
   std::uint64_t add(owned_object object) {
     const std::lock_guard lock(mutex_);
-    entries_.emplace(++last_, entry{std::move(object), {{0, 1}}});
-    return last_;
+    const auto [known, is_new] = numbers_.try_emplace(identity_of(object), last_ + 1);
+    if (is_new) entries_.emplace(++last_, entry{std::move(object), {}});
+    change(entries_.at(known->second).handles, 0, 1);
+    return known->second;
   }
 
   /// Empty if there is none.
@@ -43,6 +46,7 @@ class object_table {
     change(ledger, gone.generation, UINT64_MAX);
     change(ledger, gone.generation + 1, gone.copies);
     if (!ledger.empty()) return nullptr;
+    numbers_.erase(identity_of(found->second.object));
     std::shared_ptr<void> last = std::move(found->second.object.value);
     entries_.erase(found);
     return last;
@@ -52,6 +56,7 @@ class object_table {
   void clear() noexcept {
     std::unique_lock lock(mutex_);
     std::map<std::uint64_t, entry> all = std::exchange(entries_, {});
+    numbers_.clear();
     lock.unlock();
     while (!all.empty()) all.erase(std::prev(all.end()));
   }
@@ -65,12 +70,18 @@ class object_table {
     counts handles;
   };
 
+  /// An object and its first member have one address.
+  using identity = std::pair<const void*, std::type_index>;
+
+  static identity identity_of(const owned_object& object) noexcept { return {object.value.get(), *object.type}; }
+
   static void change(counts& ledger, std::uint64_t generation, std::uint64_t by) {
     if (by != 0 && (ledger[generation] += by) == 0) ledger.erase(generation);
   }
 
   mutable std::mutex mutex_;
   std::map<std::uint64_t, entry> entries_;
+  std::map<identity, std::uint64_t> numbers_;
   std::uint64_t last_ = 0;
 };
 
