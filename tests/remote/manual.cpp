@@ -117,7 +117,7 @@ struct scale_layer : remote::trainable {  // y = w x
       for (std::size_t i = 0; i < x.size(); ++i) gradient[0] += dx[i] * x[i];
       for (float& each : dx) each *= w[0];
       same.add_gradient(w, gradient);
-      return std::vector{dx};
+      return std::vector<floats>{dx};
     });
   }
 };

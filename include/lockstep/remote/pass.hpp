@@ -103,6 +103,10 @@ class pass {
   /// `add_gradient` for this rank's parameters, and returns the gradients of the inputs as a `std::vector<Tensor>`.
   template <class Tensor, class Value, class Backward>
   recorded<Value, Tensor> record(Value value, Backward backward) const {
+    static_assert(
+        std::is_invocable_r_v<std::vector<Tensor>, Backward&, pass&, std::vector<Tensor>>,
+        "a recorded backward takes a remote::pass& and a std::vector<Tensor> with a gradient for each output, "
+        "and returns a std::vector<Tensor> with one for each input");
     auto kept = std::make_shared<detail::rpc::graph<Tensor>>();
     kept->pass = own();
     kept->backward = [run = std::make_shared<Backward>(std::move(backward))](pass& of, std::vector<Tensor> gradients) {
