@@ -125,7 +125,8 @@ TEST_CASE("trainers with unequal shares step nested owners with the global mean 
     CHECK(all[0].call(weight_of) == doctest::Approx(2 - 4 * 3 * 5).epsilon(1e-12));
     CHECK(all[1].call(weight_of) == doctest::Approx(3 - 4 * 2 * 5).epsilon(1e-12));
     CHECK(all[2].call(weight_of) == doctest::Approx(5 - 4 * 2 * 3).epsilon(1e-12));
-    CHECK(optimizer.step(remote::pass(service), lockstep::end_of_data()).end_of_data);
+    CHECK_FALSE(optimizer.step({}).end_of_data);
+    CHECK(optimizer.step(remote::pass(), lockstep::end_of_data()).end_of_data);
   });
 }
 
@@ -151,6 +152,7 @@ TEST_CASE("a dropped pass frees its graphs, and a step clips, refuses and skips,
 
     pass.emplace(service);
     answer = first.call(forward, *pass, {1});
+    CHECK_SAYS(error_of([&] { remote::pass(service).attach(answer); }).what(), "a call with another pass");
     CHECK_THROWS_AS(pass->attach(answer).backward({{}}), remote::handler_error);
     CHECK_SAYS(error_of([&] { optimizer.step(*pass, lockstep::sum_over(1)); }).what(), "whose backward has failed");
 

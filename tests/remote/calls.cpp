@@ -142,6 +142,8 @@ TEST_CASE("structs, containers and a user's tensors arrive whole on shared_memor
     const floats narrow(600);
     CHECK_SAYS(error_of([&] { other_service.call(other, as_view, lockstep::host_view(narrow.data(), 600)); }).what(),
                "fp32 [600] arrived");
+    const auto cube = lockstep::host_view(sent.board->cells.data(), 600).with_shape({20, 30, 1}, {1, 20, 600});
+    CHECK_NOTHROW(other_service.call(other, as_view, cube));
     CHECK_NOTHROW(other_service.call(other, as_grid, *sent.board));
   });
 }
@@ -183,11 +185,11 @@ TEST_CASE("handlers call back through full windows on shared_memory") {
       std::vector<remote::future<int>> answers(300);
       for (auto& each : answers) each = service.call_async(other, descend, 2);
       for (auto& each : answers) CHECK(each.get() == 2);
-      CHECK_SAYS(error_of([&] { service.call(other, descend, 100); }).what(), "is the recursion endless?");
-      service.call_async(other, relay, 39);
+      CHECK(service.call(other, descend, 150) == 150);
+      service.call_async(other, relay, 399);
     }
     service.shutdown();
-    CHECK(relayed == 20);
+    CHECK(relayed == 200);
   });
 }
 
@@ -247,7 +249,7 @@ TEST_CASE("a failed call names its rank and function, and the job goes on, on sh
                "its result comes to 100008 bytes, and the limit is 100000");
     CHECK_SAYS(error_of([&] { service.call(rank_2, add, 1, 2); }).what(), "its service has 2 ranks");
     auto answer = service.call_async(rank_1, add, 1, 2);
-    CHECK(eventually([&] { return answer.ready(); }));
+    CHECK((answer.wait_for(100) && answer.ready()));
     CHECK(answer.get() == 3);
     CHECK_SAYS(error_of([&] { answer.get(); }).what(), "has taken its outcome");
   });
@@ -266,7 +268,8 @@ TEST_CASE("a late answer is harmless, and a fast caller is slowed, on shared_mem
       const lockstep::error missed = error_of([&] { service.call(rank_1, late.with_timeout(0.05)); });
       CHECK((missed.kind() == error_kind::timeout && missed.rank() == rank_1));
       CHECK_SAYS(missed.what(), "did not answer rank 0's call of 'late' within 0.05 s");
-      for (int number = 1; number < 256; ++number) service.call_async(rank_1, note, number);
+      CHECK_FALSE(service.call_async(rank_1, note, 0).wait_for(0.01));
+      for (int number = 2; number < 256; ++number) service.call_async(rank_1, note, number);
       CHECK_SAYS(error_of([&] { service.call_async(rank_1, note.with_timeout(0.05), 0); }).what(),
                  "so it was not sent; 256 earlier calls");
     }
@@ -291,6 +294,70 @@ TEST_CASE("large calls are bounded by their bytes") {
                "2 earlier calls");
     hold.open();
   });
+}
+
+TEST_CASE("calls that are answered later are bounded too") {
+  on_threads(1, [](lockstep::job& job) {
+    std::vector<remote::reply<void>> later;
+    remote::registry functions;
+    functions.add(note, [&](remote::reply<void> answer, int /*number*/) { later.push_back(std::move(answer)); });
+    functions.add(held, [&] { return static_cast<int>(later.size()); });
+    const remote::service service(lockstep::host::connect(job), std::move(functions));
+    for (int number = 1; number < 16'384; ++number) service.call_async(rank_0, note, number);
+    CHECK(service.call(rank_0, held) == 16'383);
+    const remote::reply<void> first = later[0];
+    service.call_async(rank_0, note, 0);
+    CHECK_SAYS(error_of([&] { service.call_async(rank_0, note.with_timeout(0.01), 0); }).what(), "16384 earlier calls");
+    first.send();
+    CHECK(service.call(rank_0, held) == 16'384);
+    for (std::size_t at = 1; at < later.size(); ++at) later[at].send();
+  });
+}
+
+TEST_CASE("a handler that waits for room sends its arguments as they were") {
+  static const remote::function<void(floats)> take{"take"};
+  static const remote::function<void()> pass_state_on{"pass state on"};
+  gate hold;
+  floats taken;
+  on_threads(2, [&](lockstep::job& job) {
+    floats state(1000, 1);
+    remote::registry functions;
+    functions.add(take, [&](floats values) { hold.pass(), taken = std::move(values); });
+    functions.add(pass_state_on, [&](remote::context& call) {
+      for (int number = 0; number <= 256; ++number) call.service().call_async(rank_1, take, state);
+    });
+    functions.add(note, [&](int /*number*/) { state.assign(1000, 2); });
+    const remote::service service(lockstep::host::connect(job), std::move(functions));
+    if (job.rank() != 0) return;
+    service.call_async(rank_0, pass_state_on);
+    service.call(rank_0, note, 0);
+    hold.open();
+  });
+  CHECK((taken == floats(1000, 1)));
+}
+
+TEST_CASE("a lock that is held across a call is named, and harmless where handlers may overlap") {
+  for (const int allowed : {1, 2}) {
+    std::atomic<int> entered{0};
+    const auto body = [&](lockstep::job& job) {
+      std::mutex own;
+      remote::registry functions;
+      functions.add(held, [&] { return eventually([&] { return entered > allowed; }) ? 1 : 0; });
+      functions.add(note, [&](remote::context& call, int /*number*/) {
+        ++entered;
+        const std::lock_guard lock(own);
+        call.service().call(rank_1, held);
+      });
+      const remote::service service(lockstep::host::connect(job), std::move(functions), {100, allowed});
+      for (int number = 0; job.rank() == 0 && number <= allowed; ++number) service.call_async(rank_0, note, number);
+    };
+    lockstep::job_options brief;
+    brief.quiet = true;
+    brief.timeout_seconds = allowed == 1 ? 3 : 120;
+    const std::string cause = message_of([&] { lockstep::detail::run_on_threads(2, brief, body); });
+    CHECK_MESSAGE(contains(cause, "rank 0: a handler cannot go on from its remote call") == (allowed == 1), cause);
+    CHECK(cause.empty() == (allowed == 2));
+  }
 }
 
 TEST_CASE("handlers overlap only as far as they are allowed, whatever threads call") {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <exception>
+#include <limits>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -17,8 +18,8 @@ namespace lockstep::remote {
 template <class T>
 class handle;
 
-/// What a call throws if its handler threw. `rank()` is the callee, and `what()` has the function's name and the
-/// handler's text. Its kind is `usage`, unless the handler let a `lockstep::error` out. The job goes on.
+/// What a call throws if its handler threw. `rank()` is the callee's in the job, and `what()` has the function's name
+/// and the handler's text. Its kind is `usage`, unless the handler let a `lockstep::error` out. The job goes on.
 class LOCKSTEP_DETAIL_EXPORT handler_error : public error {
  public:
   using error::error;
@@ -96,13 +97,19 @@ class future {
   /// Whether `get` would not wait for the callee. It does not block.
   bool ready() const noexcept { return !call_ || call_->is_done.load(std::memory_order_acquire); }
 
+  /// Blocks until it is `ready`, or for so long. Returns whether it is. The call goes on in either case.
+  bool wait_for(double seconds) {
+    if (call_) service_->wait(*call_, seconds);
+    return ready();
+  }
+
   /// Blocks until the answer, and gives it once. Throws a `handler_error`; a `timeout` error at the call's deadline; a
   /// `mismatch` error if the callee has no such function; or the job's cause as soon as the job fails.
   Result get() {
     if (!call_)
       throw error(error_kind::usage, "this remote::future has no call, or `get` has taken its outcome already");
     const auto call = std::move(call_);
-    service_->wait(*call);
+    service_->wait(*call, std::numeric_limits<double>::max());
     if (call->failure) std::rethrow_exception(call->failure);
     call->rest.finish();
     if constexpr (!std::is_void_v<Result>) return std::move(call->value);

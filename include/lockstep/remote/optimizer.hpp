@@ -29,10 +29,10 @@ class trainable {
  private:
   friend struct detail::access;
 
-  std::uint64_t state_ = 0;  // how many updates its rank had made after its last one
+  std::int64_t state_ = 0;  // when it was last updated
 };
 
-/// A pass, and the samples or tokens behind its gradients.
+/// A pass, and the samples or tokens behind its gradients. At a weight of 0, the pass may be empty.
 struct weighted_pass {
   remote::pass pass;
   lockstep::weight weight;
@@ -105,7 +105,8 @@ class optimizer {
                                              site)) {}
 
   /// After backward. Every trainer must call it, one without samples too. It blocks until every object has been updated
-  /// once, and ends the pass. If an owner's function throws, every trainer throws that, and the job goes on.
+  /// once, and ends the pass. If a call to an owner fails, every trainer throws that, and the job goes on; some objects
+  /// may have been updated then, or after a timeout still be.
   step_outcome step(const pass& done, const weight& own, const step_options& chosen = {},
                     detail::call_site site = detail::call_site::here()) {
     return step({{done, own}}, chosen, site);

@@ -37,6 +37,21 @@ const auto& backward_method() {
   return backward;
 }
 
+template <class Tensor>
+backward_result<Tensor> run_backward(graph<Tensor>& kept, std::vector<Tensor> gradients);
+
+template <class Tensor>
+std::unique_ptr<incoming_call> make_backward_call() {
+  using handler = decltype(run_backward<Tensor>);
+  return std::make_unique<handled_call<handler, graph<Tensor>, backward_result<Tensor>, std::vector<Tensor>>>(
+      run_backward<Tensor>);
+}
+
+struct recorded_graph {
+  any_handle graph;
+  pass_id pass;
+};
+
 }  // namespace detail::rpc
 
 namespace remote {
@@ -44,9 +59,14 @@ namespace remote {
 /// The result of a call that can be differentiated: its value, and the graph that stays on the callee. The handler
 /// makes it with `pass::record`, and the caller hands it to `pass::attach`. `Tensor` is the type of the gradients.
 template <class Value, class Tensor = Value>
-struct recorded {
-  Value value;
-  handle<detail::rpc::graph<Tensor>> graph;
+class recorded {
+ public:
+  Value value{};
+
+ private:
+  friend struct detail::access;
+
+  detail::rpc::recorded_graph state_;
 };
 
 /// A remote call's place in the caller's autograd. It keeps nothing alive: the pass does. It is thread-safe.
@@ -112,15 +132,23 @@ class pass {
     kept->backward = [run = std::make_shared<Backward>(std::move(backward))](pass& of, std::vector<Tensor> gradients) {
       return (*run)(of, std::move(gradients));
     };
-    return {std::move(value), detail::rpc::share(*state_->service, std::move(kept))};
+    detail::rpc::endpoint& service = *state_->service;
+    service.add_function(
+        {detail::access::state(detail::rpc::backward_method<Tensor>()), detail::rpc::make_backward_call<Tensor>});
+    recorded<Value, Tensor> answer;
+    answer.value = std::move(value);
+    detail::access::state(answer) = {service.share({std::move(kept), &typeid(detail::rpc::graph<Tensor>)}), state_->id};
+    return answer;
   }
 
   /// On the caller. The pass takes the answer's graph.
   template <class Value, class Tensor>
   node<Tensor> attach(recorded<Value, Tensor>& answer) const {
-    if (!answer.graph)
-      own()->service->refuse("`attach` needs an answer that `pass::record` has made, and takes it once");
-    return {own(), own()->add_graph(std::move(detail::access::state(answer.graph)))};
+    detail::rpc::recorded_graph& made = detail::access::state(answer);
+    if (!made.graph) own()->service->refuse("`attach` needs an answer that `pass::record` has made, and takes it once");
+    if (made.pass < own()->id || own()->id < made.pass)
+      own()->service->refuse("`attach` was given the answer to a call with another pass; attach it to that one");
+    return {own(), own()->add_graph(std::move(made.graph))};
   }
 
   /// Adds `gradient` to this pass's sum for the parameter whose elements `value` holds, on this rank. It is read at
@@ -164,21 +192,27 @@ struct codec<remote::pass> {
 };
 
 template <class Value, class Tensor>
-struct companions<remote::recorded<Value, Tensor>> {
-  static void add(remote::registry& functions) {
-    const auto& backward = backward_method<Tensor>();
-    for (const registered_function& each : access::state(functions)) {
-      if (each.id.name_hash == access::state(backward).name_hash) return;
-    }
-    functions.add(backward, [](graph<Tensor>& kept, std::vector<Tensor> gradients) {
-      const std::unique_ptr<pass_state, void (*)(pass_state*)> inside((++kept.pass->backward_calls, kept.pass.get()),
-                                                                      [](pass_state* own) { --own->backward_calls; });
-      auto shared = access::make<remote::pass>(kept.pass);
-      std::vector<Tensor> of_inputs = kept.backward(shared, std::move(gradients));
-      return backward_result<Tensor>(std::move(of_inputs), kept.pass->gradients());
-    });
+struct codec<remote::recorded<Value, Tensor>>
+    : compound_codec<codec<remote::recorded<Value, Tensor>>, remote::recorded<Value, Tensor>> {
+  static constexpr bool is_flat = false;
+
+  template <class Recorded, class Visit>
+  static void for_each_part(Recorded& answer, const Visit& visit) {
+    visit(answer.value);
+    visit(access::state(answer));
+  }
+  static std::string describe() {
+    return concat("recorded<", describe_list<Value>(), ", ", name_of_type(typeid(Tensor)), ">");
   }
 };
+
+template <class Tensor>
+backward_result<Tensor> run_backward(graph<Tensor>& kept, std::vector<Tensor> gradients) {
+  const pass_state::backward_scope inside(*kept.pass);
+  auto shared = access::make<remote::pass>(kept.pass);
+  std::vector<Tensor> of_inputs = kept.backward(shared, std::move(gradients));
+  return {std::move(of_inputs), kept.pass->gradients()};
+}
 
 }  // namespace detail::rpc
 }  // namespace lockstep

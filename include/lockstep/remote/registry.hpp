@@ -54,6 +54,7 @@ class reply : public context {
 
   /// The caller gets a `handler_error` with this text. Does nothing if the call has been answered.
   void fail(const std::exception& cause) const noexcept { state_->fail(cause); }
+  void fail(const std::exception_ptr& cause) const noexcept { state_->fail(cause); }
 
  private:
   friend struct detail::access;
@@ -67,12 +68,6 @@ class reply : public context {
 }  // namespace lockstep::remote
 
 namespace lockstep::detail::rpc {
-
-/// Registers what a result of this type needs on its callee.
-template <class Result>
-struct companions {
-  static void add(remote::registry& /*functions*/) {}
-};
 
 /// `Object` is void for a function.
 template <class Handler, class Object, class Result, class... Parameters>
@@ -116,6 +111,9 @@ class handled_call final : public incoming_call {
           "remote::context& or a remote::reply<Result>, and then the parameters, by value or const reference");
       static_assert(std::is_void_v<std::invoke_result_t<Handler&, Target&..., remote::reply<Result>, Parameters...>>,
                     "a handler that takes a remote::reply answers through it, and returns nothing");
+      static_assert(
+          !(std::is_same_v<Parameters, tensor_view> || ...),
+          "a tensor_view ends with its handler, so one that answers later must take a tensor or a std::vector");
       const auto later = std::make_shared<open_answer>(service.shared_from_this(), from);
       is_deferred = true;
       try {
@@ -190,7 +188,6 @@ class registry {
     using call = detail::rpc::handled_call<Handler, Object, Result, Parameters...>;
     state_.push_back(
         {id, [kept = std::make_shared<Handler>(std::move(handler))] { return std::make_unique<call>(*kept); }});
-    detail::rpc::companions<Result>::add(*this);
   }
 
   std::vector<detail::rpc::registered_function> state_;

@@ -17,7 +17,7 @@ namespace remote {
 struct service_options {
   /// How long a call may take, from its start to its answer. 0 means the job's timeout.
   double timeout_seconds = 0;
-  /// How many handlers run at once on this rank. With 1 they need no lock among themselves.
+  /// How many handlers run at once on this rank. With 1, another runs only while one waits in a remote call.
   int concurrent_handlers = 1;
   /// The most that one call's arguments, or its result, may come to. Every rank must choose the same.
   std::size_t largest_message_bytes = std::size_t{1} << 30U;
@@ -96,8 +96,8 @@ class service {
     return call_async(callee, called, arguments...).get();
   }
 
-  /// Returns once the arguments have been read. It blocks while the callee has 256 calls or 64 MiB of this rank's whose
-  /// handlers have not returned. If that lasts until the deadline, it throws a `timeout` error and sends nothing.
+  /// Returns once the arguments have been read. It blocks while the callee is too far behind with this rank's calls. If
+  /// that lasts until the deadline, it throws a `timeout` error and sends nothing.
   template <class Result, class... Parameters>
   future<Result> call_async(global_rank callee, const function<Result(Parameters...)>& called,
                             detail::rpc::argument<Parameters>... arguments) const {

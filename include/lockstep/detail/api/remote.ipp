@@ -15,13 +15,17 @@ LOCKSTEP_DETAIL_API std::shared_ptr<endpoint> open_endpoint(any_comm& ranks, std
         "service_options needs a timeout_seconds of 0 or more, at least 1 for concurrent_handlers, and at least ",
         least_limit, " for largest_message_bytes");
   }
+  for (const registered_function& each : access::state(functions)) {
+    if (each.id.name.rfind(own_prefix, 0) == 0)
+      ranks.refuse("the name '", each.id.name, "' begins as the library's own do; choose another");
+  }
   const auto store = std::make_shared<gradient_store>();
   functions.add(reduce_function(), [store](remote::context& call, const std::vector<any_handle>& stepped,
                                            const std::vector<step_term>& terms) {
     return store->reduce(*access::state(call.service()), stepped, terms);
   });
-  functions.add(update_method(), [store](const reduced_step& step, remote::context& call, double factor) {
-    store->update(*access::state(call.service()), step, factor);
+  functions.add(update_method(), [](const reduced_step& step, remote::context& call, double factor) {
+    gradient_store::update(*access::state(call.service()), step, factor);
   });
 
   const auto turn = ranks.take_turn(site);
@@ -33,11 +37,11 @@ LOCKSTEP_DETAIL_API std::shared_ptr<endpoint> open_endpoint(any_comm& ranks, std
 
 LOCKSTEP_DETAIL_API std::shared_ptr<pass_state> begin_pass(endpoint& service) {
   const pass_id id{static_cast<std::uint64_t>(service.rank), service.gradients->number_pass()};
-  return std::make_shared<pass_state>(service.shared_from_this(), id, true, service.gradients->updates());
+  return std::make_shared<pass_state>(service.shared_from_this(), id, true);
 }
 
 LOCKSTEP_DETAIL_API std::shared_ptr<pass_state> join_pass(endpoint& service, pass_id id) {
-  return std::make_shared<pass_state>(service.shared_from_this(), id, false, service.gradients->updates());
+  return std::make_shared<pass_state>(service.shared_from_this(), id, false);
 }
 
 LOCKSTEP_DETAIL_API void add_gradient(pass_state& pass, const tensor_view& value, const tensor_view& gradient) {

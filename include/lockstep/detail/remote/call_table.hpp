@@ -22,7 +22,8 @@ namespace lockstep::detail::rpc {
 /// Thread-safe.
 class call_table {
  public:
-  static constexpr int deepest_nesting = 64;
+  /// Calls that nobody waits for may form a chain of any length, so after this depth comes 1 again.
+  static constexpr int deepest_window = 64;
 
   call_table(mailbox& mail, const group& members, double timeout_seconds)
       : mailbox_(mail),
@@ -31,27 +32,25 @@ class call_table {
         windows_(static_cast<std::size_t>(members.size())) {}
 
   /// Blocks until there is room, and gives the call's number.
-  std::uint64_t enter(const std::shared_ptr<pending_call>& made, std::size_t depth, std::size_t bytes) {
+  std::uint64_t enter(const std::shared_ptr<pending_call>& made, message_writer& arguments) {
+    const std::size_t depth = made->depth;
     std::unique_lock lock(mutex_);
     made->started = clock_.now();
     made->deadline = made->started + (made->function.timeout_seconds > 0 ? made->function.timeout_seconds : timeout_);
-    while (!closed_by_ && is_full(window_of(made->callee, depth))) wait_for_room(*made, depth, lock);
+    while (!closed_by_ && is_full(window_of(made->callee, depth))) wait_for_room(*made, arguments, lock);
     if (closed_by_) throw error(*closed_by_);
     window& own = window_of(made->callee, depth);
-    ++own.calls;
-    own.bytes += bytes;
+    own.unhandled.add(made->charge);
+    own.unanswered.add(made->charge);
     open_.emplace(++last_number_, made);
     return made->number = last_number_;
   }
 
   void give_room(int callee, std::size_t depth, std::size_t bytes) {
     const std::lock_guard lock(mutex_);
-    window& own = window_of(callee, depth);
+    load& own = window_of(callee, depth).unhandled;
     message_reader::require(own.calls != 0 && own.bytes >= bytes);
-    --own.calls;
-    own.bytes -= bytes;
-    ++rooms_given_;
-    room_came_.notify_all();
+    make_room(own, bytes);
   }
 
   /// Null if the call's deadline has passed.
@@ -67,17 +66,16 @@ class call_table {
     end(made, failure);
   }
 
-  void wait(pending_call& made) {
+  void wait(pending_call& made, double most_seconds) {
     const auto is_done = [&] { return made.is_done.load(std::memory_order_acquire); };
-    if (is_done()) return;
-    const handler_pool::pause others_run;
-    if (mailbox::attention(mailbox_).poll_until(is_done, polling_seconds)) return;
+    if (is_done() || !(most_seconds > 0)) return;
+    const handler_pool::yielded_turn others_run;
+    if (mailbox::poller(mailbox_).until(is_done, std::min(most_seconds, polling_seconds))) return;
     std::condition_variable came;
     std::unique_lock lock(mutex_);
     made.sleeper = &came;
-    while (!is_done()) {
-      const double left = made.deadline - clock_.now();
-      left > 0 ? sleep(came, left, lock) : expire(made);
+    for (double now = clock_.now(), give_up = now + most_seconds; !is_done() && now < give_up; now = clock_.now()) {
+      now < made.deadline ? sleep(came, std::min(made.deadline, give_up) - now, lock) : expire(made);
     }
     made.sleeper = nullptr;
   }
@@ -124,17 +122,30 @@ class call_table {
   }
 
  private:
-  static constexpr std::size_t most_calls = 256;
-  static constexpr std::size_t most_bytes = std::size_t{64} << 20U;
   /// A sleeper is woken by the listener, which is itself asleep. That takes tens of microseconds.
   static constexpr double polling_seconds = 1e-3;
 
-  struct window {
+  struct load {
     std::size_t calls = 0;
     std::size_t bytes = 0;
+
+    void add(std::size_t charge) noexcept {
+      ++calls;
+      bytes += charge;
+    }
   };
 
-  static bool is_full(const window& own) noexcept { return own.calls >= most_calls || own.bytes >= most_bytes; }
+  /// A call that is answered later has been handled, but its callee probably keeps its arguments.
+  struct window {
+    load unhandled;
+    load unanswered;
+  };
+
+  static bool is_full(const window& own) noexcept {
+    constexpr std::size_t mib = std::size_t{1} << 20U;
+    return own.unhandled.calls >= 256 || own.unhandled.bytes >= 64 * mib || own.unanswered.calls >= 16'384 ||
+           own.unanswered.bytes >= 1024 * mib;
+  }
 
   // The rest need the mutex.
   window& window_of(int callee, std::size_t depth) {
@@ -147,22 +158,32 @@ class call_table {
     woken.wait_for(lock, std::chrono::duration<double>(std::min(seconds, 0.5)));
   }
 
-  void wait_for_room(const pending_call& made, std::size_t depth, std::unique_lock<std::mutex>& lock) {
+  void make_room(load& own, std::size_t charge) noexcept {
+    --own.calls;
+    own.bytes -= charge;
+    ++rooms_given_;
+    room_came_.notify_all();
+  }
+
+  void wait_for_room(const pending_call& made, message_writer& arguments, std::unique_lock<std::mutex>& lock) {
     const double now = clock_.now();
     if (now >= made.deadline) {
-      const window& own = window_of(made.callee, depth);
+      const window& full = window_of(made.callee, made.depth);
+      const load& own = full.unhandled.calls > full.unanswered.calls ? full.unhandled : full.unanswered;
       throw error(error_kind::timeout, group_.job_rank(made.callee),
                   concat("had no room for ", describe(made), " within ", made.deadline - made.started,
                          " s, so it was not sent; ", counted(own.calls, "earlier call"), " of that rank's, with ",
-                         own.bytes, " bytes, still wait for their handlers"));
+                         own.bytes, " bytes, are not done"));
     }
     warn_if_slow(made, now);
     const std::uint64_t before = rooms_given_;
     const auto has_changed = [&] { return rooms_given_ != before; };
     lock.unlock();
+    // The handlers that run meanwhile may change what the arguments borrow.
+    if (handler_pool::this_worker() != nullptr) arguments.copy_bulk();
     {
-      const handler_pool::pause others_run;
-      if (!mailbox::attention(mailbox_).poll_until(has_changed, polling_seconds)) {
+      const handler_pool::yielded_turn others_run;
+      if (!mailbox::poller(mailbox_).until(has_changed, polling_seconds)) {
         std::unique_lock asleep(mutex_);
         if (!has_changed()) sleep(room_came_, made.deadline - now, asleep);
       }
@@ -176,6 +197,7 @@ class call_table {
     if (made.is_abandoned && !closed_by_) warn_if_lost(made);
     made.is_done.store(true, std::memory_order_release);
     if (made.sleeper != nullptr) made.sleeper->notify_one();
+    make_room(window_of(made.callee, made.depth).unanswered, made.charge);
     open_.erase(made.number);
   }
 

@@ -72,6 +72,8 @@ class pending_call {
   double started = 0;
   double deadline = 0;
   std::uint64_t number = 0;
+  std::uint8_t depth = 0;
+  std::uint64_t charge = 0;
   bool is_abandoned = false;
   std::condition_variable* sleeper = nullptr;
   /// The two below may be read once this is set.
@@ -129,13 +131,16 @@ class endpoint : public std::enable_shared_from_this<endpoint> {
 
   /// Blocks while the callee has too many of this rank's calls.
   virtual void call(int callee, const std::shared_ptr<pending_call>& made, message_writer& arguments) = 0;
-  virtual void wait(pending_call& made) = 0;
+  virtual void wait(pending_call& made, double most_seconds) = 0;
   /// Nobody will look at its outcome.
   virtual void abandon(pending_call& made) noexcept = 0;
 
   /// `running` is the call, if this is the end of its handler.
   virtual void answer(return_address to, message_writer& result, incoming_call* running) = 0;
   virtual void answer_with_failure(return_address to, const std::exception_ptr& cause) noexcept = 0;
+
+  /// One of the library's own, whose types only a handler knows. Adding it again does nothing.
+  virtual void add_function(registered_function function) = 0;
 
   virtual any_handle share(owned_object object) = 0;
   /// Throws unless this rank is the owner.

@@ -11,20 +11,22 @@
 #include "lockstep/detail/group/any_comm.hpp"
 #include "lockstep/detail/remote/call_table.hpp"
 #include "lockstep/detail/remote/function_table.hpp"
+#include "lockstep/detail/remote/gpu_queue.hpp"
 #include "lockstep/detail/remote/object_table.hpp"
 #include "lockstep/detail/remote/quiescence.hpp"
+#include "lockstep/detail/remote/stall_watch.hpp"
 #include "lockstep/remote/service.hpp"
 
 namespace lockstep::detail::rpc {
 
-class engine final : public endpoint, private frame_receiver, private gpu_copier {
+class engine final : public endpoint, private frame_receiver {
  public:
   /// On every member of `ranks`, and blocks.
   LOCKSTEP_DETAIL_COLD engine(any_comm& ranks, std::shared_ptr<any_comm> gpu,
                               std::vector<registered_function> functions, const remote::service_options& chosen,
                               call_site site)
       : group_(ranks.group().split(0, 0, site, purpose::remote_calls)),
-        gpu_(std::move(gpu)),
+        gpu_(gpu ? std::make_unique<gpu_queue>(std::move(gpu)) : nullptr),
         functions_(std::move(functions)),
         mailbox_(*group_, ranks.network_between_hosts(), chosen.largest_message_bytes, *this),
         handlers_(mailbox_, chosen.concurrent_handlers, [this](incoming_call& call) { run(call); }),
@@ -32,7 +34,7 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
         arriving_(static_cast<std::size_t>(group_->size())) {
     rank = group_->rank();
     size = group_->size();
-    rules = {this, gpu_ ? static_cast<gpu_copier*>(this) : nullptr, chosen.largest_message_bytes};
+    rules = {this, gpu_.get(), chosen.largest_message_bytes};
     functions_.compare(*group_, chosen.largest_message_bytes, site);
   }
 
@@ -45,7 +47,8 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
     listener_ = start_service_thread("calls", [this] {
       mailbox_.listen([this] {
         calls_.tick();
-        handlers_.check();
+        handlers_.tick();
+        stalls_.tick(has_shut_down_.load());
       });
     });
   }
@@ -80,22 +83,24 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
       refuse("cannot call '", name, "' on rank ", callee, ": its service has ", counted(size, "rank"),
              group_->suffix());
     const handler_pool::worker* const nested_in = handler_pool::this_worker();
-    const int depth = nested_in != nullptr ? nested_in->depth : 0;
-    if (depth > call_table::deepest_nesting)
-      refuse("the call of '", name, "' is nested in ", call_table::deepest_nesting,
-             " others; is the recursion endless?");
-    frame_header header{frame_kind::call, static_cast<std::uint8_t>(depth)};
+    if (nested_in != nullptr && nested_in->pool.waiting() >= most_waiting_handlers)
+      refuse("cannot call '", name, "': ", most_waiting_handlers,
+             " of its handlers wait in calls; is the recursion endless?");
+    made->depth =
+        static_cast<std::uint8_t>(nested_in != nullptr ? nested_in->depth % call_table::deepest_window + 1 : 0);
+    frame_header header{frame_kind::call, made->depth};
     header.name_hash = made->function.name_hash;
     header.signature_hash = made->function.signature_hash;
     header.charge = checked_size(arguments, [&] { return concat("the arguments of '", name, "' come"); });
     made->callee = callee;
-    header.call = calls_.enter(made, header.depth, header.charge);
+    made->charge = header.charge;
+    header.call = calls_.enter(made, arguments);
     send(callee, header, arguments, made->deadline - made->started);
   }
 
-  void wait(pending_call& made) override {
+  void wait(pending_call& made, double most_seconds) override {
     if (process_.is_inherited()) require_usable();
-    calls_.wait(made);
+    calls_.wait(made, most_seconds);
   }
 
   void abandon(pending_call& made) noexcept override {
@@ -109,6 +114,11 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
 
   void answer_with_failure(return_address to, const std::exception_ptr& cause) noexcept override {
     send_failure(to, call_failure::of(cause, job_rank(rank)), nullptr);
+  }
+
+  void add_function(registered_function function) override {
+    require_usable();
+    functions_.add(std::move(function));
   }
 
   any_handle share(owned_object object) override {
@@ -140,6 +150,8 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
   void warn_once(const std::string& subject, const std::string& text) override { calls_.warn_once(subject, text); }
 
  private:
+  static constexpr int most_waiting_handlers = 4096;
+
   /// A sender's frame, between its body and the end of its bulk.
   struct arrival {
     std::unique_ptr<incoming_call> call;
@@ -147,9 +159,9 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
     std::exception_ptr failure;
   };
 
-  /// Work that takes its turn with the handlers.
-  struct chore final : incoming_call {
-    explicit chore(std::function<void(incoming_call&)> task) noexcept : work(std::move(task)) {}
+  /// The library's own work, which takes its turn with the handlers.
+  struct internal_call final : incoming_call {
+    explicit internal_call(std::function<void(incoming_call&)> task) noexcept : work(std::move(task)) {}
     void read(message_reader& /*arguments*/) override {}
     void run(endpoint& /*service*/) override { work(*this); }
     std::function<void(incoming_call&)> work;
@@ -178,6 +190,8 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
       on_failure_.reset();
       handlers_.stop();
       calls_.close(gives_up ? monitor_.cause().as_error() : after_shutdown());
+      // The listener may have to free a handler.
+      while (gives_up && !handlers_.has_ended()) pause_for(0.001);
       mailbox_.stop_listening();
       listener_.join();
       handlers_.join();
@@ -230,8 +244,9 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
     frame_header header = running != nullptr ? credit_for(*running, kind) : frame_header{kind};
     header.call = to.call;
     // The caller's next call may come before this thread is back to polling.
-    if (running != nullptr) handler_pool::this_worker()->attention.begin();
+    if (running != nullptr) handler_pool::this_worker()->poller.begin();
     send(to.caller, header, contents, monitor_.timeout_seconds());
+    handlers_.hold_back_if_stalled(to.caller);
   }
 
   LOCKSTEP_DETAIL_COLD void send_failure(return_address to, const call_failure& failure,
@@ -243,7 +258,7 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
 
   void run(incoming_call& call) noexcept {
     try {
-      if (gpu_) make_current();
+      if (gpu_) gpu_->make_current();
       call.rest.finish();
       call.run(*this);
     } catch (...) {
@@ -268,13 +283,14 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
   void release_here(const release_record& gone) {
     std::shared_ptr<void> last = objects_.release(gone);
     if (!last) return;
-    auto destroy = std::make_unique<chore>([last = std::move(last)](incoming_call& /*own*/) mutable { last.reset(); });
+    auto destroy =
+        std::make_unique<internal_call>([last = std::move(last)](incoming_call& /*own*/) mutable { last.reset(); });
     destroy->holds_credit = false;
     handlers_.submit(std::move(destroy));
   }
 
   void open_frame(int sender, const frame_header& header, std::string_view body, std::vector<place>& bulk) override {
-    message_reader::require(header.depth <= call_table::deepest_nesting);
+    message_reader::require(header.depth <= call_table::deepest_window);
     std::vector<any_handle> handles;
     const std::string_view values = body.substr(0, body.size() - header.handles * sizeof(handle_record));
     for (wire_reader in(body.substr(values.size())); !in.done();)
@@ -303,7 +319,8 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
       }
     } else if (header.kind != frame_kind::credit && (own.answered = calls_.find(sender, header.call))) {
       if (header.kind == frame_kind::failure) {
-        own.failure = exception_for(*own.answered, call_failure::decode(values));
+        own.failure =
+            call_failure::decode(values).as_exception(own.answered->function, job_rank(rank), job_rank(sender));
       } else if (const std::exception_ptr cause = read(*own.answered, false)) {
         const call_failure unread = call_failure::of(cause, job_rank(rank));
         own.failure = std::make_exception_ptr(
@@ -326,52 +343,20 @@ class engine final : public endpoint, private frame_receiver, private gpu_copier
 
   /// A receiver must not send, so the failure takes the call's place in the queue.
   LOCKSTEP_DETAIL_COLD std::unique_ptr<incoming_call> refusal(call_failure failure) {
-    return std::make_unique<chore>(
+    return std::make_unique<internal_call>(
         [this, failure = std::move(failure)](incoming_call& own) { send_failure(own.from, failure, &own); });
-  }
-
-  LOCKSTEP_DETAIL_COLD std::exception_ptr exception_for(const pending_call& made, const call_failure& failure) const {
-    const global_rank callee = job_rank(made.callee);
-    const std::string& name = made.function.name;
-    const int caller = job_rank(rank).value();
-    if (failure.reason == failure_reason::threw)
-      return std::make_exception_ptr(remote::handler_error(
-          failure.kind, callee, concat("the remote function '", name, "' failed: ", failure.text)));
-    if (failure.reason == failure_reason::other_signature) {
-      return std::make_exception_ptr(
-          error(error_kind::mismatch, callee,
-                concat("has registered '", name, "' as ", failure.text, ", but rank ", caller, " called it as ",
-                       made.function.signature(), "; declare it once, for both")));
-    }
-    const char* const fix =
-        name.rfind(fetch_prefix, 0) == 0 ? "call registry::add_fetch there" : "add it to that rank's registry";
-    return std::make_exception_ptr(error(error_kind::mismatch, callee,
-                                         concat("has no remote function '", name, "', which rank ", caller, " called; ",
-                                                fix, ", or call another rank. It has ", failure.text)));
-  }
-
-  void make_current() override { gpu_->make_current(); }
-  void download(void* host_to, const void* from, std::size_t bytes) override {
-    const std::lock_guard lock(gpu_mutex_);
-    gpu_->download(host_to, from, bytes);
-  }
-  void upload(void* to, const void* host_from, std::size_t bytes) override {
-    const std::lock_guard lock(gpu_mutex_);
-    if (const std::string where = gpu_->misplacement(to); !where.empty())
-      refuse("a tensor that a call has made is ", where);
-    gpu_->upload(to, host_from, bytes);
   }
 
   const std::unique_ptr<group> group_;
   monitor& monitor_ = group_->monitor();
   const process_mark process_;
-  const std::shared_ptr<any_comm> gpu_;
-  std::mutex gpu_mutex_;
+  const std::unique_ptr<gpu_queue> gpu_;
   function_table functions_;
   object_table objects_;
   mailbox mailbox_;
   handler_pool handlers_;
   call_table calls_;
+  stall_watch stalls_{*group_, mailbox_, handlers_, calls_};
   std::vector<arrival> arriving_;  // by sender
   std::atomic<bool> has_shut_down_{false};
   std::atomic<bool> has_stopped_{false};

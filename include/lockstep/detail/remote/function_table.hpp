@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -9,49 +10,25 @@
 #include <vector>
 
 #include "lockstep/detail/group/group.hpp"
-#include "lockstep/detail/remote/endpoint.hpp"
+#include "lockstep/detail/remote/call_failure.hpp"
 #include "lockstep/detail/remote/frame.hpp"
 
 namespace lockstep::detail::rpc {
 
-enum class failure_reason : std::uint8_t { threw, unknown_name, other_signature };
-
-/// The body of a failure's frame.
-struct call_failure {
-  failure_reason reason = failure_reason::threw;
-  error_kind kind = error_kind::usage;
-  std::string text;
-
-  LOCKSTEP_DETAIL_COLD static call_failure of(const std::exception_ptr& cause, global_rank here) {
-    try {
-      std::rethrow_exception(cause);
-    } catch (const error& ours) {
-      return {failure_reason::threw, ours.kind(), ours.rank() == here ? fault_of(ours, -1).text : ours.what()};
-    } catch (const std::exception& other) {
-      return {failure_reason::threw, error_kind::usage, other.what()};
-    } catch (...) {
-      return {failure_reason::threw, error_kind::usage, "it threw something that is no std::exception"};
-    }
-  }
-
-  std::string encode() const {
-    return wire_writer().put(reason).put(kind).put_text(std::string_view(text).substr(0, fault::longest_text)).bytes();
-  }
-
-  static call_failure decode(std::string_view body) {
-    wire_reader in(body);
-    return {in.get<failure_reason>(), in.get<error_kind>(), std::string(in.get_text())};
-  }
-};
-
-/// It does not change while handlers run.
+/// Thread-safe.
 class function_table {
  public:
   explicit function_table(std::vector<registered_function> functions) {
-    for (registered_function& each : functions) by_name_.emplace(each.id.name_hash, std::move(each));
+    for (registered_function& each : functions) add(std::move(each));
   }
 
-  /// Exchanges. Fails the job if two members differ in a function's signature, or in their limit.
+  void add(registered_function function) {
+    const std::lock_guard lock(mutex_);
+    by_name_.try_emplace(function.id.name_hash, std::move(function));
+  }
+
+  /// Exchanges, before any handler runs. Fails the job if two members differ in a function's signature, or in their
+  /// limit.
   LOCKSTEP_DETAIL_COLD void compare(group& members, std::size_t largest_bytes, call_site site) const {
     wire_writer own;
     own.put_text("service_options::largest_message_bytes").put_text(concat(largest_bytes));
@@ -78,12 +55,14 @@ class function_table {
 
   /// Null unless a function has the call's name and signature.
   std::unique_ptr<incoming_call> make_call(const frame_header& header) const {
+    const std::lock_guard lock(mutex_);
     const auto found = by_name_.find(header.name_hash);
     if (found == by_name_.end() || found->second.id.signature_hash != header.signature_hash) return nullptr;
     return found->second.make_call();
   }
 
   LOCKSTEP_DETAIL_COLD call_failure explain_misfit(const frame_header& header) const {
+    const std::lock_guard lock(mutex_);
     if (const auto found = by_name_.find(header.name_hash); found != by_name_.end())
       return {failure_reason::other_signature, error_kind::mismatch, found->second.id.signature()};
     std::set<std::string_view> sorted;
@@ -95,9 +74,11 @@ class function_table {
     return {failure_reason::unknown_name, error_kind::mismatch, names.empty() ? "none" : names};
   }
 
+  /// After the last handler.
   void clear() noexcept { by_name_.clear(); }
 
  private:
+  mutable std::mutex mutex_;
   std::unordered_map<std::uint64_t, registered_function> by_name_;
 };
 

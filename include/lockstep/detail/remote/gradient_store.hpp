@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -46,7 +47,6 @@ struct reduction_answer {
 class gradient_store : public std::enable_shared_from_this<gradient_store> {
  public:
   std::uint64_t number_pass() noexcept { return ++passes_; }
-  std::uint64_t updates() const noexcept { return updates_; }
 
   void add(pass_state& pass, const tensor_view& value, const tensor_view& gradient) {
     endpoint& service = *pass.service;
@@ -73,7 +73,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
     if (!adds) own.values = allocate_sum(value, own.memory);
     if (own.values.count != added.count) service.refuse("a parameter changed its size in the middle of a pass");
     convert_elements({added, own.values, 1, adds});
-    own.updates_at_forward = std::min(own.updates_at_forward, pass.steps_at_start);
+    own.forward_at = std::min(own.forward_at, pass.began_at);
   }
 
   /// The terms are summed in their order, so the same passes give the same bits.
@@ -107,7 +107,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
         reduced_step::gradient total{slot(index), {}, {}};
         for (const auto& [sums, factor] : passes) sums_left -= add_term(service, total, *sums, factor, entry, object);
         if (!total.memory) continue;
-        answer.squares += sum_of_squares(only(total.values));
+        answer.squares += squares_as(gradient_of(service, entry).type(), total.values);
         answer.has_gradients = true;
         object.gradients.push_back(std::move(total));
       }
@@ -121,7 +121,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
     return answer;
   }
 
-  void update(endpoint& service, const reduced_step& step, double factor) {
+  static void update(endpoint& service, const reduced_step& step, double factor) {
     for (const reduced_step::object& object : step.objects) {
       if (object.gradients.empty()) continue;
       remote::trainable& target = *object.owned.trainable;
@@ -131,7 +131,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
         write_gradient(service, access::state(list).trained.at(each.parameter.index()), each.values, factor);
         used.push_back(each.parameter);
       }
-      access::state(target) = ++updates_;
+      __atomic_store_n(&access::state(target), steady_ticks(), __ATOMIC_RELAXED);
       target.update(used);
     }
   }
@@ -140,7 +140,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
   struct parameter_sum {
     slice values;
     std::shared_ptr<void> memory;
-    std::uint64_t updates_at_forward = UINT64_MAX;
+    std::int64_t forward_at = INT64_MAX;
   };
 
   struct pass_sums {
@@ -185,7 +185,7 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
     if (own.values.count != value.size())
       service.refuse("the parameter '", entry.name, "' has ", value.size(), " elements, but a pass has a gradient of ",
                      own.values.count);
-    if (own.updates_at_forward < access::state(*object.owned.trainable)) {
+    if (own.forward_at < __atomic_load_n(&access::state(*object.owned.trainable), __ATOMIC_RELAXED)) {
       service.warn_once(
           "stale", concat("the parameter '", entry.name,
                           "' was updated between a pass's forward and its step, so the "
@@ -197,32 +197,51 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
     return 1;
   }
 
-  static void write_gradient(endpoint& service, const parameter_entry& entry, const slice& values, double factor) {
+  /// Infinite if an element is, also once it has that type.
+  static double squares_as(dtype type, const slice& values) {
+    const double squares = sum_of_squares(only(values));
+    if (size_of(type) >= size_of(values.type) || squares < 6e4 * 6e4) return squares;
+    const std::shared_ptr<void> narrow = allocate_bytes(values.count * size_of(type));
+    return convert_elements({values, {narrow.get(), values.count, type}}, true) ? HUGE_VAL : squares;
+  }
+
+  /// It is first asked before any owner has been updated.
+  static tensor_view gradient_of(endpoint& service, const parameter_entry& entry) {
     const tensor_view value = entry.value.view();
     tensor_view gradient = entry.gradient.view();
     if (gradient.data() == nullptr && entry.gradient.create) {
       entry.gradient.create(value);
       gradient = entry.gradient.view();
     }
-    if (gradient.data() == nullptr || gradient.read_only() || gradient.size() != values.count ||
+    if (gradient.data() == nullptr || gradient.read_only() || gradient.size() != value.size() ||
         !is_floating(gradient.type()) || !orders_agree(order_of(value), order_of(gradient))) {
       service.refuse(
           "the parameter '", entry.name, "' is ", describe(value), ", but `trained` lists ",
           gradient.data() == nullptr ? "no tensor" : describe(gradient),
           " for its gradient; give it one that can be written, with floating elements and the same size and layout");
     }
+    for (const tensor_source& tied : entry.tied) {
+      if (const tensor_view other = tied.view(); other.data() != nullptr && other.data() != gradient.data())
+        service.refuse("`trained` lists the parameter '", entry.name,
+                       "' twice, with two gradients; give both names one");
+    }
+    return gradient;
+  }
+
+  static void write_gradient(endpoint& service, const parameter_entry& entry, const slice& values, double factor) {
+    const tensor_view gradient = gradient_of(service, entry);
+    if (gradient.size() != values.count)
+      service.refuse("the parameter '", entry.name, "' changed its size in the middle of a step");
     slice to = slice_of(gradient);
     const std::shared_ptr<void> staged = gradient.memory() != memory_kind::host ? allocate_bytes(to.bytes()) : nullptr;
     if (staged) to.data = staged.get();
-    if (convert_elements({values, to, factor}, true))
-      service.refuse("the gradient of '", entry.name, "' overflows ", lockstep::name_of(to.type), "; keep it in fp32");
+    convert_elements({values, to, factor});
     if (staged) require_gpu(service.rules).upload(gradient.data(), to.data, to.bytes());
   }
 
   std::mutex mutex_;
   std::map<pass_id, std::weak_ptr<pass_sums>> sums_;
   std::atomic<std::uint64_t> passes_{0};
-  std::atomic<std::uint64_t> updates_{0};
 };
 
 inline const auto& reduce_function() {

@@ -4,16 +4,19 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
-#include <vector>
 
+#include "lockstep/detail/os/thread_census.hpp"
 #include "lockstep/detail/remote/endpoint.hpp"
 #include "lockstep/detail/remote/mailbox.hpp"
 
@@ -25,8 +28,8 @@ class handler_pool {
   /// What a thread of a pool knows of itself.
   struct worker {
     handler_pool& pool;
-    mailbox::attention attention;
-    int depth = 0;  ///< Of the calls that its handler makes.
+    mailbox::poller poller;
+    int depth = 0;  ///< Of the call that it handles.
   };
 
   /// Null on any other thread.
@@ -36,14 +39,14 @@ class handler_pool {
   }
 
   /// On a handler's thread, another may run while this lives.
-  class pause {
+  class yielded_turn {
    public:
-    pause() noexcept : own_(this_worker()) {
+    yielded_turn() noexcept : own_(this_worker()) {
       if (own_ != nullptr) own_->pool.give_turn(*own_);
     }
-    pause(const pause&) = delete;
-    pause& operator=(const pause&) = delete;
-    ~pause() {
+    yielded_turn(const yielded_turn&) = delete;
+    yielded_turn& operator=(const yielded_turn&) = delete;
+    ~yielded_turn() {
       if (own_ != nullptr) own_->pool.retake_turn();
     }
 
@@ -65,19 +68,45 @@ class handler_pool {
     find_worker();
   }
 
+  /// After an answer. A caller that is not reading its answers gets no more for now.
+  void hold_back_if_stalled(int caller) {
+    if (mailbox_.parked_bytes(caller) < most_parked_bytes) return;
+    const std::lock_guard lock(mutex_);
+    held_back_.insert(caller);
+  }
+
+  /// Handlers that have begun, and have no turn.
+  int waiting() const noexcept { return waiting_.load(std::memory_order_relaxed); }
+
   /// Whether no handler runs, or waits to.
   bool is_idle() const {
     const std::lock_guard lock(mutex_);
-    return queue_.empty() && free_turns_ == all_turns_ && paused_ == 0;
+    return queue_.empty() && free_turns_ == all_turns_ && waiting_ == 0;
   }
 
-  /// Throws if a handler has lacked a thread. That is found where nothing may fail the job.
-  void check() const {
-    const std::lock_guard lock(mutex_);
-    if (thread_failure_.empty()) return;
-    throw error(error_kind::system,
-                concat("cannot start a thread for a remote call's handler: ", thread_failure_,
-                       "; each handler that waits in a call keeps one, and `ulimit -u` limits them"));
+  /// Throws if a handler has lacked a thread, which is found where nothing may fail the job.
+  LOCKSTEP_DETAIL_COLD void tick() {
+    std::unique_lock lock(mutex_);
+    for (auto caller = held_back_.begin(); caller != held_back_.end();)
+      caller = mailbox_.parked_bytes(*caller) < most_parked_bytes ? held_back_.erase(caller) : std::next(caller);
+    find_worker();
+    if (!thread_failure_.empty()) {
+      throw error(error_kind::system,
+                  concat("cannot start a thread for a remote call's handler: ", thread_failure_,
+                         "; each handler that waits in a call keeps one, and `ulimit -u` limits them"));
+    }
+    std::list<std::thread> ended = std::exchange(retired_, {});
+    lock.unlock();
+    for (std::thread& each : ended) each.join();
+  }
+
+  /// Not 0 while a handler wants its turn back from one that only another thread can wake, and equal while that lasts.
+  LOCKSTEP_DETAIL_COLD std::uint64_t blocked_turn() const {
+    std::unique_lock lock(mutex_);
+    if (resuming_ == 0 || free_turns_ > 0) return 0;
+    const auto [thread, turn] = std::pair(last_taker_, turns_taken_);
+    lock.unlock();
+    return blocking_call::of(concat("/proc/self/task/", thread)).waits_on_futex_for_ever() ? turn : 0;
   }
 
   /// Starts no more handlers. It does not block.
@@ -88,84 +117,123 @@ class handler_pool {
     work_came_.notify_all();
   }
 
-  /// After `stop`: waits for the handlers that have begun, and drops the rest.
-  void join() noexcept {
-    for (std::thread& each : threads_) each.join();
-    threads_.clear();
-    std::deque<std::unique_ptr<incoming_call>> dropped;
+  /// After the job has failed. The next handler that wants its turn back goes on without one.
+  void break_deadlock() noexcept {
     const std::lock_guard lock(mutex_);
+    ++free_turns_;
+    turn_came_.notify_one();
+  }
+
+  /// After `stop`: whether every thread has left its last handler.
+  bool has_ended() const {
+    const std::lock_guard lock(mutex_);
+    return working_ == 0;
+  }
+
+  /// After `stop` and the last `tick`: waits for the handlers that have begun, and drops the rest.
+  void join() noexcept {
+    std::deque<std::unique_ptr<incoming_call>> dropped;
+    std::unique_lock lock(mutex_);
     dropped.swap(queue_);
+    std::list<std::thread> all = std::exchange(threads_, {});
+    all.splice(all.end(), retired_);
+    lock.unlock();
+    for (std::thread& each : all) each.join();
   }
 
  private:
   /// After a call, the next is often close behind.
   static constexpr double polling_seconds = 200e-6;
+  static constexpr std::size_t most_parked_bytes = std::size_t{64} << 20U;
+  /// Each has a thread. Beyond this only nested calls start, since those that wait may need them.
+  static constexpr int most_waiting = 256;
+  static constexpr int spare_threads = 16;
 
-  // These two need the mutex.
-  bool can_start() const noexcept { return !queue_.empty() && free_turns_ > resuming_; }
+  // These three need the mutex.
+  auto next_call() noexcept {
+    if (free_turns_ <= resuming_ || is_stopped_) return queue_.end();
+    return std::find_if(queue_.begin(), queue_.end(), [this](const std::unique_ptr<incoming_call>& each) {
+      return (each->depth != 0 || waiting_ < most_waiting) && held_back_.count(each->from.caller) == 0;
+    });
+  }
 
   void find_worker() noexcept {
-    if (!can_start() || is_stopped_) return;
+    if (next_call() == queue_.end()) return;
     has_work_.store(true, std::memory_order_release);
     if (is_one_polling_ || starting_ != 0) return;
     if (sleeping_ != 0) return work_came_.notify_one();
     try {
-      threads_.emplace_back([this] { work(); });
+      std::list<std::thread> added(1);
+      added.front() = std::thread([this, place = added.begin()] { work(place); });
+      threads_.splice(threads_.end(), added);
       ++starting_;
+      ++working_;
     } catch (const std::exception& failure) {
       thread_failure_ = failure.what();
     }
   }
 
+  void take_turn() noexcept {
+    --free_turns_;
+    ++turns_taken_;
+    last_taker_ = this_thread_id();
+    find_worker();
+  }
+
   void give_turn(worker& own) noexcept {
-    own.attention.end();
+    own.poller.end();
     const std::lock_guard lock(mutex_);
     ++free_turns_;
-    ++paused_;
+    ++waiting_;
     if (resuming_ != 0) turn_came_.notify_one();
     find_worker();
   }
 
+  /// Handlers that may overlap have locks of their own, and this one may hold what the running ones wait for.
   void retake_turn() noexcept {
     std::unique_lock lock(mutex_);
     ++resuming_;
-    turn_came_.wait(lock, [this] { return free_turns_ != 0; });
+    turn_came_.wait(lock, [this] { return free_turns_ > 0 || all_turns_ > 1; });
     --resuming_;
-    --free_turns_;
-    --paused_;
+    --waiting_;
+    take_turn();
   }
 
   /// Its name has no "lockstep:", since a handler may make a collective, and so counts in the search for a deadlock.
-  void work() noexcept {
+  void work(std::list<std::thread>::iterator place) noexcept {
     ::pthread_setname_np(::pthread_self(), "remote handler");
     ::pthread_sigmask(SIG_SETMASK, &signal_mask_, nullptr);
-    worker own{*this, mailbox::attention(mailbox_)};
+    worker own{*this, mailbox::poller(mailbox_)};
     this_worker() = &own;
     std::unique_lock lock(mutex_);
     --starting_;
     for (bool should_poll = false; !is_stopped_;) {
-      if (can_start()) {
-        run_next(own, lock);
+      if (const auto next = next_call(); next != queue_.end()) {
+        std::unique_ptr<incoming_call> call = std::move(*next);
+        queue_.erase(next);
+        run(own, std::move(call), lock);
         should_poll = true;
       } else if (std::exchange(should_poll, false)) {
         poll_for_work(own, lock);
+      } else if (sleeping_ - all_turns_ >= spare_threads) {
+        retired_.splice(retired_.end(), threads_, place);
+        break;
       } else {
         ++sleeping_;
         work_came_.wait(lock);
         --sleeping_;
       }
     }
+    --working_;
     lock.unlock();
+    this_worker() = nullptr;
   }
 
-  void run_next(worker& own, std::unique_lock<std::mutex>& lock) noexcept {
-    std::unique_ptr<incoming_call> call = std::move(queue_.front());
-    queue_.pop_front();
-    --free_turns_;
-    find_worker();
+  void run(worker& own, std::unique_ptr<incoming_call> call, std::unique_lock<std::mutex>& lock) noexcept {
+    take_turn();
     lock.unlock();
-    own.attention.end();
-    own.depth = call->depth + 1;
+    own.poller.end();
+    own.depth = call->depth;
     run_(*call);
     call.reset();
     lock.lock();
@@ -177,8 +245,8 @@ class handler_pool {
     const bool polls = !std::exchange(is_one_polling_, true);
     if (polls) has_work_.store(false, std::memory_order_relaxed);
     lock.unlock();
-    if (polls) own.attention.poll_until([this] { return has_work_.load(std::memory_order_acquire); }, polling_seconds);
-    own.attention.end();
+    if (polls) own.poller.until([this] { return has_work_.load(std::memory_order_acquire); }, polling_seconds);
+    own.poller.end();
     lock.lock();
     if (polls) is_one_polling_ = false;
   }
@@ -190,17 +258,22 @@ class handler_pool {
   std::condition_variable work_came_;
   std::condition_variable turn_came_;
   std::deque<std::unique_ptr<incoming_call>> queue_;
+  std::set<int> held_back_;
   int free_turns_;
   const int all_turns_;
-  int paused_ = 0;    ///< Handlers that have begun, and have no turn.
-  int resuming_ = 0;  ///< Those of them that want one back. They come before any call in the queue.
+  std::uint64_t turns_taken_ = 0;
+  int last_taker_ = 0;
+  std::atomic<int> waiting_{0};
+  int resuming_ = 0;  ///< Those of them that want a turn back. They come before any call in the queue.
+  int working_ = 0;
   int sleeping_ = 0;
   int starting_ = 0;
   bool is_one_polling_ = false;
   bool is_stopped_ = false;
   std::atomic<bool> has_work_{false};
   std::string thread_failure_;
-  std::vector<std::thread> threads_;
+  std::list<std::thread> threads_;
+  std::list<std::thread> retired_;
   const std::function<void(incoming_call&)> run_;
 };
 

@@ -1,8 +1,5 @@
-// Moves a rank's frames to and from every other, in order. It never stops reading, so a send waits only for a rank
-// that is stopped or starved; what such a rank has not taken is copied and parked, and the sender goes on.
-//
-// A thread that expects a frame polls for it, for a short while. The rest of the time a listener sleeps at the
-// doorbell.
+// Which thread moves a rank's frames, and when. One that expects a frame polls for it, for a short while. The rest of
+// the time a listener sleeps at the doorbell. So reading never stops, and no answer is stuck behind a call.
 #pragma once
 
 #include <sched.h>
@@ -10,105 +7,87 @@
 #include <atomic>
 #include <ctime>
 #include <functional>
-#include <list>
-#include <memory>
 #include <mutex>
-#include <string>
 #include <vector>
 
-#include "lockstep/detail/remote/network_link.hpp"
-#include "lockstep/detail/remote/shm_link.hpp"
+#include "lockstep/detail/remote/outbox.hpp"
 
 namespace lockstep::detail::rpc {
 
 /// Thread-safe. An error in a link or a frame fails the job.
-class mailbox {
+class mailbox final : private frame_receiver {
  public:
-  /// On every member, and blocks. `between_hosts` is that of the group that `members` was split from.
+  /// On every member, and blocks.
   LOCKSTEP_DETAIL_COLD mailbox(group& members, network* between_hosts, std::size_t largest_bytes,
                                frame_receiver& receiver)
       : group_(members),
-        monitor_(members.monitor()),
         largest_bytes_(largest_bytes),
         receiver_(receiver),
-        hosts_(find_hosts(members)),
-        routes_(static_cast<std::size_t>(members.size())) {
-    if (hosts_.hosts() == 1) {
-      local_ = std::make_unique<shm_link>(members);
-      return;
-    }
-    require_network(between_hosts);
-    local_ = std::make_unique<shm_link>(*members.split(hosts_.local()[0], 0, {}, purpose::remote_calls));
-    network_ = std::make_unique<network_link>(between_hosts->split(members), hosts_, members.size());
-  }
+        links_(members, between_hosts),
+        outbox_(links_, members.size()),
+        parsers_(static_cast<std::size_t>(members.size())) {}
 
   /// Frames so far, each counted before it leaves and after it has been handed over.
-  std::uint64_t sent() const noexcept { return sent_.load(); }
+  std::uint64_t sent() const noexcept { return outbox_.frames(); }
   std::uint64_t received() const noexcept { return received_.load(); }
+  std::size_t parked_bytes(int peer) const noexcept { return outbox_.parked_bytes(peer); }
 
-  /// Returns once the pieces have been read, and waits no longer than `most_seconds` for the peer to take them.
+  /// Returns once the pieces have been read. It waits only while the peer keeps taking them, and for `most_seconds`.
   void send(int peer, span<piece> frame, double most_seconds) noexcept {
     guarded([&] {
-      route& to = route_to(peer);
-      const std::lock_guard lock(to.sending);
-      ++sent_;
-      unsent_bytes rest(frame);
-      pacing waited{most_seconds};
-      // Only between frames may the notes join the stream.
-      bool has_moved = to.has_backlog.load(std::memory_order_relaxed) && flush(peer);
-      while (true) {
-        has_moved |= to.parked.empty() ? write(peer, rest) : write_parked(peer);
-        if (rest.left() == 0) return;
-        if (!goes_on(to, waited, std::exchange(has_moved, false))) return park(to, rest);
-      }
+      outbox_.send(peer, frame, [&, started = 0.0, moved_at = 0.0](bool has_moved, std::size_t left) mutable {
+        const double now = monotonic_seconds();
+        if (started == 0) started = moved_at = now;
+        if (has_moved) moved_at = now;
+        // A receiver allocates the whole of a tensor before it takes any.
+        const double patience = 0.02 + static_cast<double>(left) / 250e6;
+        if (now - moved_at > patience || now - started > most_seconds || group_.monitor().failed()) return false;
+        wait_for_room(now - moved_at);
+        return true;
+      });
     });
   }
 
   /// A small frame, which some thread sends soon. It neither waits nor polls, so a receiver may call it.
   void post_note(int peer, std::string_view frame) noexcept {
-    guarded([&] {
-      route& to = route_to(peer);
-      const std::lock_guard lock(to.noting);
-      ++sent_;
-      to.notes += frame;
-      set_backlog(to, true);
-    });
-    local_->own_bell().ring();
+    guarded([&] { outbox_.post_note(peer, frame); });
+    links_.bell().ring();
   }
 
-  /// While it is on, senders leave the listener asleep, so its thread must keep polling.
-  class attention {
+  /// Between `begin` and `end` senders leave the listener asleep, so the thread must keep polling.
+  class poller {
    public:
-    explicit attention(mailbox& own) noexcept : mailbox_(own) {}
-    attention(const attention&) = delete;
-    attention& operator=(const attention&) = delete;
-    ~attention() { end(); }
+    explicit poller(mailbox& own) noexcept : mailbox_(own) {}
+    poller(const poller&) = delete;
+    poller& operator=(const poller&) = delete;
+    ~poller() { end(); }
 
     void begin() noexcept {
-      if (!std::exchange(is_on_, true)) others_ = mailbox_.local_->own_bell().pollers.fetch_add(1);
+      if (!std::exchange(is_on_, true)) others_ = mailbox_.links_.bell().pollers.fetch_add(1);
     }
 
     void end() noexcept {
       if (!std::exchange(is_on_, false)) return;
-      doorbell& bell = mailbox_.local_->own_bell();
+      doorbell& bell = mailbox_.links_.bell();
       bell.pollers.fetch_sub(1);
       if (mailbox_.has_rung()) mailbox_.read(std::unique_lock(mailbox_.reading_));
-      mailbox_.flush_all();
-      if (mailbox_.backlogs_.load() != 0) bell.rings.advance();
+      mailbox_.flush();
+      if (mailbox_.outbox_.has_backlog()) bell.rings.advance();
     }
 
     /// Polls until `done()`, or until nothing has moved for `seconds`. Returns whether it is done.
     template <class Done>
-    bool poll_until(const Done& done, double seconds) noexcept {
+    bool until(const Done& done, double seconds) noexcept {
       begin();
       if (others_ >= most_pollers) return done();
       const bool is_crowded = mailbox_.group_.membership().oversubscribed();
       // The thread that this one waits for may share its core.
-      const int polls_between_yields = is_crowded || mailbox_.network_ ? 1 : 128;
+      const int polls_between_yields = is_crowded || mailbox_.links_.needs_polling() ? 1 : 128;
       for (double give_up = 0;; ::sched_yield()) {
-        for (int turn = 0; turn < polls_between_yields; ++turn) {
+        for (int poll = 0; poll < polls_between_yields; ++poll) {
           if (done()) return true;
-          mailbox_.poll() ? static_cast<void>(give_up = 0) : shm::relax();
+          const bool has_read = mailbox_.try_to_read();
+          mailbox_.flush() || has_read ? static_cast<void>(give_up = 0) : shm::relax();
         }
         if (done()) return true;
         const double now = monotonic_seconds();
@@ -125,33 +104,37 @@ class mailbox {
     std::uint32_t others_ = 0;
   };
 
-  /// The listener's work, until `stop_listening`. It calls `tick` about four times a second.
+  /// The listener's work, until `stop_listening`. It calls `tick` at least four times a second.
   LOCKSTEP_DETAIL_COLD void listen(const std::function<void()>& tick) noexcept {
-    doorbell& bell = local_->own_bell();
+    constexpr double tick_seconds = 0.25;
+    doorbell& bell = links_.bell();
+    // A look at the network costs about a microsecond for each rank.
+    const double longest_nap = std::max(4e-3, 200e-6 * group_.size());
     std::uint64_t frames = 0;
     for (double moved_at = monotonic_seconds(), ticked_at = moved_at;;) {
       const std::uint32_t seen = bell.rings.value.load();
       if (!listens_.load()) return;
-      const bool has_moved = read(std::unique_lock(reading_)) | flush_all();  // NOLINT(*-bitwise-instead-of-logical)
-      if (has_moved) attention(*this).poll_until([this] { return open_frames_ == 0 && backlogs_ == 0; }, 100e-6);
+      const bool has_read = read(std::unique_lock(reading_));
+      const bool has_moved = flush() || has_read;
+      if (has_moved) poller(*this).until([this] { return open_frames_ == 0 && !outbox_.has_backlog(); }, 100e-6);
       const double now = monotonic_seconds();
-      if (has_moved || std::exchange(frames, sent() + received()) != frames) moved_at = now;
+      if (const std::uint64_t all = sent() + received(); std::exchange(frames, all) != all || has_moved) moved_at = now;
       if (now - ticked_at >= tick_seconds / 2) {
         ticked_at = now;
         guarded(tick);
       }
-      // No doorbell tells of a packet on the network, or of room in a ring.
+      // No doorbell tells of room in a ring either.
+      const bool must_poll = (links_.needs_polling() || outbox_.has_backlog()) && !group_.monitor().failed();
       const double least_nap = bell.pollers.load() != 0 ? 500e-6 : 50e-6;
-      const bool must_poll = (network_ || backlogs_.load() != 0) && !monitor_.failed();
-      const double nap = must_poll ? std::clamp((now - moved_at) / 16, least_nap, 4e-3) : tick_seconds;
-      naps_long_.store(nap > 500e-6);
-      bell.rings.sleep_while(seen, static_cast<long>(nap * 1e9));
+      const double nap = must_poll ? std::clamp((now - moved_at) / 16, least_nap, longest_nap) : tick_seconds;
+      links_.ring_at_next_packet(nap > 500e-6);
+      bell.rings.sleep_while(seen, static_cast<long>(std::min(nap, tick_seconds) * 1e9));
     }
   }
 
   void stop_listening() noexcept {
     listens_.store(false);
-    local_->own_bell().rings.advance();
+    links_.bell().rings.advance();
   }
 
   /// Nothing is received afterwards. Unless it `gives_up`, every member calls it, and it blocks.
@@ -160,112 +143,46 @@ class mailbox {
       const std::lock_guard lock(reading_);
       is_closed_ = true;
     }
-    if (!network_) return;
-    if (gives_up) return network_->give_up();
-    call made = group_.call_of({purpose::remote_calls, {}}, operation::connect, {nullptr, 0, dtype::u8});
-    const group::logged_scope logged(group_, {&made, 1});
-    network_->close(group_);
+    links_.close(gives_up);
   }
 
  private:
-  static constexpr double tick_seconds = 0.25;
-  /// A rank that takes nothing for this long is not waited for.
-  static constexpr double patience_seconds = 0.02;
-
-  struct route {
-    std::mutex sending;
-    std::list<std::string> parked;
-    std::size_t parked_done = 0;  ///< Of the first.
-    bool is_stalled = false;
-
-    std::mutex noting;
-    std::string notes;
-    std::atomic<bool> has_backlog{false};  ///< In either.
-
-    frame_parser parser;
-  };
-
-  struct pacing {
-    double most_seconds;
-    double started = 0;
-    double moved_at = 0;
-  };
-
-  LOCKSTEP_DETAIL_COLD static host_map find_hosts(group& members) {
-    if (members.membership().single_host())
-      return {std::vector<std::uint64_t>(static_cast<std::size_t>(members.size())), members.rank()};
-    const std::string all = members.decide(operation::exchange, {purpose::remote_calls, {}},
-                                           wire_writer().put(members.membership().host()).bytes(),
-                                           [](const std::vector<std::string>& parts) {
-                                             std::vector<std::uint64_t> keys;
-                                             keys.reserve(parts.size());
-                                             for (const std::string& each : parts)
-                                               keys.push_back(wire_reader(each).get<std::uint64_t>());
-                                             return wire_writer().put_list(keys).bytes();
-                                           });
-    return {wire_reader(all).get_list<std::uint64_t>(), members.rank()};
-  }
-
-  LOCKSTEP_DETAIL_COLD void require_network(const network* between_hosts) const {
-    if (between_hosts != nullptr && between_hosts->allows_threads()) return;
-    monitor_.raise(error(error_kind::usage,
-                         between_hosts == nullptr
-                             ? "a remote::service spans hosts, and NCCL carries no calls; pass it a communicator from "
-                               "ucx::connect or mpi::connect, and then the GPUs' communicator"
-                             : "a remote::service on several hosts has threads of its own; ask MPI_Init_thread for "
-                               "MPI_THREAD_MULTIPLE, or use ucx::connect"));
-  }
-
   template <class Work>
   void guarded(const Work& work) noexcept {
     try {
       work();
     } catch (const std::exception& failure) {
-      monitor_.report(fault_of(failure, group_.job_rank().value()));
+      group_.monitor().report(fault_of(failure, group_.job_rank().value()));
     }
   }
 
-  route& route_to(int peer) noexcept { return routes_[static_cast<std::size_t>(peer)]; }
+  bool has_rung() const noexcept { return links_.bell().rings.value.load() != heard_.load(); }
 
-  bool has_rung() const noexcept { return local_->own_bell().rings.value.load() != heard_.load(); }
+  bool flush() noexcept {
+    bool has_moved = false;
+    guarded([&] { has_moved = outbox_.flush(); });
+    return has_moved;
+  }
 
-  bool poll() noexcept {
-    const bool has_read = (network_ || has_rung()) && read(std::unique_lock(reading_, std::try_to_lock));
-    return flush_all() || has_read;
+  bool try_to_read() noexcept {
+    return (links_.needs_polling() || has_rung()) && read(std::unique_lock(reading_, std::try_to_lock));
   }
 
   bool read(const std::unique_lock<std::mutex>& lock) noexcept {
-    if (!lock || is_closed_) return false;
-    heard_.store(local_->own_bell().rings.value.load());
+    if (!lock) return false;
+    heard_.store(links_.bell().rings.value.load());
     bool has_moved = false;
     guarded([&] {
-      if (monitor_.failed()) return;
-      has_moved =
-          local_->read([this](std::size_t peer, std::string_view bytes) { deliver(hosts_.local()[peer], bytes); });
-      if (network_) has_moved |= network_->read([this](int peer, std::string_view bytes) { deliver(peer, bytes); });
+      has_moved = !is_closed_ && links_.read([this](int peer, std::string_view bytes) { parse(peer, bytes); });
     });
     return has_moved;
   }
 
-  /// Counts the frames on their way to the receiver.
-  struct counting_receiver final : frame_receiver {
-    explicit counting_receiver(mailbox& owner) noexcept : own(owner) {}
-    void open_frame(int sender, const frame_header& header, std::string_view body, std::vector<place>& bulk) override {
-      own.receiver_.open_frame(sender, header, body, bulk);
-    }
-    void close_frame(int sender, const frame_header& header) override {
-      own.receiver_.close_frame(sender, header);
-      ++own.received_;
-    }
-    mailbox& own;
-  };
-
-  void deliver(int peer, std::string_view bytes) {
-    frame_parser& parser = route_to(peer).parser;
+  void parse(int peer, std::string_view bytes) {
+    frame_parser& parser = parsers_[static_cast<std::size_t>(peer)];
     const bool was_inside = parser.is_inside_frame();
     try {
-      counting_receiver counted(*this);
-      parser.feed(bytes, peer, largest_bytes_, counted);
+      parser.feed(bytes, peer, largest_bytes_, *this);
     } catch (const error& failure) {
       throw error(failure.kind(), group_.job_rank(peer),
                   concat("rank ", group_.job_rank().value(), " cannot read its remote calls: ", failure.what()));
@@ -273,108 +190,38 @@ class mailbox {
     if (was_inside != parser.is_inside_frame()) open_frames_ += was_inside ? -1 : 1;
   }
 
-  // These four need the route's `sending`.
-  bool write(int peer, unsent_bytes& rest) {
-    if (monitor_.failed()) return false;
-    if (const int local = hosts_.local_rank(peer); local >= 0)
-      return local_->write(static_cast<std::size_t>(local), rest);
-    const bool has_moved = network_->write(peer, rest);
-    if (has_moved && naps_long_.exchange(false)) local_->own_bell().rings.advance();
-    return has_moved;
+  void open_frame(int sender, const frame_header& header, std::string_view body, std::vector<place>& bulk) override {
+    receiver_.open_frame(sender, header, body, bulk);
+  }
+  void close_frame(int sender, const frame_header& header) override {
+    receiver_.close_frame(sender, header);
+    ++received_;
   }
 
-  bool write_parked(int peer) {
-    route& to = route_to(peer);
-    bool has_moved = false;
-    for (; !to.parked.empty(); to.parked.pop_front(), to.parked_done = 0) {
-      const std::string& first = to.parked.front();
-      piece left{first.data() + to.parked_done, first.size() - to.parked_done};
-      unsent_bytes rest({&left, 1});
-      has_moved |= write(peer, rest);
-      to.parked_done = first.size() - rest.left();
-      if (rest.left() != 0) break;
-    }
-    if (has_moved) to.is_stalled = false;
-    return has_moved;
-  }
-
-  bool flush(int peer) {
-    route& to = route_to(peer);
-    bool has_moved = write_parked(peer);
-    if (!to.parked.empty()) return has_moved;
-    std::unique_lock lock(to.noting);
-    if (!to.notes.empty()) {
-      to.parked.push_back(std::exchange(to.notes, {}));
-      lock.unlock();
-      has_moved |= write_parked(peer);
-      lock.lock();
-    }
-    set_backlog(to, !to.parked.empty() || !to.notes.empty());
-    return has_moved;
-  }
-
-  LOCKSTEP_DETAIL_COLD void park(route& to, unsent_bytes& rest) {
-    if (monitor_.failed()) return;
-    std::string& copy = to.parked.emplace_back(rest.left(), '\0');
-    rest.take(copy.data(), copy.size());
-    to.is_stalled = true;
-    const std::lock_guard lock(to.noting);
-    set_backlog(to, true);
-    local_->own_bell().rings.advance();
-  }
-
-  /// With the route's `noting`.
-  void set_backlog(route& to, bool has_any) noexcept {
-    if (to.has_backlog.exchange(has_any) != has_any) backlogs_ += has_any ? 1 : -1;
-  }
-
-  bool flush_all() noexcept {
-    bool has_moved = false;
-    for (int peer = 0; backlogs_.load() != 0 && peer < group_.size(); ++peer) {
-      if (!route_to(peer).has_backlog.load()) continue;
-      const std::unique_lock lock(route_to(peer).sending, std::try_to_lock);
-      if (lock) guarded([&] { has_moved |= flush(peer); });
-    }
-    return has_moved;
-  }
-
-  /// Waits a moment for room, and says whether to try again.
-  bool goes_on(const route& to, pacing& waited, bool has_moved) noexcept {
-    const double now = monotonic_seconds();
-    if (waited.started == 0) waited.started = now;
-    if (has_moved || waited.moved_at == 0) waited.moved_at = now;
-    const double stuck = now - waited.moved_at;
-    if (to.is_stalled || stuck > patience_seconds || now - waited.started > waited.most_seconds || monitor_.failed())
-      return false;
+  void wait_for_room(double seconds_so_far) noexcept {
     // The peer may be sending to this rank just as eagerly.
-    if ((network_ || has_rung()) && read(std::unique_lock(reading_, std::try_to_lock))) return true;
-    if (stuck > 200e-6) {
+    if (try_to_read()) return;
+    if (seconds_so_far > 200e-6) {
       const timespec nap{0, 20'000};
       ::nanosleep(&nap, nullptr);
-    } else if (stuck > 5e-6 || group_.membership().oversubscribed()) {
+    } else if (seconds_so_far > 5e-6 || group_.membership().oversubscribed()) {
       ::sched_yield();
     }
-    return true;
   }
 
   group& group_;
-  monitor& monitor_;
   const std::size_t largest_bytes_;
   frame_receiver& receiver_;
-  const host_map hosts_;
-  std::unique_ptr<shm_link> local_;
-  std::unique_ptr<network_link> network_;
-  std::vector<route> routes_;
+  links links_;
+  outbox outbox_;
 
   std::mutex reading_;
+  std::vector<frame_parser> parsers_;
   bool is_closed_ = false;
   std::atomic<std::uint32_t> heard_{0};  ///< The doorbell's count when the last reading began.
   std::atomic<int> open_frames_{0};
-  std::atomic<int> backlogs_{0};
-  std::atomic<std::uint64_t> sent_{0};
   std::atomic<std::uint64_t> received_{0};
   std::atomic<bool> listens_{true};
-  std::atomic<bool> naps_long_{false};
 };
 
 }  // namespace lockstep::detail::rpc

@@ -97,6 +97,13 @@ class message_writer {
 
   void keep(std::shared_ptr<void> memory) { kept_.push_back(std::move(memory)); }
 
+  /// From now on it borrows nothing.
+  void copy_bulk() {
+    if (std::exchange(owns_bulk_, true)) return;
+    for (piece& each : bulk)
+      each.data = std::memcpy(kept_.emplace_back(allocate_bytes(each.bytes)).get(), each.data, each.bytes);
+  }
+
   std::string body;
   std::vector<piece> bulk;
   std::vector<any_handle> handles;
@@ -106,6 +113,7 @@ class message_writer {
  private:
   const message_rules& rules_;
   std::vector<std::shared_ptr<void>> kept_;
+  bool owns_bulk_ = false;
 };
 
 /// What reading leaves to do, and to keep.

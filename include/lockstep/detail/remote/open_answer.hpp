@@ -37,7 +37,7 @@ class open_answer {
   /// These return whether that was the answer.
   bool fail(const std::exception_ptr& cause) noexcept {
     if (is_answered_.exchange(true)) return false;
-    service_->answer_with_failure(to_, cause);
+    service_->answer_with_failure(to_, cause ? cause : std::make_exception_ptr(std::logic_error("no cause was given")));
     return true;
   }
   bool fail(const std::exception& cause) noexcept {

@@ -1,6 +1,7 @@
 // What a pass holds on one rank: the graphs of its remote calls, and the gradients that their backward has left.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -12,6 +13,8 @@
 #include "lockstep/tensor.hpp"
 
 namespace lockstep::detail::rpc {
+
+inline std::int64_t steady_ticks() noexcept { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 
 struct pass_id {
   std::uint64_t rank = 0;  ///< That began it.
@@ -26,8 +29,20 @@ struct pass_id {
 /// under the rank that began the pass, and the handles to the gradients climb that tree with backward's answers.
 class pass_state {
  public:
-  pass_state(std::shared_ptr<endpoint> own, pass_id named, bool begins_it, std::uint64_t steps) noexcept
-      : service(std::move(own)), id(named), is_root(begins_it), steps_at_start(steps) {}
+  pass_state(std::shared_ptr<endpoint> own, pass_id named, bool begins_it) noexcept
+      : service(std::move(own)), id(named), is_root(begins_it) {}
+
+  /// While one lives, a handler's pass takes gradients.
+  class backward_scope {
+   public:
+    explicit backward_scope(pass_state& pass) noexcept : pass_(pass) { ++pass_.backward_calls_; }
+    backward_scope(const backward_scope&) = delete;
+    backward_scope& operator=(const backward_scope&) = delete;
+    ~backward_scope() { --pass_.backward_calls_; }
+
+   private:
+    pass_state& pass_;
+  };
 
   std::uint64_t add_graph(any_handle graph) {
     const std::lock_guard lock(mutex_);
@@ -86,8 +101,7 @@ class pass_state {
   const std::shared_ptr<endpoint> service;
   const pass_id id;
   const bool is_root;
-  const std::uint64_t steps_at_start;  ///< How often this rank had updated weights.
-  std::atomic<int> backward_calls{0};  ///< Under way.
+  const std::int64_t began_at = steady_ticks();  ///< On this rank.
   std::atomic<bool> is_spoilt{false};  ///< A backward call has failed, and may have left a part of its gradients.
 
  private:
@@ -97,7 +111,7 @@ class pass_state {
 
   void require_backward() const {
     require_open();
-    if (is_root || backward_calls > 0) return;
+    if (is_root || backward_calls_ > 0) return;
     service->refuse("a handler adds gradients to its caller's pass only in the backward that it has recorded");
   }
 
@@ -106,6 +120,7 @@ class pass_state {
   std::map<int, any_handle> gradients_;
   std::uint64_t last_graph_ = 0;
   bool has_ended_ = false;
+  std::atomic<int> backward_calls_{0};
 };
 
 std::shared_ptr<pass_state> begin_pass(endpoint& service);

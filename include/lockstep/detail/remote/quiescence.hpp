@@ -22,7 +22,7 @@ LOCKSTEP_DETAIL_COLD inline void await_quiescence(group& members, const mailbox&
       ::nanosleep(&nap, nullptr);
     }
   };
-  // Each of those has a deadline.
+  // These have deadlines of their own, which may be longer than the job's.
   nap_until([&] { return calls.is_empty(); });
   members.decide(operation::exchange, {purpose::remote_shutdown, site}, {},
                  [](auto& /*parts*/) { return std::string(); });

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -54,7 +55,9 @@ class step_leader {
     const auto lead = [this](const std::vector<std::string>& parts) { return try_to_lead(parts); };
     const std::string verdict =
         group_ ? group_->decide(operation::exchange, {purpose::remote_step, site}, own, lead) : lead({own});
-    for (const remote::weighted_pass& each : passes) access::state(each.pass)->end();
+    for (const remote::weighted_pass& each : passes) {
+      if (const auto& pass = access::state(each.pass)) pass->end();
+    }
 
     wire_reader in(verdict);
     const auto ended = in.get<ending>();
@@ -77,21 +80,23 @@ class step_leader {
   };
 
   share share_of(const remote::weighted_pass& given, const std::vector<share>& before) const {
+    weight_data weight = access::state(given.weight);
+    std::shared_ptr<void> on_host;
+    if (weight.on_device != nullptr && service_->rules.gpu != nullptr) {
+      on_host = allocate_bytes(size_of(weight.device_type));
+      service_->rules.gpu->download(on_host.get(), weight.on_device, size_of(weight.device_type));
+      weight.on_device = on_host.get();
+    }
+    require_valid(weight.read(), weight.loss_scale, *service_);
+
     const std::shared_ptr<pass_state>& pass = access::state(given.pass);
+    if (!pass && weight.read() == 0) return {{}, 0, 0, weight.has_data, weight.keeps_sum};
     if (!pass || !pass->is_root || pass->service != service_)
       service_->refuse("a step takes passes that this rank has made from the optimizer's service");
     for (const share& each : before) {
       if (each.pass.number == pass->id.number)
         service_->refuse("a step was given one pass twice; make one for each micro-batch");
     }
-    weight_data weight = access::state(given.weight);
-    std::uint64_t on_host = 0;
-    if (weight.on_device != nullptr && service_->rules.gpu != nullptr) {
-      service_->rules.gpu->download(&on_host, weight.on_device, size_of(weight.device_type));
-      weight = on_host_copy(weight, on_host);
-    }
-    require_valid(weight.read(), weight.loss_scale, *service_);
-
     const std::vector<any_handle> gradients = pass->gradients();
     if (weight.read() != 0) {
       if (pass->is_spoilt)
@@ -109,23 +114,10 @@ class step_leader {
     return {pass->id, weight.read(), weight.to_sum() / weight.loss_scale, weight.has_data, weight.keeps_sum};
   }
 
-  static weight_data on_host_copy(weight_data weight, std::uint64_t bytes) noexcept {
-    const auto narrow = static_cast<std::uint32_t>(bytes);
-    switch (weight.device_type) {
-      case dtype::f32: weight.amount = static_cast<double>(bit_cast<float>(narrow)); break;
-      case dtype::i32: weight.amount = bit_cast<std::int32_t>(narrow); break;
-      case dtype::i64: weight.amount = static_cast<double>(bit_cast<std::int64_t>(bytes)); break;
-      case dtype::f64: weight.amount = bit_cast<double>(bytes); break;
-      default: weight.amount = static_cast<double>(bytes);
-    }
-    weight.on_device = nullptr;
-    return weight;
-  }
-
   std::string try_to_lead(const std::vector<std::string>& parts) {
     try {
       return wire_writer().put(ending::done).put_list(std::vector{lead(parts)}).bytes();
-    } catch (const error& failure) {
+    } catch (const std::exception& failure) {
       const bool is_handlers = dynamic_cast<const remote::handler_error*>(&failure) != nullptr;
       const fault cause = fault_of(failure, service_->job_rank(service_->rank).value());
       return wire_writer()
@@ -140,28 +132,32 @@ class step_leader {
     std::vector<share> shares;
     remote::step_outcome outcome;
     outcome.end_of_data = true;
+    std::optional<bool> keeps_sum;
     for (std::size_t trainer = 0; trainer < parts.size(); ++trainer) {
       wire_reader in(parts[trainer]);
       const auto theirs = in.get_list<remote::step_options>().at(0);
       bool agrees =
           theirs.clip_norm == chosen.clip_norm &&
           (theirs.other_norm == chosen.other_norm || (!is_finite(theirs.other_norm) && !is_finite(chosen.other_norm)));
-      for (const share& each : in.get_list<share>()) {
+      const std::vector<share> own = in.get_list<share>();
+      for (const share& each : own) {
         shares.push_back(each);
-        agrees = agrees && each.keeps_sum == shares[0].keeps_sum;
         outcome.total_weight += each.amount;
-        outcome.end_of_data = outcome.end_of_data && each.has_data == 0;
+      }
+      outcome.end_of_data = outcome.end_of_data && !own.empty() && own.back().has_data == 0;
+      if (!own.empty()) {
+        if (!keeps_sum) keeps_sum = own.back().keeps_sum != 0;
+        agrees = agrees && *keeps_sum == (own.back().keeps_sum != 0);
       }
       if (agrees) continue;
       throw error(error_kind::mismatch,
                   group_ ? group_->job_rank(static_cast<int>(trainer)) : service_->job_rank(service_->rank),
-                  "its step_options, or the keep_sum of a weight, differ from those of the first trainer's first pass");
+                  "its step_options, or the keep_sum of its last weight, differ from those of the trainers before it");
     }
 
     std::vector<step_term> terms;
     for (const share& each : shares) {
-      if (each.amount != 0)
-        terms.push_back({each.pass, each.to_sum / (each.keeps_sum != 0 ? 1 : outcome.total_weight)});
+      if (each.amount != 0) terms.push_back({each.pass, each.to_sum / (*keeps_sum ? 1 : outcome.total_weight)});
     }
     const std::vector<reduction_answer> answers = terms.empty() ? std::vector<reduction_answer>() : reduce(terms);
     double squares = chosen.other_norm * chosen.other_norm;
@@ -193,7 +189,7 @@ class step_leader {
     return answers;
   }
 
-  /// No update may still be running when the trainers hear of another's failure.
+  /// One owner's failure is told only when the others have ended too.
   static void wait_for_all(std::vector<remote::future<void>>& calls) {
     std::exception_ptr first;
     for (auto& each : calls) {

@@ -64,17 +64,29 @@ inline tensor_view get_tensor_form(message_reader& in) {
   return form.holds_booleans != 0 ? booleans::mark(shaped) : shaped;
 }
 
+/// Axes of one element do not count, and a flat view states no shape.
+inline bool shapes_agree(const tensor_view& a, const tensor_view& b) noexcept {
+  const auto extents_of = [](const tensor_view& view) {
+    std::array<std::size_t, tensor_view::max_dimensions> extents{};
+    for (std::size_t i = 0, kept = 0; i < view.dimensions(); ++i) {
+      if (view.extent(i) != 1) extents[kept++] = view.extent(i);
+    }
+    return extents;
+  };
+  return a.dimensions() < 2 || b.dimensions() < 2 || extents_of(a) == extents_of(b);
+}
+
 inline tensor_view require_fit(const tensor_view& made, const tensor_view& sent) {
   const axis_order order = order_of(sent);
   const bool keeps_order = order == order_of(made) || (order <= row_major && order_of(made) == any_order) ||
                            (order == any_order && order_of(made) == row_major);
   if (sent.size() == 0 && made.size() == 0) return made;
-  if (made.size() == sent.size() && made.type() == sent.type() && keeps_order) return made;
+  if (made.size() == sent.size() && made.type() == sent.type() && keeps_order && shapes_agree(made, sent)) return made;
   throw error(
       error_kind::usage,
       concat("a tensor of ", describe(sent), " arrived, but its type here made ",
              made.defined() ? describe(made) : "nothing",
-             " of it; tensor_traits::create must give a tensor the dtype, size and layout of its second argument"));
+             " of it; tensor_traits::create must give a tensor the dtype, shape and layout of its second argument"));
 }
 
 /// `make(like)` allocates the receiver's tensor, and gives its view. It may be called as late as `rest().finish()`.
