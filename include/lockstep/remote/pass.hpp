@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -47,6 +49,8 @@ template <class Value, class Tensor = Value>
 struct recorded {
   Value value;
   handle<detail::rpc::graph<Tensor>> graph;
+  /// Anything else that the caller's autograd must know, such as which outputs need a gradient.
+  std::string note{};
 };
 
 /// A remote call's place in the caller's autograd. It keeps nothing alive: the pass does. It is thread-safe.
@@ -147,16 +151,31 @@ template <>
 struct codec<remote::pass> {
   static constexpr bool is_flat = false;
 
-  static void put(message_writer& out, const remote::pass& value) {
+  static void put(message_writer& out, const remote::pass& value, std::string_view note = {}) {
     pass_state& own = *value.own();
     own.require_not_ended();
     if (own.service.get() != out.rules().owner) throw error(error_kind::usage, "its pass is of another service");
     out.put(own.id);
+    out.put_text(note);
   }
   static void get(message_reader& in, remote::pass& value) {
     value.state_ = join_pass(*in.rules().owner, in.get<pass_id>());
+    value.state_->note = in.get_text();
   }
   static std::string describe() { return "pass"; }
+};
+
+/// An argument that arrives as a pass with this `note`.
+struct noted_pass {
+  const remote::pass& pass;
+  std::string_view note;
+};
+
+template <>
+struct codec<noted_pass> {
+  static void put(message_writer& out, const noted_pass& value) {
+    codec<remote::pass>::put(out, value.pass, value.note);
+  }
 };
 
 template <class Value, class Tensor>

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -89,6 +90,7 @@ class pass_state {
   const std::uint64_t steps_at_start;  ///< How often this rank had updated weights.
   std::atomic<int> backward_calls{0};  ///< Under way.
   std::atomic<bool> is_spoilt{false};  ///< A backward call has failed, and may have left a part of its gradients.
+  std::string note;                    ///< From the caller's autograd, about the call that brought the pass here.
 
  private:
   void require_open() const {
