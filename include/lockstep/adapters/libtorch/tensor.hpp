@@ -1,6 +1,7 @@
 // Makes torch::Tensor a tensor. All of it is local.
 #pragma once
 
+#include <c10/core/InferenceMode.h>
 #include <torch/nn/module.h>
 
 #include <array>
@@ -95,7 +96,16 @@ struct tensor_shipping<at::Tensor> {
     return tensor.is_non_overlapping_and_dense() ? tensor.resolve_neg() : tensor.detach().contiguous();
   }
 
+  /// Not for a leaf, since parameters are fetched as they are.
+  static const char* warning(const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.requires_grad() || !at::GradMode::is_enabled() || tensor.is_leaf()) return nullptr;
+    return "a plain remote call has sent a tensor that autograd recorded, and backward will not cross that call; use "
+           "lockstep::libtorch::call and differentiable, or detach() or a NoGradGuard if it needs no gradient";
+  }
+
   static void make(at::Tensor& tensor, const tensor_view& like) {
+    // Any thread that waits for an answer may be the one to read another call's tensors.
+    const c10::InferenceMode for_any_use(false);
     const at::TensorOptions options = torch_options_of(like);
     tensor = empty_torch_tensor(like, booleans::are_in(like) ? options.dtype(at::kBool) : options);
   }

@@ -87,6 +87,7 @@ template <>
 struct tensor_keeper<tensor_view> : view_keeper {};
 
 /// How a remote call sends and makes a `T`. An adapter specialises this where it can do better than the traits.
+/// It may add `warning(tensor)`: a text that the sender prints once, or null.
 template <class T, class Enable = void>
 struct tensor_shipping {
   /// What to view: the tensor itself, or a dense copy.

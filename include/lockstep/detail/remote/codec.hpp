@@ -18,6 +18,7 @@
 
 #include "lockstep/detail/base/dtypes.hpp"
 #include "lockstep/detail/base/tensor_source.hpp"
+#include "lockstep/detail/remote/endpoint.hpp"
 #include "lockstep/detail/remote/fields.hpp"
 #include "lockstep/detail/remote/tensor_wire.hpp"
 
@@ -336,11 +337,19 @@ struct codec<Map, std::void_t<typename Map::mapped_type, typename Map::insert_re
   static std::string describe() { return concat("map<", describe_list<key, typename Map::mapped_type>(), ">"); }
 };
 
+template <class T, class = void>
+inline constexpr bool may_warn = false;
+template <class T>
+inline constexpr bool may_warn<T, std::void_t<decltype(&tensor_shipping<T>::warning)>> = true;
+
 template <class T>
 struct tensor_codec {
   static constexpr bool is_flat = false;
 
   static void put(message_writer& out, const T& tensor) {
+    if constexpr (may_warn<T>) {
+      if (const char* const text = tensor_shipping<T>::warning(tensor)) out.rules().owner->warn_once(text, text);
+    }
     if constexpr (std::is_reference_v<decltype(tensor_shipping<T>::dense(tensor))>) {
       put_tensor(out, view_of(tensor));
     } else {
