@@ -6,6 +6,7 @@ if libtorch_dep.found() and json_dep.found()
     'habits.cpp',
     'loader.cpp',
     'manual.cpp',
+    'remote.cpp',
     'resuming.cpp',
     'sharded.cpp',
     'shared_layers.cpp',
