@@ -117,7 +117,7 @@ TEST_CASE("trainers with uneven and empty shares train a model that lies on thre
     remote::registry functions;
     functions.add(stage_at, [&](std::size_t index) { return stages[index]; });
     functions.add(forward, adapter::differentiable([&](stage& own, const remote::pass& pass, const Tensor& x) {
-                    const Tensor y = own.model->forward(x);
+                    Tensor y = own.model->forward(x);
                     std::size_t next = 1;
                     while (owned[next - 1].get() != own.model.get()) ++next;
                     if (next == 4) return y;
