@@ -29,7 +29,7 @@ class trainable {
  private:
   friend struct detail::access;
 
-  std::int64_t state_ = 0;  // when it was last updated
+  [[maybe_unused]] std::int64_t state_ = 0;  // when it was last updated
 };
 
 /// A pass, and the samples or tokens behind its gradients. At a weight of 0, the pass may be empty.

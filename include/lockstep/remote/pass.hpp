@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
+#include <string_view>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -50,6 +52,7 @@ std::unique_ptr<incoming_call> make_backward_call() {
 struct recorded_graph {
   any_handle graph;
   pass_id pass;
+  std::string note{};  ///< For an adapter, such as which outputs need a gradient.
 };
 
 }  // namespace detail::rpc
@@ -179,16 +182,31 @@ template <>
 struct codec<remote::pass> {
   static constexpr bool is_flat = false;
 
-  static void put(message_writer& out, const remote::pass& value) {
+  static void put(message_writer& out, const remote::pass& value, std::string_view note = {}) {
     pass_state& own = *value.own();
     own.require_not_ended();
     if (own.service.get() != out.rules().owner) throw error(error_kind::usage, "its pass is of another service");
     out.put(own.id);
+    out.put_text(note);
   }
   static void get(message_reader& in, remote::pass& value) {
     value.state_ = join_pass(*in.rules().owner, in.get<pass_id>());
+    value.state_->note = in.get_text();
   }
   static std::string describe() { return "pass"; }
+};
+
+/// An argument that arrives as a pass with this `note`.
+struct noted_pass {
+  const remote::pass& pass;
+  std::string_view note;
+};
+
+template <>
+struct codec<noted_pass> {
+  static void put(message_writer& out, const noted_pass& value) {
+    codec<remote::pass>::put(out, value.pass, value.note);
+  }
 };
 
 template <class Value, class Tensor>

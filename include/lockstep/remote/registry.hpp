@@ -172,6 +172,7 @@ class registry {
   /// Lets `handle<Object>::fetch` copy this rank's objects. `Object` is a type that a call can send.
   template <class Object>
   void add_fetch() {
+    // NOLINTNEXTLINE(*-const-ref-from-parameter): the handle in the call keeps it
     add(detail::rpc::fetch_method<Object>(), [](const Object& object) -> const Object& { return object; });
   }
 

@@ -87,10 +87,11 @@ template <>
 struct tensor_keeper<tensor_view> : view_keeper {};
 
 /// How a remote call sends and makes a `T`. An adapter specialises this where it can do better than the traits.
+/// It may add `warning(tensor)`: a text that the sender prints once, or null.
 template <class T, class Enable = void>
 struct tensor_shipping {
   /// What to view: the tensor itself, or a dense copy.
-  static const T& dense(const T& tensor) noexcept { return tensor; }
+  static const T& dense(const T& tensor) noexcept { return tensor; }  // NOLINT(*-const-ref-from-parameter)
 
   /// Gives `tensor` the dtype, shape and memory of `like`, as far as its type can. Its elements may be anything.
   static void make(T& tensor, const tensor_view& like) {

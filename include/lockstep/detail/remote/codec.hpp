@@ -18,6 +18,7 @@
 
 #include "lockstep/detail/base/dtypes.hpp"
 #include "lockstep/detail/base/tensor_source.hpp"
+#include "lockstep/detail/remote/endpoint.hpp"
 #include "lockstep/detail/remote/fields.hpp"
 #include "lockstep/detail/remote/tensor_wire.hpp"
 
@@ -184,7 +185,7 @@ struct codec<std::vector<T, Allocator>> {
 
 /// For a type with a fixed number of parts, which `Own::for_each_part` visits.
 template <class Own, class T>
-struct compound_codec {
+struct compound_codec {  // NOLINT(*-crtp-constructor-accessibility): it is never made
   static constexpr bool is_compound = true;
 
   static void put(message_writer& out, const T& value) {
@@ -259,7 +260,7 @@ struct struct_codec : compound_codec<struct_codec<T>, T> {
   static std::string describe() {
     // A tree has itself among its fields.
     thread_local bool is_inside = false;
-    const std::string name = name_of_type(typeid(T));
+    std::string name = name_of_type(typeid(T));
     if (std::exchange(is_inside, true)) return name;
     const std::string parts = fields::describe();
     is_inside = false;
@@ -328,6 +329,7 @@ struct codec<Map, std::void_t<typename Map::mapped_type, typename Map::insert_re
   template <class Values, class Visit>
   static void for_each_part(Values& values, const Visit& visit) {
     std::vector<decltype(&*values.begin())> entries;
+    entries.reserve(values.size());
     for (auto& each : values) entries.push_back(&each);
     std::sort(entries.begin(), entries.end(), [](auto a, auto b) { return a->first < b->first; });
     for (const auto each : entries) visit(each->second);
@@ -336,11 +338,19 @@ struct codec<Map, std::void_t<typename Map::mapped_type, typename Map::insert_re
   static std::string describe() { return concat("map<", describe_list<key, typename Map::mapped_type>(), ">"); }
 };
 
+template <class T, class = void>
+inline constexpr bool may_warn = false;
+template <class T>
+inline constexpr bool may_warn<T, std::void_t<decltype(&tensor_shipping<T>::warning)>> = true;
+
 template <class T>
 struct tensor_codec {
   static constexpr bool is_flat = false;
 
   static void put(message_writer& out, const T& tensor) {
+    if constexpr (may_warn<T>) {
+      if (const char* const text = tensor_shipping<T>::warning(tensor)) out.rules().owner->warn_once(text, text);
+    }
     if constexpr (std::is_reference_v<decltype(tensor_shipping<T>::dense(tensor))>) {
       put_tensor(out, view_of(tensor));
     } else {
