@@ -104,11 +104,12 @@ class handled_call final : public incoming_call {
       answer(service, [&]() -> decltype(auto) { return invoke(); });
     } else if constexpr (std::is_invocable_v<Handler&, Target&..., remote::context&, Parameters...>) {
       answer(service, [&]() -> decltype(auto) { return invoke(call); });
-    } else {
+    } else if constexpr (!std::is_invocable_v<Handler&, Target&..., remote::reply<Result>, Parameters...>) {
       static_assert(
           std::is_invocable_v<Handler&, Target&..., remote::reply<Result>, Parameters...>,
           "the handler does not fit the signature: it takes a method's object by reference, then perhaps a "
           "remote::context& or a remote::reply<Result>, and then the parameters, by value or const reference");
+    } else {
       static_assert(std::is_void_v<std::invoke_result_t<Handler&, Target&..., remote::reply<Result>, Parameters...>>,
                     "a handler that takes a remote::reply answers through it, and returns nothing");
       static_assert(
