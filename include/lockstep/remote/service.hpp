@@ -15,7 +15,8 @@ namespace lockstep {
 namespace remote {
 
 struct service_options {
-  /// How long a call may take, from its start to its answer. 0 means the job's timeout.
+  /// How long a call may take, from its start to its answer. 0 means the job's timeout and a tenth more, or at least
+  /// a second more, so that the job names a stopped rank first.
   double timeout_seconds = 0;
   /// How many handlers run at once on this rank. With 1, another runs only while one waits in a remote call.
   int concurrent_handlers = 1;

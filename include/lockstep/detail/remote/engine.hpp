@@ -1,6 +1,7 @@
 // A rank's service: it turns calls and answers into frames, and frames into work for handlers and results for callers.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <mutex>
@@ -30,7 +31,7 @@ class engine final : public endpoint, private frame_receiver {
         functions_(std::move(functions)),
         mailbox_(*group_, ranks.network_between_hosts(), chosen.largest_message_bytes, *this),
         handlers_(mailbox_, chosen.concurrent_handlers, [this](incoming_call& call) { run(call); }),
-        calls_(mailbox_, *group_, chosen.timeout_seconds > 0 ? chosen.timeout_seconds : monitor_.timeout_seconds()),
+        calls_(mailbox_, *group_, chosen.timeout_seconds > 0 ? chosen.timeout_seconds : default_timeout()),
         arriving_(static_cast<std::size_t>(group_->size())) {
     rank = group_->rank();
     size = group_->size();
@@ -166,6 +167,11 @@ class engine final : public endpoint, private frame_receiver {
     void run(endpoint& /*service*/) override { work(*this); }
     std::function<void(incoming_call&)> work;
   };
+
+  /// Of nested calls the outermost expires first, and blames a callee that only waits for the stopped rank.
+  double default_timeout() const noexcept {
+    return monitor_.timeout_seconds() + std::max(1.0, monitor_.timeout_seconds() / 10);
+  }
 
   bool is_out_of_use() const noexcept { return has_stopped_.load() || process_.is_inherited() || monitor_.failed(); }
 
