@@ -90,20 +90,21 @@ class handled_call final : public incoming_call {
   }
 
  private:
+  using each_argument = std::index_sequence_for<Parameters...>;
+
+  /// Not a lambda for `std::apply`, since nvcc loses a pack of parameters inside a generic lambda.
+  template <std::size_t... Index, class... First>
+  decltype(auto) call_handler(std::index_sequence<Index...> /*each*/, First&&... first) {
+    return std::invoke(handler_, std::forward<First>(first)..., std::move(std::get<Index>(arguments_))...);
+  }
+
   template <class... Target>
   void run_on(endpoint& service, Target&... object) {
-    auto call = access::make<remote::context>(from.caller, *service.facade);
-    const auto invoke = [&](auto&&... first) -> decltype(auto) {
-      return std::apply(
-          [&](Parameters&... arguments) -> decltype(auto) {
-            return std::invoke(handler_, object..., std::forward<decltype(first)>(first)..., std::move(arguments)...);
-          },
-          arguments_);
-    };
+    [[maybe_unused]] auto call = access::make<remote::context>(from.caller, *service.facade);
     if constexpr (std::is_invocable_v<Handler&, Target&..., Parameters...>) {
-      answer(service, [&]() -> decltype(auto) { return invoke(); });
+      answer(service, [&]() -> decltype(auto) { return call_handler(each_argument(), object...); });
     } else if constexpr (std::is_invocable_v<Handler&, Target&..., remote::context&, Parameters...>) {
-      answer(service, [&]() -> decltype(auto) { return invoke(call); });
+      answer(service, [&]() -> decltype(auto) { return call_handler(each_argument(), object..., call); });
     } else if constexpr (!std::is_invocable_v<Handler&, Target&..., remote::reply<Result>, Parameters...>) {
       static_assert(
           std::is_invocable_v<Handler&, Target&..., remote::reply<Result>, Parameters...>,
@@ -118,7 +119,7 @@ class handled_call final : public incoming_call {
       const auto later = std::make_shared<open_answer>(service.shared_from_this(), from);
       is_deferred = true;
       try {
-        invoke(access::make<remote::reply<Result>>(call, later));
+        call_handler(each_argument(), object..., access::make<remote::reply<Result>>(call, later));
       } catch (...) {
         if (!later->fail(std::current_exception())) throw;
       }
