@@ -1,5 +1,14 @@
 scenario = executable('scenario', 'scenario.cpp', dependencies: test_dep, override_options: unoptimized)
 
+# One program for every link, so that its calls are compiled once.
+remote_scenario = executable(
+  'remote_scenario',
+  'remote_scenario.cpp',
+  cpp_args: [have_ucx ? '-DTEST_HAS_UCX' : [], have_mpi ? '-DTEST_HAS_MPI' : []],
+  dependencies: [test_dep, have_ucx ? lockstep_ucx_compiled_dep : [], have_mpi ? lockstep_mpi_compiled_dep : []],
+  override_options: unoptimized,
+)
+
 test('failure small /dev/shm', find_program('small_shm.sh'), args: scenario, suite: ['failure', 'plain'])
 
 # With this, the scripts also compare the weights that the MLP saves.
@@ -19,19 +28,22 @@ if not have_launcher
   subdir_done()
 endif
 
+failure_tests = executable(
+  'failure_tests',
+  'rows.cpp',
+  'launcher.cpp',
+  'preemption.cpp',
+  'children.cpp',
+  'soak.cpp',
+  'remote_calls.cpp',
+  dependencies: suite_dep,
+  override_options: unity,
+)
+remote_programs = {'REMOTE_SCENARIO': remote_scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()}
 test(
   'failure',
-  executable(
-    'failure_tests',
-    'rows.cpp',
-    'launcher.cpp',
-    'preemption.cpp',
-    'children.cpp',
-    'soak.cpp',
-    dependencies: suite_dep,
-    override_options: unity,
-  ),
-  env: {'SCENARIO': scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()},
-  depends: [scenario, lockstep_run],
+  failure_tests,
+  env: remote_programs + {'SCENARIO': scenario.full_path()},
+  depends: [scenario, remote_scenario, lockstep_run],
   suite: 'failure',
 )

@@ -7,12 +7,12 @@
 #include <csignal>
 #include <cstdint>
 #include <cstdlib>
-#include <ctime>
 #include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "failure/scenario_support.hpp"
 #include "groups/two_models.hpp"
 #include "lockstep/detail/rendezvous/environment.hpp"
 #include "lockstep/lockstep.hpp"
@@ -20,10 +20,6 @@
 namespace scenario {
 
 using lockstep::reduce_op;
-using lockstep::detail::concat;
-using lockstep::detail::pause_for;
-
-inline void say(const std::string& line) { lockstep::detail::write_fully(STDOUT_FILENO, line + "\n"); }
 
 /// Sums whole numbers that differ by rank, step and position, and says so if any comes back wrong.
 template <class World>
@@ -183,14 +179,8 @@ inline void arm_signal() {
   const std::string order = environment.text("SCENARIO_SIGNAL");
   const auto words = lockstep::detail::split_text(order, ' ');
   if (words.size() != 3 || words[0] != environment.text("RANK")) return;
-  sigevent event{};
-  event.sigev_notify = SIGEV_SIGNAL;
-  event.sigev_signo = static_cast<int>(lockstep::detail::parse_integer(words[1]).value());
-  const long long delay = lockstep::detail::parse_integer(words[2]).value();
-  const itimerspec when{{}, {delay / 1'000'000, delay % 1'000'000 * 1000 + 1}};
-  timer_t timer{};
-  if (::timer_create(CLOCK_MONOTONIC, &event, &timer) != 0 || ::timer_settime(timer, 0, &when, nullptr) != 0)
-    std::abort();
+  signal_after(static_cast<int>(lockstep::detail::parse_integer(words[1]).value()),
+               lockstep::detail::parse_integer(words[2]).value());
 }
 
 /// Arguments: MODE [RANKS to start [threads]].

@@ -1,20 +1,12 @@
 // Kills, stops and delays a random rank at a random moment, from before start-up to after shutdown.
-// SOAK_ROUNDS and SOAK_SEED choose the rounds; a failure gives the seed that repeats its choices.
-#include <doctest/doctest.h>
+#include "failure/soak.hpp"
 
-#include <atomic>
 #include <list>
-#include <map>
-#include <mutex>
 #include <random>
 #include <thread>
 
-#include "failure/process.hpp"
-
 namespace test {
 namespace {
-
-enum class harm : std::uint8_t { kill, stop, delay };
 
 struct soak_round {
   int ranks = 0;
@@ -39,23 +31,6 @@ soak_round draw_round(std::uint64_t seed, double job_seconds) {
   round.pause = below(300) / 1000.0;
   return round;
 }
-
-struct round_record {
-  std::string output;
-  std::string errors;
-  int failed = 0;
-  bool hung = false;
-  bool leftovers = false;
-
-  void add(process& ended) {
-    const int status = ended.finish();
-    hung = hung || status == process::hung;
-    failed += status != 0 ? 1 : 0;
-    leftovers = leftovers || !ended.ranks_are_gone();
-    output += ended.output() + "\n";
-    errors += ended.errors() + "\n";
-  }
-};
 
 round_record play_round(const soak_round& round, int deadline_seconds) {
   round_record record;
@@ -107,16 +82,9 @@ std::string judge_round(const soak_round& round, const round_record& record) {
   return unnamed;
 }
 
-long long soak_setting(const char* name, long long otherwise) {
-  const char* text = std::getenv(name);
-  return text == nullptr ? otherwise : lockstep::detail::parse_integer(text).value();
-}
-
 }  // namespace
 
 TEST_CASE("soak: no hang, no wrong data and no leftovers") {
-  const long long rounds = soak_setting("SOAK_ROUNDS", 16);
-  const long long first_seed = soak_setting("SOAK_SEED", 1);
   double job_seconds = hang_seconds;
   for (int trial = 0; trial < 3; ++trial) {
     const double start = lockstep::detail::monotonic_seconds();
@@ -124,34 +92,22 @@ TEST_CASE("soak: no hang, no wrong data and no leftovers") {
     job_seconds = std::min(job_seconds, lockstep::detail::monotonic_seconds() - start);
   }
 
-  std::atomic<long long> next{0};
-  std::mutex mutex;
-  std::map<std::string, int> endings;
-  const auto play_rounds = [&] {
-    for (long long i = 0; (i = next++) < rounds;) {
-      const soak_round round = draw_round(static_cast<std::uint64_t>(first_seed + i), job_seconds);
-      round_record record = play_round(round, 2);
-      // On a busy machine a sound rank can miss so short a deadline too.
-      const bool crowded = judge_round(round, record) == unnamed && occurrences(record.errors, "LOCKSTEP_TIMEOUT") != 0;
-      if (crowded) record = play_round(round, 20);
-      CHECK_MESSAGE(judge_round(round, record) == "", "SOAK_SEED=", first_seed + i, ", victim ", round.victim, "\n",
-                    record.output, record.errors);
-      const std::lock_guard lock(mutex);
-      if (crowded) ++endings["repeated with a longer deadline"];
-      ++endings[round.kind == harm::delay                   ? "delayed"
-                : record.failed == 0                        ? "struck too late to matter"
-                : occurrences(record.output, "joined") == 0 ? "struck in start-up"
-                : occurrences(record.output, "done") == 0   ? "struck in training"
-                                                            : "struck in shutdown"];
+  play_rounds(16, [&](std::uint64_t seed, soak_tally& endings) {
+    const soak_round round = draw_round(seed, job_seconds);
+    round_record record = play_round(round, 2);
+    // On a busy machine a sound rank can miss so short a deadline too.
+    if (judge_round(round, record) == unnamed && occurrences(record.errors, "LOCKSTEP_TIMEOUT") != 0) {
+      record = play_round(round, 20);
+      endings.count("repeated with a longer deadline");
     }
-  };
-  // Rounds mostly wait for a deadline, so several run at once.
-  std::array<std::thread, 4> players;
-  for (std::thread& player : players) player = std::thread(play_rounds);
-  for (std::thread& player : players) player.join();
-  std::string summary;
-  for (const auto& [ending, count] : endings) summary += concat(count, " ", ending, "; ");
-  MESSAGE(summary);
+    CHECK_MESSAGE(judge_round(round, record) == "", "SOAK_SEED=", seed, ", victim ", round.victim, "\n", record.output,
+                  record.errors);
+    endings.count(round.kind == harm::delay                   ? "delayed"
+                  : record.failed == 0                        ? "struck too late to matter"
+                  : occurrences(record.output, "joined") == 0 ? "struck in start-up"
+                  : occurrences(record.output, "done") == 0   ? "struck in training"
+                                                              : "struck in shutdown");
+  });
 }
 
 }  // namespace test

@@ -54,3 +54,27 @@ TEST_CASE("F2: a rank that stops inside one of MPI's blocking calls ends the job
     CHECK(test::eventually([&] { return job.ranks_are_gone(); }));
   }
 }
+
+namespace {
+
+test::words remote_calls_under_mpirun() {
+  return {test::program("MPIRUN"),          "--mca", "odls_base_sigkill_timeout", "0", "-n", "3",
+          test::program("REMOTE_SCENARIO"), "soak"};
+}
+
+}  // namespace
+
+TEST_CASE("remote calls cross hosts through MPI, and leave it fit to be finalised") {
+  test::process job(remote_calls_under_mpirun(), {"SCENARIO_LINK=mpi"});
+  CHECK_MESSAGE(job.finish() == 0, job.errors());
+  CHECK(test::lacks(job.errors(), {"on 2 hosts", "MPI"}) == "");
+  CHECK(test::occurrences(job.output(), "done") == 3);
+  CHECK(test::occurrences(job.output(), "finalised MPI") == 3);
+  CHECK(test::occurrences(job.output(), "WRONG") == 0);
+}
+
+TEST_CASE("remote calls across hosts are refused without MPI_THREAD_MULTIPLE") {
+  test::process job(remote_calls_under_mpirun(), {"SCENARIO_LINK=mpi", "SCENARIO_SERIALIZED=1"});
+  rows::check_named(job, {"a remote::service on several hosts", "MPI_THREAD_MULTIPLE", "ucx::connect"}, 3);
+  CHECK(test::occurrences(job.output(), "serving") == 0);
+}

@@ -22,4 +22,13 @@ test(
   suite: ['ucx', 'plain'],
 )
 
-test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, short_training], suite: ['ucx', 'plain'])
+test(
+  'ucx failures of remote calls',
+  failure_tests,
+  args: ['--test-suite=remote', '--test-case-exclude=*nested call*'],
+  env: ucx_on_loopback + remote_programs + {'SCENARIO_LINK': 'ucx', 'SOAK_ROUNDS': '5'},
+  depends: [remote_scenario, lockstep_run],
+  suite: ['ucx', 'plain'],
+)
+
+test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, remote_scenario, short_training], suite: ['ucx', 'plain'])

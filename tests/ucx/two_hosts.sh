@@ -1,13 +1,13 @@
 #!/bin/bash
 # Runs jobs without MPI across hosts that are network namespaces.
-# Usage: two_hosts.sh LOCKSTEP_RUN UCX_SCENARIO [MLP ARGUMENTS...]
+# Usage: two_hosts.sh LOCKSTEP_RUN UCX_SCENARIO REMOTE_SCENARIO [MLP ARGUMENTS...]
 set -euo pipefail
 
 # shellcheck source=tests/support/two_hosts.sh
 source "$(dirname "${BASH_SOURCE[0]}")/../support/two_hosts.sh"
 
-launcher=$(realpath "$1") scenario=$(realpath "$2")
-shift 2
+launcher=$(realpath "$1") scenario=$(realpath "$2") remote_scenario=$(realpath "$3")
+shift 3
 export OMP_NUM_THREADS=1
 hosts=($$ "$other")
 port=29500
@@ -75,6 +75,17 @@ if (($#)); then
   percent=$((100 * ($(link_bytes) - 2 * between + before) / (4 * 4 * 535818)))
   ((percent >= 90 && percent <= 110)) || fail "$percent% of a model crossed in a step"
 fi
+
+echo "remote calls cross the link, and a killed callee is named on the other host"
+before=$(link_bytes)
+SCENARIO_LINK=ucx start "2 1" "$remote_scenario" soak
+all_end 0
+expect 0 "done 0" "done 1"
+expect 1 "done 2"
+(($(link_bytes) - before > 1000000)) || fail "the calls did not cross the link"
+SCENARIO_LINK=ucx start "1 2" "$remote_scenario" kill-callee
+expect 0 "caught 0: rank 1: "
+wait "${launchers[@]}" || true
 
 echo "a link that is down for a moment is waited for"
 start "2 1" "$scenario" stop
