@@ -22,3 +22,6 @@ if have_launcher
     )
   endif
 endif
+
+# A program of its own, since it replaces operator new.
+test('remote messages', executable('remote_parsers', 'parsers.cpp', dependencies: suite_dep, override_options: unoptimized), suite: 'remote')

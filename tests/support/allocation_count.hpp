@@ -1,4 +1,4 @@
-// The count that allocations.hpp keeps, in a program that includes it.
+// The counts that allocations.hpp keeps, in a program that includes it.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,12 @@ namespace test {
 inline std::size_t& allocations_of_this_thread() {
   thread_local std::size_t count = 0;
   return count;
+}
+
+/// In bytes. A test may reset it.
+inline std::size_t& largest_allocation_of_this_thread() {
+  thread_local std::size_t bytes = 0;
+  return bytes;
 }
 
 }  // namespace test

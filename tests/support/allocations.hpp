@@ -10,6 +10,7 @@
 // NOLINTBEGIN(misc-definitions-in-headers)
 void* operator new(std::size_t bytes) {
   ++test::allocations_of_this_thread();
+  if (bytes > test::largest_allocation_of_this_thread()) test::largest_allocation_of_this_thread() = bytes;
   if (void* memory = std::malloc(bytes == 0 ? 1 : bytes)) return memory;
   throw std::bad_alloc();
 }
