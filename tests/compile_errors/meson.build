@@ -22,3 +22,23 @@ foreach mistake, message : {
     suite: ['compile_errors', 'plain'],
   )
 endforeach
+
+compile_remote_mistakes = cpp.cmd_array() + [
+  '-std=c++17',
+  '-fsyntax-only',
+  '-I' + meson.project_source_root() / 'include',
+  files('remote_mistakes.cpp'),
+]
+foreach mistake, message : {
+  'POINTER_PARAMETER': 'a pointer or a view means nothing on another rank',
+  'POINTER_IN_STRUCT': 'a pointer or a view means nothing on another rank',
+  'WRITABLE_REFERENCE': 'declare the parameter by value, and return it',
+  'UNFIT_HANDLER': 'the handler does not fit the signature',
+}
+  test(
+    'mistake ' + mistake.to_lower(),
+    expect_error,
+    args: [message, compile_remote_mistakes, '-D' + mistake],
+    suite: ['compile_errors', 'plain'],
+  )
+endforeach
