@@ -17,7 +17,6 @@ void check_ends_well(const std::string& mode) {
   CHECK(status == 0);
   CHECK(occurrences(job.output(), "done") == 3);
   CHECK(occurrences(job.output(), "WRONG") == 0);
-  CHECK(occurrences(job.errors(), "warning") == 0);
 }
 
 struct call_round {

@@ -6,7 +6,8 @@
 #include <map>
 #include <stdexcept>
 
-#include "lockstep/detail/remote/function_table.hpp"
+#include "lockstep/detail/remote/call_failure.hpp"
+#include "lockstep/detail/remote/frame.hpp"
 #include "lockstep/remote/handle.hpp"
 
 namespace message_fuzzing {
