@@ -110,7 +110,7 @@ class future {
       throw error(error_kind::usage, "this remote::future has no call, or `get` has taken its outcome already");
     const auto call = std::move(call_);
     service_->wait(*call, std::numeric_limits<double>::max());
-    if (call->failure) std::rethrow_exception(call->failure);
+    if (call->failure) std::rethrow_exception(std::exchange(call->failure, nullptr));
     call->rest.finish();
     if constexpr (!std::is_void_v<Result>) return std::move(call->value);
   }

@@ -61,9 +61,9 @@ class call_table {
   }
 
   /// The caller keeps the call alive. Nothing happens if it has ended already.
-  void finish(pending_call& made, const std::exception_ptr& failure) {
+  void finish(pending_call& made, std::exception_ptr failure) {
     const std::lock_guard lock(mutex_);
-    end(made, failure);
+    end(made, std::move(failure));
   }
 
   void wait(pending_call& made, double most_seconds) {
@@ -191,9 +191,10 @@ class call_table {
     lock.lock();
   }
 
-  void end(pending_call& made, const std::exception_ptr& failure) {
+  /// The exception has one owner at a time, since ThreadSanitizer cannot see the standard library count them.
+  void end(pending_call& made, std::exception_ptr failure) {
     if (made.is_done.load(std::memory_order_relaxed)) return;
-    made.failure = failure;
+    made.failure = std::move(failure);
     if (made.is_abandoned && !closed_by_) warn_if_lost(made);
     made.is_done.store(true, std::memory_order_release);
     if (made.sleeper != nullptr) made.sleeper->notify_one();
