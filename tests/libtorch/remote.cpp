@@ -57,9 +57,9 @@ TEST_CASE("the manual's remote layer trains as a local one does") {
   nn::Sequential lower = layer(4, 3);
   nn::Sequential upper = layer(3, 1);
   run_silently(2, [&](const world_type& world) {
+    const auto own_stage = world.rank() == 1 ? std::make_shared<stage>(lower, 0.1) : nullptr;
     remote::registry functions;
-    functions.add(get_stage,
-                  [&](remote::context& call) { return call.service().share(std::make_shared<stage>(lower, 0.1)); });
+    functions.add(get_stage, [&](remote::context& call) { return call.service().share(own_stage); });
     functions.add(forward, lockstep::libtorch::differentiable(
                                [](stage& own, const torch::Tensor& x) { return own.model->forward(x); }));
     const remote::service service(world, std::move(functions));

@@ -203,6 +203,30 @@ TEST_CASE("an owner's exception reaches every trainer, and mistakes in a step ar
   CHECK_SAYS(printed, "make each object once, and pass its handle on");
 }
 
+TEST_CASE("a forgotten step, backward or add_gradient draws a warning") {
+  static const remote::function<remote::recorded<numbers>(remote::pass)> forgetful{"forgetful"};
+  const std::string printed = printed_by(1, [](lockstep::job& job) {
+    remote::registry functions = layers();
+    functions.add(forgetful, [](const remote::pass& pass) {
+      return pass.record<numbers>(numbers{1}, [](remote::pass& /*same*/, std::vector<numbers> given) { return given; });
+    });
+    const remote::service service(lockstep::host::connect(job), std::move(functions));
+    const std::vector<layer_handle> all{service.call(rank_0, make_layer, 1, {})};
+    for (int step = 0; step < 3; ++step) differentiate(remote::pass(service), all[0], {1});
+    const remote::pass pass(service);
+    auto answer = service.call(rank_0, forgetful, pass);
+    const remote::node<numbers> node = pass.attach(answer);
+    CHECK_SAYS(error_of([&] { node.backward({}); }).what(), "was given no gradient");
+    node.backward({{1}});
+    answer = all[0].call(forward, pass, {1});
+    pass.attach(answer);
+    remote::optimizer(service, all).step(pass, lockstep::sum_over(1));
+  });
+  CHECK_SAYS(printed, "has never stepped one");
+  CHECK_SAYS(printed, "a remote call has had no backward");
+  CHECK_SAYS(printed, "it must hand each to `add_gradient`");
+}
+
 TEST_CASE("a gradient that is stale draws a warning") {
   const std::string printed = printed_by(1, [](lockstep::job& job) {
     const remote::service service(lockstep::host::connect(job), layers());

@@ -61,6 +61,12 @@ struct lockstep::tensor_traits<remote_calls::grid> {
 namespace remote_calls {
 namespace {
 
+namespace rpc = lockstep::detail::rpc;
+[[maybe_unused]] const auto takes_int = [](remote::context& /*call*/, int /*number*/) {};
+static_assert(rpc::narrows_arguments<decltype(takes_int), std::tuple<long>>);
+static_assert(rpc::narrows_arguments<decltype(takes_int), std::tuple<float>>);
+static_assert(!rpc::narrows_arguments<decltype(takes_int), std::tuple<short>>);
+
 const remote::function<int(int, int)> add{"add"};
 const remote::function<floats(const floats&)> echo{"echo"};
 const remote::function<void(int)> note{"note"};

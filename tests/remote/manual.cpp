@@ -7,11 +7,24 @@
 #include "lockstep/lockstep.hpp"
 #include "remote/support.hpp"
 
+struct my_matrix {
+  std::size_t rows = 0;
+  std::size_t columns = 0;
+  std::vector<float> values;
+};
+
+template <>
+struct lockstep::tensor_traits<my_matrix> {
+  static auto view(my_matrix& m) { return host_view(m.values.data(), m.values.size()).with_shape({m.rows, m.columns}); }
+  static void create(my_matrix& m, const tensor_view& like) {
+    m = {like.extent(0), like.dimensions() == 2 ? like.extent(1) : 1, std::vector<float>(like.size())};
+  }
+};
+
 namespace remote_page {
 
-using floats = std::vector<float>;
-
 namespace remote = lockstep::remote;
+using floats = std::vector<float>;
 
 struct sample {
   floats features;
@@ -46,6 +59,17 @@ TEST_CASE("the manual's first service stores every rank's samples") {
   });
 }
 
+TEST_CASE("the manual's matrix keeps its shape") {
+  test::on_threads(1, [](lockstep::job& job) {
+    const remote::function<my_matrix(my_matrix)> echo{"echo"};
+    remote::registry functions;
+    functions.add(echo, [](my_matrix given) { return given; });
+    const remote::service service(lockstep::host::connect(job), std::move(functions));
+    const my_matrix back = service.call(test::rank_0, echo, {2, 3, {1, 2, 3, 4, 5, 6}});
+    CHECK((back.rows == 2 && back.columns == 3 && back.values.back() == 6));
+  });
+}
+
 const remote::function<float(float)> predict{"predict"};
 
 TEST_CASE("the manual's batching server answers each caller") {
@@ -60,9 +84,9 @@ TEST_CASE("the manual's batching server answers each caller") {
       inputs.push_back(input);
       waiting.push_back(std::move(reply));
       if (waiting.size() < batch_size) return;
+      const auto batch = std::exchange(waiting, {});  // if the model throws, these fail as they go
       const floats outputs = run_model(std::exchange(inputs, {}));
-      for (std::size_t i = 0; i < outputs.size(); ++i) waiting[i].send(outputs[i]);
-      waiting.clear();
+      for (std::size_t i = 0; i < outputs.size(); ++i) batch[i].send(outputs[i]);
     });
 
     const remote::service service(lockstep::host::connect(job), std::move(functions));

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <memory>
 #include <type_traits>
 #include <utility>
@@ -76,9 +77,22 @@ struct trainable_handle {
   any_handle named;
 };
 
+/// A braced list of those, or a vector of one kind.
+struct trainable_list {
+  trainable_list(std::initializer_list<trainable_handle> handles) {
+    for (const trainable_handle& each : handles) all.push_back(each.named);
+  }
+  template <class T>
+  trainable_list(const std::vector<remote::handle<T>>& handles) {
+    for (const remote::handle<T>& each : handles) all.push_back(trainable_handle(each).named);
+  }
+
+  std::vector<any_handle> all;
+};
+
 /// `trainers` is null for a rank that steps alone.
 std::shared_ptr<step_leader> make_step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
-                                              const std::vector<trainable_handle>& objects, call_site site);
+                                              const std::vector<any_handle>& objects, call_site site);
 remote::step_outcome step(step_leader& leader, const std::vector<remote::weighted_pass>& passes,
                           const remote::step_options& chosen, call_site site);
 
@@ -89,19 +103,19 @@ namespace remote {
 /// Steps `trainable` objects with the weighted mean of their passes' gradients, as `data_parallel` weighs ranks. It
 /// keeps the objects alive. One thread uses it at a time.
 class optimizer {
-  using objects = std::vector<detail::rpc::trainable_handle>;
+  using objects = detail::rpc::trainable_list;
 
  public:
-  /// For a rank that steps alone. `stepped` is handles, as in `{first, second}`. Local.
+  /// For a rank that steps alone. `stepped` is handles, as `{first, second}` or in a vector. Local.
   optimizer(const service& own, const objects& stepped, detail::call_site site = detail::call_site::here())
-      : state_(detail::rpc::make_step_leader(*detail::access::state(own), nullptr, stepped, site)) {}
+      : state_(detail::rpc::make_step_leader(*detail::access::state(own), nullptr, stepped.all, site)) {}
 
   /// For ranks that share each batch, and step together. Every rank of `trainers` must make one, with handles to the
   /// same objects; otherwise it fails the job. Blocks.
   template <class Transport>
   optimizer(const service& own, const communicator<Transport>& trainers, const objects& stepped,
             detail::call_site site = detail::call_site::here())
-      : state_(detail::rpc::make_step_leader(*detail::access::state(own), detail::access::state(trainers), stepped,
+      : state_(detail::rpc::make_step_leader(*detail::access::state(own), detail::access::state(trainers), stepped.all,
                                              site)) {}
 
   /// After backward. Every trainer must call it, one without samples too. It blocks until every object has been updated

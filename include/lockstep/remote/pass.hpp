@@ -84,7 +84,9 @@ class node {
       throw error(error_kind::usage,
                   "backward came to a remote call whose remote::pass is gone; keep the pass until its step");
     }
-    const auto graph = detail::access::make<handle<detail::rpc::graph<Tensor>>>(own->graph(number_));
+    if (output_gradients.empty())
+      own->service->refuse("`node::backward` was given no gradient; it takes one for each output");
+    const auto graph = detail::access::make<handle<detail::rpc::graph<Tensor>>>(own->graph_for_backward(number_));
     try {
       auto [input_gradients, sums] = graph.call(detail::rpc::backward_method<Tensor>(), output_gradients);
       own->hold_gradients(sums);

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/remote/narrowing.hpp"
 #include "lockstep/detail/remote/open_answer.hpp"
 #include "lockstep/remote/handle.hpp"
 
@@ -72,6 +73,9 @@ namespace lockstep::detail::rpc {
 /// `Object` is void for a function.
 template <class Handler, class Object, class Result, class... Parameters>
 class handled_call final : public incoming_call {
+  static_assert(!narrows_arguments<Handler, std::tuple<Parameters...>>,
+                "the handler takes a narrower integer than the signature declares, and would cut its argument");
+
  public:
   explicit handled_call(Handler& handler) noexcept : handler_(handler) {}
 
@@ -133,6 +137,9 @@ class handled_call final : public incoming_call {
     } else {
       static_assert(std::is_convertible_v<decltype(invoke()), Result>,
                     "the handler does not return the signature's result");
+      static_assert(
+          !narrows<plain_t<decltype(invoke())>, Result>(),
+          "the handler returns a number that the signature's integer may not hold; declare its type, or cast it");
       const Result& result = invoke();
       put(out, result);
       service.answer(from, out, this);

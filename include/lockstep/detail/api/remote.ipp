@@ -44,12 +44,19 @@ LOCKSTEP_DETAIL_API std::shared_ptr<pass_state> join_pass(endpoint& service, pas
   return std::make_shared<pass_state>(service.shared_from_this(), id, false);
 }
 
+LOCKSTEP_DETAIL_API void note_dropped_gradients(endpoint& service) noexcept {
+  if (service.gradients->count_dropped_pass())
+    service.warn_once(
+        "dropped passes",
+        "keeps dropping passes that hold gradients, and has never stepped one; call remote::optimizer::step");
+}
+
 LOCKSTEP_DETAIL_API void add_gradient(pass_state& pass, const tensor_view& value, const tensor_view& gradient) {
   pass.service->gradients->add(pass, value, gradient);
 }
 
 LOCKSTEP_DETAIL_API std::shared_ptr<step_leader> make_step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
-                                                                  const std::vector<trainable_handle>& objects,
+                                                                  const std::vector<any_handle>& objects,
                                                                   call_site site) {
   return std::make_shared<step_leader>(service, std::move(trainers), objects, site);
 }

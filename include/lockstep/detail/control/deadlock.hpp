@@ -78,6 +78,7 @@ class wait_graph {
     bool has_message = false;
     bool has_gpu = false;
     bool has_stage = false;
+    bool has_service = false;
     for (at = first; found.ranks.empty() || at != first; at = waits_[at].behind) {
       const waiter& each = waiters_[at];
       const logged_call& awaited = *each.held_up_by(waits_[at].late_member);
@@ -85,6 +86,7 @@ class wait_graph {
       found.hash = fold(found.hash, awaited.serial);
       has_message = has_message || awaited.message_number != 0;
       has_stage = has_stage || awaited.made.signature.reason == purpose::pipeline;
+      has_service = has_service || awaited.made.signature.reason == purpose::remote_shutdown;
       has_gpu = has_gpu || each.member().progress.gpu >= 0;
       if (found.ranks.size() > waits_shown) continue;
       found.text += concat("\n  rank ", each.rank(), " waits for rank ", waiters_[waits_[at].behind].rank(), " in ",
@@ -92,12 +94,16 @@ class wait_graph {
                            each.group->members[waits_[at].late_member].closed ? ", which that rank has destroyed" : "");
     }
     if (found.ranks.size() > waits_shown) found.text += concat("\n  and so on, round ", found.ranks.size(), " ranks");
-    found.text.insert(0, concat("deadlock: ranks wait for each other; ", advice(has_stage, has_message, has_gpu)));
+    found.text.insert(0, concat("deadlock: ranks wait for each other; ",
+                                has_service ? service_advice : advice(has_stage, has_message, has_gpu)));
     return found;
   }
 
  private:
   static constexpr std::size_t waits_shown = 16;
+  static constexpr const char* service_advice =
+      "a rank that is shutting its remote::service down only serves calls, so it must first make its collectives and "
+      "steps, and a server must not be among a remote::optimizer's trainers";
 
   struct wait {
     bool stuck = false;

@@ -53,8 +53,9 @@ struct call_failure {
                 concat("has registered '", name, "' as ", text, ", but rank ", caller.value(), " called it as ",
                        called.signature(), "; declare it once, for both")));
     }
-    const char* const fix =
-        name.rfind(fetch_prefix, 0) == 0 ? "call registry::add_fetch there" : "add it to that rank's registry";
+    const char* const fix = name.rfind(fetch_prefix, 0) == 0
+                                ? "call registry::add_fetch there"
+                                : "add it to that rank's registry before its service is made";
     return std::make_exception_ptr(error(kind, callee,
                                          concat("has no remote function '", name, "', which rank ", caller.value(),
                                                 " called; ", fix, ", or call another rank. It has ", text)));

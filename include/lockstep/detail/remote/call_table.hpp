@@ -46,11 +46,13 @@ class call_table {
     return made->number = last_number_;
   }
 
-  void give_room(int callee, std::size_t depth, std::size_t bytes) {
+  void give_room(int callee, const frame_header& credit) {
     const std::lock_guard lock(mutex_);
-    load& own = window_of(callee, depth).unhandled;
-    message_reader::require(own.calls != 0 && own.bytes >= bytes);
-    make_room(own, bytes);
+    load& own = window_of(callee, credit.depth).unhandled;
+    message_reader::require(own.calls != 0 && own.bytes >= credit.charge);
+    make_room(own, credit.charge);
+    if (credit.kind != frame_kind::credit) return;
+    if (const auto open = open_.find(credit.call); open != open_.end()) open->second->is_deferred = true;
   }
 
   /// Null if the call's deadline has passed.
@@ -111,7 +113,17 @@ class call_table {
     closed_by_ = cause;
     all.reserve(open_.size());
     for (const auto& each : open_) all.push_back(each.second);
-    for (const auto& made : all) end(*made, std::make_exception_ptr(cause));
+    const pending_call* oldest_on_lost = nullptr;
+    for (const auto& made : all) {
+      const bool is_on_lost =
+          cause.kind() == error_kind::rank_lost && cause.rank() == group_.job_rank(made->callee) && !made->is_deferred;
+      if (is_on_lost && (oldest_on_lost == nullptr || made->number < oldest_on_lost->number))
+        oldest_on_lost = made.get();
+      end(*made, std::make_exception_ptr(cause));
+    }
+    // A handler that crashes cannot say so itself.
+    if (oldest_on_lost != nullptr && cause.rank() != group_.job_rank())
+      warn("lost", concat("its call of '", oldest_on_lost->function.name, "' was open on the rank that was lost"));
     ++rooms_given_;
     room_came_.notify_all();
   }
@@ -206,11 +218,14 @@ class call_table {
   }
 
   LOCKSTEP_DETAIL_COLD void expire(pending_call& made) {
-    end(made, std::make_exception_ptr(error(
-                  error_kind::timeout, group_.job_rank(made.callee),
-                  concat("did not answer ", describe(made), " within ", made.deadline - made.started,
-                         " s: that handler or one before it is slow or blocked, or the rank is stopped; the call may "
-                         "still run (with_timeout and service_options set the deadline)"))));
+    const char* const cause =
+        made.is_deferred
+            ? "its handler has kept the remote::reply, as for a batch that has not filled"
+            : "that handler or one before it is slow or blocked, or the rank is stopped, and the call may still run";
+    end(made, std::make_exception_ptr(
+                  error(error_kind::timeout, group_.job_rank(made.callee),
+                        concat("did not answer ", describe(made), " within ", made.deadline - made.started,
+                               " s: ", cause, " (with_timeout and service_options set the deadline)"))));
   }
 
   /// A program that has set a deadline for the function knows how long it takes.

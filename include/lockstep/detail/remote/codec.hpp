@@ -363,7 +363,12 @@ struct tensor_codec {
   static void get(message_reader& in, T& tensor) {
     get_tensor(in, [&tensor](const tensor_view& like) {
       tensor_shipping<T>::make(tensor, like);
-      return view_of(tensor);
+      const tensor_view made = view_of(tensor);
+      if (can_create<T> || made.size() == like.size()) return made;
+      throw error(
+          error_kind::usage,
+          concat("a tensor of ", detail::describe(like), " arrived, and tensor_traits<", name_of_type(typeid(T)),
+                 "> cannot make one; add `static void create(T& tensor, const lockstep::tensor_view& like)`"));
     });
   }
 

@@ -74,6 +74,7 @@ class pending_call {
   std::uint64_t number = 0;
   std::uint8_t depth = 0;
   std::uint64_t charge = 0;
+  bool is_deferred = false;
   bool is_abandoned = false;
   std::condition_variable* sleeper = nullptr;
   /// The two below may be read once this is set.
@@ -100,6 +101,7 @@ class incoming_call {
   /// It ends with `endpoint::answer`, or sets `is_deferred`, or throws.
   virtual void run(endpoint& service) = 0;
 
+  const char* name = "";
   return_address from;
   bool is_deferred = false;
   message_rest rest;

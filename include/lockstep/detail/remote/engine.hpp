@@ -235,6 +235,7 @@ class engine final : public endpoint, private frame_receiver {
   static frame_header credit_for(incoming_call& done, frame_kind kind) noexcept {
     done.holds_credit = false;
     frame_header header{kind, done.depth, 1};
+    header.call = done.from.call;
     header.charge = done.charge;
     return header;
   }
@@ -264,7 +265,9 @@ class engine final : public endpoint, private frame_receiver {
     } catch (...) {
       const call_failure failure = call_failure::of(std::current_exception(), job_rank(rank));
       if (!call.is_deferred && call.holds_credit) return send_failure(call.from, failure, &call);
-      if (!is_out_of_use()) warn_once("threw late", "a handler threw after it had answered: " + failure.text);
+      if (!is_out_of_use())
+        warn_once(concat("late ", call.name),
+                  concat("the handler of '", call.name, "' threw after it had answered: ", failure.text));
     }
     if (call.holds_credit)
       mailbox_.post_note(call.from.caller, wire_writer().put(credit_for(call, frame_kind::credit)).bytes());
@@ -332,7 +335,7 @@ class engine final : public endpoint, private frame_receiver {
 
   void close_frame(int sender, const frame_header& header) override {
     arrival own = std::exchange(arriving_[static_cast<std::size_t>(sender)], {});
-    if (header.returns_credit != 0) calls_.give_room(sender, header.depth, header.charge);
+    if (header.returns_credit != 0) calls_.give_room(sender, header);
     if (own.answered) calls_.finish(*own.answered, std::exchange(own.failure, nullptr));
     if (!own.call) return;
     own.call->from = {sender, header.call};

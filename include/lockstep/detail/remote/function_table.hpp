@@ -58,7 +58,9 @@ class function_table {
     const std::lock_guard lock(mutex_);
     const auto found = by_name_.find(header.name_hash);
     if (found == by_name_.end() || found->second.id.signature_hash != header.signature_hash) return nullptr;
-    return found->second.make_call();
+    std::unique_ptr<incoming_call> call = found->second.make_call();
+    call->name = found->second.id.name.c_str();
+    return call;
   }
 
   LOCKSTEP_DETAIL_COLD call_failure explain_misfit(const frame_header& header) const {

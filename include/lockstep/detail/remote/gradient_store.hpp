@@ -48,14 +48,18 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
  public:
   std::uint64_t number_pass() noexcept { return ++passes_; }
 
+  void note_step() noexcept { has_stepped_ = true; }
+  /// Returns whether that looks like a forgotten step.
+  bool count_dropped_pass() noexcept { return !has_stepped_ && ++dropped_passes_ == 3; }
+
   void add(pass_state& pass, const tensor_view& value, const tensor_view& gradient) {
     endpoint& service = *pass.service;
     const bool is_held = pass.has_gradients_on(service.rank);
     if (!gradient.defined() || value.size() == 0) return;
     if (gradient.size() != value.size() || !is_floating(gradient.type()) ||
-        !orders_agree(order_of(value), order_of(gradient))) {
+        !orders_agree(order_of(value), order_of(gradient)) || !shapes_agree(value, gradient)) {
       service.refuse("`add_gradient` was given ", describe(gradient), " for a parameter of ", describe(value),
-                     "; a gradient has floating elements, and its parameter's size and layout");
+                     "; a gradient has floating elements, and its parameter's shape and layout");
     }
     slice added = slice_of(gradient);
     std::shared_ptr<void> staged;
@@ -115,7 +119,8 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
     if (sums_left != 0) {
       service.warn_once("unstepped",
                         "a step leaves out parameters here that its passes have gradients for; no object of its "
-                        "remote::optimizer lists them in `trained`, or they have moved since backward");
+                        "remote::optimizer lists them in `trained`, or they have moved since backward, or "
+                        "`add_gradient` was not given the parameter itself first");
     }
     answer.step = share(service, std::move(step));
     return answer;
@@ -242,6 +247,8 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
   std::mutex mutex_;
   std::map<pass_id, std::weak_ptr<pass_sums>> sums_;
   std::atomic<std::uint64_t> passes_{0};
+  std::atomic<std::uint64_t> dropped_passes_{0};
+  std::atomic<bool> has_stepped_{false};
 };
 
 inline const auto& reduce_function() {

@@ -29,7 +29,9 @@ class handler_pool {
   struct worker {
     handler_pool& pool;
     mailbox::poller poller;
-    int depth = 0;  ///< Of the call that it handles.
+    // Of the call that it handles.
+    int depth = 0;
+    const char* function = "";
   };
 
   /// Null on any other thread.
@@ -47,7 +49,7 @@ class handler_pool {
     yielded_turn(const yielded_turn&) = delete;
     yielded_turn& operator=(const yielded_turn&) = delete;
     ~yielded_turn() {
-      if (own_ != nullptr) own_->pool.retake_turn();
+      if (own_ != nullptr) own_->pool.retake_turn(*own_);
     }
 
    private:
@@ -77,6 +79,12 @@ class handler_pool {
 
   /// Handlers that have begun, and have no turn.
   int waiting() const noexcept { return waiting_.load(std::memory_order_relaxed); }
+
+  /// The handler that took a turn last, in words.
+  LOCKSTEP_DETAIL_COLD std::string last_handler() const {
+    const std::lock_guard lock(mutex_);
+    return *last_function_ != 0 ? concat("the handler of '", last_function_, "'") : "an object's destructor";
+  }
 
   /// Whether no handler runs, or waits to.
   bool is_idle() const {
@@ -173,7 +181,8 @@ class handler_pool {
     }
   }
 
-  void take_turn() noexcept {
+  void take_turn(const worker& own) noexcept {
+    last_function_ = own.function;
     --free_turns_;
     ++turns_taken_;
     last_taker_ = this_thread_id();
@@ -190,13 +199,13 @@ class handler_pool {
   }
 
   /// Handlers that may overlap have locks of their own, and this one may hold what the running ones wait for.
-  void retake_turn() noexcept {
+  void retake_turn(const worker& own) noexcept {
     std::unique_lock lock(mutex_);
     ++resuming_;
     turn_came_.wait(lock, [this] { return free_turns_ > 0 || all_turns_ > 1; });
     --resuming_;
     --waiting_;
-    take_turn();
+    take_turn(own);
   }
 
   /// Its name has no "lockstep:", since a handler may make a collective, and so counts in the search for a deadlock.
@@ -230,10 +239,11 @@ class handler_pool {
   }
 
   void run(worker& own, std::unique_ptr<incoming_call> call, std::unique_lock<std::mutex>& lock) noexcept {
-    take_turn();
+    own.depth = call->depth;
+    own.function = call->name;
+    take_turn(own);
     lock.unlock();
     own.poller.end();
-    own.depth = call->depth;
     run_(*call);
     call.reset();
     lock.lock();
@@ -263,6 +273,7 @@ class handler_pool {
   const int all_turns_;
   std::uint64_t turns_taken_ = 0;
   int last_taker_ = 0;
+  const char* last_function_ = "";
   std::atomic<int> waiting_{0};
   int resuming_ = 0;  ///< Those of them that want a turn back. They come before any call in the queue.
   int working_ = 0;

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,12 +27,20 @@ struct pass_id {
   }
 };
 
+void note_dropped_gradients(endpoint& service) noexcept;
+
 /// Thread-safe. Each handler that is passed a pass has one of its own, which its graph keeps. So the graphs form a tree
 /// under the rank that began the pass, and the handles to the gradients climb that tree with backward's answers.
 class pass_state {
  public:
   pass_state(std::shared_ptr<endpoint> own, pass_id named, bool begins_it) noexcept
       : service(std::move(own)), id(named), is_root(begins_it) {}
+
+  pass_state(const pass_state&) = delete;
+  pass_state& operator=(const pass_state&) = delete;
+  ~pass_state() {
+    if (is_root && !gradients_.empty() && std::uncaught_exceptions() == 0) note_dropped_gradients(*service);
+  }
 
   /// While one lives, a handler's pass takes gradients.
   class backward_scope {
@@ -49,20 +58,40 @@ class pass_state {
     const std::lock_guard lock(mutex_);
     require_open();
     graphs_.emplace(++last_graph_, std::move(graph));
+    without_backward_.insert(last_graph_);
     return last_graph_;
   }
 
-  any_handle graph(std::uint64_t number) {
+  any_handle graph_for_backward(std::uint64_t number) {
     const std::lock_guard lock(mutex_);
     require_backward();
     const auto found = graphs_.find(number);
     if (found == graphs_.end()) service->refuse("backward came to a remote call whose graph has been released already");
+    without_backward_.erase(number);
+    backward_ranks_.insert(found->second->owner);
     return found->second;
   }
 
   void release_graph(std::uint64_t number) noexcept {
     const std::lock_guard lock(mutex_);
     graphs_.erase(number);
+    without_backward_.erase(number);
+  }
+
+  /// A call that was released without its backward is taken to be of no use, unless all were.
+  bool lacks_backward() {
+    const std::lock_guard lock(mutex_);
+    return !without_backward_.empty() || (last_graph_ != 0 && backward_ranks_.empty());
+  }
+
+  /// The callees whose backward has left no gradient there.
+  std::vector<int> ranks_without_gradients() {
+    const std::lock_guard lock(mutex_);
+    std::vector<int> ranks;
+    for (const int rank : backward_ranks_) {
+      if (gradients_.count(rank) == 0) ranks.push_back(rank);
+    }
+    return ranks;
   }
 
   void hold_gradients(const std::vector<any_handle>& sums) {
@@ -120,6 +149,8 @@ class pass_state {
   std::mutex mutex_;
   std::map<std::uint64_t, any_handle> graphs_;
   std::map<int, any_handle> gradients_;
+  std::set<std::uint64_t> without_backward_;
+  std::set<int> backward_ranks_;
   std::uint64_t last_graph_ = 0;
   bool has_ended_ = false;
   std::atomic<int> backward_calls_{0};

@@ -30,7 +30,7 @@ LOCKSTEP_DETAIL_COLD inline void await_quiescence(group& members, const mailbox&
   // Nobody waits for what runs now, so the job's deadline applies.
   awake_clock clock;
   const double timeout = members.monitor().timeout_seconds();
-  const auto require_time = [&](const char* busy) {
+  const auto require_time = [&](const std::string& busy) {
     if (clock.now() < timeout) return;
     members.monitor().raise(error(error_kind::timeout, members.job_rank(),
                                   concat("cannot shut its remote::service down: ", seconds_text(timeout),
@@ -50,9 +50,11 @@ LOCKSTEP_DETAIL_COLD inline void await_quiescence(group& members, const mailbox&
     const std::uint64_t received = mail.received();
     nap_until([&] {
       if (handlers.is_idle() && calls.is_empty()) return true;
-      require_time("a handler still runs, or waits for an answer");
+      const std::string busy =
+          handlers.is_idle() ? "a call is unanswered" : handlers.last_handler() + " has not returned";
+      require_time(busy);
       if (clock.now() > patience_for(timeout))
-        calls.warn_once("shutdown", "its remote::service waits for a handler to return before it shuts down");
+        calls.warn_once("shutdown", "cannot shut its remote::service down yet: " + busy);
       return false;
     });
     const std::string now = members.decide(operation::exchange, {purpose::remote_calls, site},

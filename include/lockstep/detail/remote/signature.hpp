@@ -35,7 +35,8 @@ function_id identify(std::string name) {
       "a handler gets copies, and its changes do not come back: declare the parameter by value, and return it");
   static_assert((std::is_default_constructible_v<plain_t<Parameters>> && ...) &&
                     (std::is_void_v<Result> || std::is_default_constructible_v<Result>),
-                "what a remote call sends needs a default constructor");
+                "a remote call makes what it sends with a default constructor, and then fills it in: a struct needs no "
+                "constructor of its own, and can have no const or reference member");
   static const std::uint64_t signature_hash = fold_text(0, describe_signature<Result, Parameters...>());
   const std::uint64_t name_hash = fold_text(0, name);
   return {std::move(name), name_hash, signature_hash, describe_signature<Result, Parameters...>};

@@ -18,18 +18,16 @@ class stall_watch {
     const double now = clock_.now();
     const double timeout = group_.monitor().timeout_seconds();
     if (idle_.seconds(is_shutting_down ? 1 + mailbox_.sent() + mailbox_.received() : 0, now) > timeout) {
-      calls_.warn_once("idle",
-                       concat("waits for its remote::service to shut down, and has made or served no call for ",
-                              seconds_text(timeout),
-                              "; another rank has not called `shutdown`, or a call with no deadline is unanswered"));
+      calls_.warn_once("idle", concat("waits for its remote::service to shut down, and has made or served no call for ",
+                                      seconds_text(timeout),
+                                      "; another rank has not called `shutdown`, or a handler is still running"));
     }
 
     const double blocked = blocked_.seconds(handlers_.blocked_turn(), now);
     if (blocked < 1) return;
-    const std::string cause =
-        "a handler cannot go on from its remote call, since the one that runs is blocked, perhaps on a lock that the "
-        "first "
-        "holds; hold no lock across a call, or set service_options::concurrent_handlers above 1";
+    const std::string cause = concat("a handler cannot go on from its remote call, since ", handlers_.last_handler(),
+                                     " is blocked, perhaps on a lock that the first holds; hold no lock across a call, "
+                                     "or set service_options::concurrent_handlers above 1");
     if (group_.monitor().failed()) return handlers_.break_deadlock();
     if (blocked > timeout) return group_.monitor().report(error(error_kind::timeout, group_.job_rank(), cause));
     calls_.warn_once("blocked", concat(cause, "; the job fails after ", seconds_text(timeout)));

@@ -20,20 +20,20 @@ class step_leader {
  public:
   /// On every trainer, and blocks.
   LOCKSTEP_DETAIL_COLD step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
-                                   const std::vector<trainable_handle>& objects, call_site site)
+                                   const std::vector<any_handle>& objects, call_site site)
       : service_(service.shared_from_this()), trainers_(std::move(trainers)) {
     if (objects.empty()) service.refuse("a remote::optimizer needs a handle to at least one object");
     std::string names;
-    for (const trainable_handle& each : objects) {
-      if (!each.named || each.named->service != service_)
+    for (const any_handle& each : objects) {
+      if (!each || each->service != service_)
         service.refuse("a remote::optimizer was given an empty handle, or one of another service");
-      std::vector<any_handle>& of_owner = by_owner_[each.named->owner];
+      std::vector<any_handle>& of_owner = by_owner_[each->owner];
       for (const any_handle& other : of_owner) {
-        if (other->object == each.named->object) service.refuse("a remote::optimizer was given one object twice");
+        if (other->object == each->object) service.refuse("a remote::optimizer was given one object twice");
       }
-      of_owner.push_back(each.named);
-      names += concat(names.empty() ? "" : ", ", "object ", each.named->object, " of rank ",
-                      service.job_rank(each.named->owner).value());
+      of_owner.push_back(each);
+      names += concat(names.empty() ? "" : ", ", "object ", each->object, " of rank ",
+                      service.job_rank(each->owner).value());
     }
     if (!trainers_) return;
     const auto turn = trainers_->take_turn(site);
@@ -48,6 +48,7 @@ class step_leader {
                             call_site site) {
     if (!(chosen.clip_norm >= 0) || !is_finite(chosen.clip_norm) || chosen.other_norm < 0)
       service_->refuse("a step's clip_norm must be finite, and neither it nor other_norm below 0");
+    service_->gradients->note_step();
     std::vector<share> shares;
     shares.reserve(passes.size());
     for (const remote::weighted_pass& each : passes) shares.push_back(share_of(each, shares));
@@ -103,15 +104,29 @@ class step_leader {
         service_->refuse(
             "a pass whose backward has failed may hold only some of its gradients; step with a new pass, or a weight "
             "of 0");
-      for (const any_handle& each : gradients) {
-        if (by_owner_.count(each->owner) != 0) continue;
-        service_->warn_once(
-            "unstepped owner",
-            concat("a step leaves out rank ", service_->job_rank(each->owner).value(),
-                   ", where its pass has gradients; its remote::optimizer has no object of that rank's"));
-      }
+      warn_of_gaps(*pass, gradients);
     }
     return {pass->id, weight.read(), weight.to_sum() / weight.loss_scale, weight.has_data, weight.keeps_sum};
+  }
+
+  void warn_of_gaps(pass_state& pass, const std::vector<any_handle>& gradients) const {
+    const auto name = [this](int rank) { return concat("rank ", service_->job_rank(rank).value()); };
+    if (pass.lacks_backward())
+      service_->warn_once("no backward",
+                          "a step counts the samples of a pass in which a remote call has had no backward; run that, "
+                          "or release its node");
+    for (const any_handle& each : gradients) {
+      if (by_owner_.count(each->owner) != 0) continue;
+      service_->warn_once("unstepped owner",
+                          concat("a step leaves out ", name(each->owner),
+                                 ", where its pass has gradients; its remote::optimizer has no object of that rank's"));
+    }
+    for (const int rank : pass.ranks_without_gradients()) {
+      if (by_owner_.count(rank) == 0) continue;
+      service_->warn_once("no add_gradient",
+                          concat("a pass's backward on ", name(rank),
+                                 " has left no gradient for its parameters; it must hand each to `add_gradient`"));
+    }
   }
 
   std::string try_to_lead(const std::vector<std::string>& parts) {
