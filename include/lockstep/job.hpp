@@ -72,6 +72,10 @@ class job {
   /// Local, and it does not block. Every rank that may get the signal calls it; a second call does nothing.
   void catch_sigterm() noexcept;
 
+  /// Whether this rank has caught one, for a rank that takes no steps, such as a server. Ranks hear of it at different
+  /// times, so agree on it before you act. Local, and it does not block.
+  bool sigterm_received() const noexcept;
+
  private:
   friend struct detail::access;
   friend auto data_wait_listener_of(const job& owner) noexcept { return owner.recorder(); }

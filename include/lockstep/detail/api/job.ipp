@@ -249,6 +249,8 @@ LOCKSTEP_DETAIL_API void job::fail(const std::exception& cause) noexcept {
 
 LOCKSTEP_DETAIL_API void job::catch_sigterm() noexcept { state_->catch_sigterm(); }
 
+LOCKSTEP_DETAIL_API bool job::sigterm_received() const noexcept { return state_->sigterm_received(); }
+
 LOCKSTEP_DETAIL_API int available_cores() { return detail::count_cores(); }
 LOCKSTEP_DETAIL_API int available_gpus() { return detail::count_gpus(); }
 
