@@ -1,10 +1,12 @@
 #include "autograd/tape.hpp"
 
 #include <cstddef>
+#include <functional>
 #include <initializer_list>
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace autograd {
 namespace {
@@ -19,6 +21,10 @@ precision common(precision a, precision b) { return a == b ? a : precision::fp32
 
 }  // namespace
 
+void tape::clear() {
+  while (used_ != 0) nodes_[--used_].derivative = nullptr;
+}
+
 tape::node& tape::at(variable x) {
   require(x.index < used_, "a variable was used after its tape was cleared");
   return nodes_[x.index];
@@ -31,6 +37,7 @@ tape::node& tape::append(operation kind) {
   added.source = nullptr;
   added.rounded_to = precision::fp32;
   added.needs_gradient = false;
+  added.has_gradient = false;
   return added;
 }
 
@@ -145,6 +152,24 @@ variable tape::cross_entropy(variable logits, variable labels) {
   return last();
 }
 
+variable tape::external(variable x, const tensor& result, std::function<tensor(const tensor&)> derivative) {
+  require(result.on_gpu() == at(x).value.on_gpu(), "an external result must be on its input's device");
+  node& output = append(operation::external);
+  output.inputs[0] = x.index;
+  output.value = result;
+  output.derivative = std::move(derivative);
+  output.needs_gradient = true;
+  return last();
+}
+
+std::vector<parameter*> tape::reached_parameters() const {
+  std::vector<parameter*> reached;
+  for (std::size_t index = 0; index < used_; ++index) {
+    if (nodes_[index].source != nullptr && nodes_[index].has_gradient) reached.push_back(nodes_[index].source);
+  }
+  return reached;
+}
+
 void tape::run_rounding(extent size, precision to, target out, const float* in) {
   if (to == precision::bf16) return device_->run(size, kernels::round_to_bf16{out, in});
   device_->run(size, kernels::round_to_fp16{out, in});
@@ -214,7 +239,17 @@ void tape::propagate(const node& output, const tensor& gradient) {
       device_->run(size, kernels::cross_entropy_gradient{
                              gradient_of(a), upstream, {a.value.data(), b.value.data(), a.value.columns()}});
       break;
+    case operation::external: propagate_external(output, gradient); break;
   }
+}
+
+void tape::propagate_external(const node& output, const tensor& upstream) {
+  const tensor gradient = output.derivative(upstream);
+  node& x = nodes_[output.inputs[0]];
+  if (!x.needs_gradient) return;
+  require(gradient.shape() == x.value.shape() && gradient.on_gpu() == x.value.on_gpu(),
+          "an external derivative must return a gradient of its input's shape, on its device");
+  device_->run(gradient.shape(), kernels::copy{gradient_of(x), gradient.data()});
 }
 
 void tape::propagate_linear(const node& output, const tensor& upstream) {

@@ -5,7 +5,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <initializer_list>
+#include <vector>
 
 #include "autograd/tensor.hpp"
 
@@ -22,7 +24,7 @@ class tape {
  public:
   explicit tape(device& where) : device_(&where) {}
 
-  void clear() { used_ = 0; }
+  void clear();
 
   /// Gets no gradient, and none is computed on its behalf.
   variable constant(const tensor& value);
@@ -43,11 +45,18 @@ class tape {
   variable round(variable x, precision to);
   /// Each row's loss, [n, 1]. `labels` holds n whole numbers below the number of columns.
   variable cross_entropy(variable logits, variable labels);
+  /// A function of `x` whose `result` was computed elsewhere. `derivative` turns the result's gradient into that of
+  /// `x`. Backward calls it even if `x` needs none, since the function may have parameters; it may then return
+  /// anything.
+  variable external(variable x, const tensor& result, std::function<tensor(const tensor&)> derivative);
 
+  bool needs_gradient(variable x) const { return nodes_[x.index].needs_gradient; }
   const tensor& value(variable x) const { return nodes_[x.index].value; }
 
   /// Of an `input` that the last backward pass reached.
   const tensor& gradient(variable x) const { return nodes_[x.index].own_gradient; }
+  /// Those to which the last backward pass gave a gradient.
+  std::vector<parameter*> reached_parameters() const;
 
   /// Differentiates `factor` times the sum of the elements of `loss`.
   void backward(variable loss, float factor = 1);
@@ -55,7 +64,17 @@ class tape {
   void backward(variable output, const tensor& gradient);
 
  private:
-  enum class operation : std::uint8_t { constant, parameter, linear, relu, add, multiply, round, cross_entropy };
+  enum class operation : std::uint8_t {
+    constant,
+    parameter,
+    linear,
+    relu,
+    add,
+    multiply,
+    round,
+    cross_entropy,
+    external
+  };
 
   struct node {
     operation kind = operation::constant;
@@ -64,6 +83,7 @@ class tape {
     precision rounded_to = precision::fp32;
     precision weight_rounded_to = precision::fp32;  ///< By a linear layer itself, in `scratch`.
     tensor* scratch = nullptr;
+    std::function<tensor(const tensor&)> derivative;  ///< Of an external function.
     bool needs_gradient = false;
     bool has_gradient = false;
     tensor value;
@@ -84,6 +104,7 @@ class tape {
   void start_backward();
   void propagate(const node& output, const tensor& gradient);
   void propagate_linear(const node& output, const tensor& upstream);
+  void propagate_external(const node& output, const tensor& upstream);
 
   device* device_;
   std::deque<node> nodes_;

@@ -38,6 +38,8 @@ class matrix {
   std::size_t rows() const { return extent_.rows; }
   std::size_t columns() const { return extent_.columns; }
   std::size_t size() const { return extent_.size(); }
+  /// Null until it has been given one.
+  device* where() const { return device_; }
   bool on_gpu() const { return device_ != nullptr && device_->is_gpu(); }
 
   /// Leaves the elements unspecified. It allocates only to grow beyond its largest size so far.

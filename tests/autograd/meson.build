@@ -9,6 +9,7 @@ test(
     'autograd_tests',
     'cuda_device.cpp',
     'data_parallel.cpp',
+    'remote.cpp',
     'tape.cpp',
     dependencies: [suite_dep, autograd_dep, standin_dep],
     override_options: unity,
