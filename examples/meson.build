@@ -91,6 +91,15 @@ if have_cuda
 endif
 mlp = executable('mlp', mlp_sources, link_with: mlp_libraries, dependencies: mlp_deps)
 
+# The MLP with its first layer on a server. Its time is spent in the autograd and the library.
+parameter_server = executable(
+  'parameter-server',
+  'parameter_server/main.cpp',
+  link_with: mlp_model,
+  dependencies: mlp_host['deps'],
+  override_options: ['optimization=0'],
+)
+
 # The ratings model. The tests link its arithmetic too.
 embedding_math = static_library(
   'embedding_math',

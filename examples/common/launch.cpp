@@ -50,7 +50,8 @@ lockstep::job_options plan_job(const options& shared, int gpus) {
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
     const std::uint64_t shares = std::max<std::uint64_t>(shared.batch_size / least_samples_per_rank, 1);
-    ranks = gpus > 0 ? devices : std::min(shares * shared.ranks_per_share, devices);
+    ranks = gpus > 0 ? devices : std::min(shares * shared.ranks_per_share + shared.servers, devices);
+    ranks = std::max(ranks, shared.servers + 1);
     if (ranks < devices) plan.note = "by default at most one rank per 32 samples of the batch";
     for (; shared.ranks_divide % ranks != 0; --ranks) {
       plan.note = "by default the number of ranks divides " + std::to_string(shared.ranks_divide);

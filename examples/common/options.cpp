@@ -53,7 +53,8 @@ command_line::command_line(const std::string& name, const std::string& descripti
   whole("--nproc-per-node,--nproc_per_node", shared.ranks, 1, 1024,
         "Ranks to start (default: one per GPU, or else one per core). Under a launcher, the launcher decides");
   flag("--threads", shared.threads, "Make the ranks threads of one process");
-  text("--device", shared.device, "Default: cuda if there is a GPU", {"cpu", "cuda"});
+  text("--device", shared.device, shared.device.empty() ? "Default: cuda if there is a GPU" : "Where to train",
+       {"cpu", "cuda"});
   text("--data", shared.data, "The data set");
   whole("--batch-size", shared.batch_size, 1, std::uint64_t{1} << 40U, "Samples in a step, over all ranks");
   whole("--epochs", shared.epochs, 0, no_limit, "Stop after this many epochs since the start of training");

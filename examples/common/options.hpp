@@ -36,6 +36,7 @@ struct options {
   std::uint64_t ranks_divide = 0;     ///< No flag: where set, the default number of ranks divides it.
   std::uint64_t ranks_multiple = 1;   ///< No flag: the default number of ranks is a multiple of it.
   std::uint64_t ranks_per_share = 1;  ///< No flag: so many ranks work on the same samples.
+  std::uint64_t servers = 0;          ///< No flag: so many further ranks take no samples.
   /// No flag: the name and value of each flag on which the ranks must agree. `command_line::parse` fills it in.
   std::vector<std::pair<std::string, std::string>> agreed_flags;
 };

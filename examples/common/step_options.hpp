@@ -17,13 +17,18 @@ struct step_options {
   double clip_norm = 0;  ///< 0: no clipping.
   bool shard_optimizer = false;
 
-  void add_to(command_line& flags) {
+  /// Only --accumulate and --clip-norm.
+  void add_basics_to(command_line& flags) {
     flags.whole("--accumulate", micro_batches, 1, no_limit, "Micro-batches in each rank's share of a step");
+    flags.real("--clip-norm", clip_norm, false, "Scale the gradient down to this global norm");
+  }
+
+  void add_to(command_line& flags) {
+    add_basics_to(flags);
     flags.text("--precision", precision, "Of activations, products' operands and gradients", {"fp32", "bf16", "fp16"});
     flags.text("--wire", wire,
                "How gradients travel between hosts or GPUs (default: bf16 with that precision, else fp32)",
                {"fp32", "bf16", "fp16", "int8"});
-    flags.real("--clip-norm", clip_norm, false, "Scale the gradient down to this global norm");
     flags.flag("--shard-optimizer", shard_optimizer, "Keep each element's optimizer state on one rank only");
   }
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,6 +21,7 @@
 
 #include "autograd/optimizer.hpp"
 #include "common/autograd_traits.hpp"
+#include "common/epochs.hpp"
 #include "lockstep/checkpoint/checkpoint.hpp"
 #include "lockstep/checkpoint/safetensors.hpp"
 #include "lockstep/lockstep.hpp"
@@ -79,6 +81,37 @@ lockstep::parameters list_parameters(const lockstep::communicator<Transport>& re
     list.add(each.name, view_of(model, index, each.value), view_of(model, index, each.gradient));
   }
   return list;
+}
+
+inline autograd::optimizer make_optimizer(autograd::device& where, const trainer::options& shared,
+                                          std::size_t state_size) {
+  return {where, shared.optimizer == "sgd" ? autograd::method::sgd : autograd::method::adam, shared.learning_rate,
+          state_size};
+}
+
+inline trainer::diverged gradients_not_finite(std::uint64_t steps_done) {
+  return trainer::diverged("the gradients of step " + std::to_string(steps_done + 1) + " are not finite");
+}
+
+/// An epoch's line, once the ranks have scored the test images. Every rank must call it. Throws if training diverged.
+template <class Transport>
+trainer::figures epoch_figures(const lockstep::communicator<Transport>& world, network& model,
+                               const std::vector<lockstep::named_view>& own_weights, const tally& trained,
+                               bool loss_may_overflow = false) {
+  const tally tested = model.take_tally(split::test);
+  const auto mean = [&](double sum, std::uint64_t samples) {
+    lockstep::mean_metric metric;
+    metric.add(sum, samples);
+    return metric.result(world);
+  };
+  if (const std::string name = first_not_finite(model.device(), own_weights); !name.empty())
+    throw trainer::diverged(name + " is not finite");
+  const double valid_loss = mean(tested.loss, tested.samples);
+  if (!loss_may_overflow && !std::isfinite(valid_loss)) throw trainer::diverged("the validation loss is not finite");
+  return {{"train_loss", mean(trained.loss, trained.samples)},
+          {"valid_loss", valid_loss},
+          {"valid_samples", world.sum(tested.samples)},
+          {"accuracy", mean(tested.correct, tested.samples)}};
 }
 
 /// Each rank reads its part of --init.

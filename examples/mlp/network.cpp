@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -32,6 +33,16 @@ void network::gather(autograd::tensor& into, const autograd::matrix<std::uint8_t
 }
 
 void network::forward(activations& pass, range layers, const selection& chosen, const autograd::tensor& input) {
+  finish(pass, layers, chosen.from, start(pass, layers, chosen, input));
+}
+
+void network::forward(activations& pass, const selection& chosen,
+                      const std::function<autograd::variable(autograd::tape&, autograd::variable)>& first_layer) {
+  finish(pass, {1, layers()}, chosen.from, first_layer(pass.tape_, start(pass, {0, layers()}, chosen, {})));
+}
+
+autograd::variable network::start(activations& pass, range layers, const selection& chosen,
+                                  const autograd::tensor& input) {
   const bool is_first = layers.begin == 0;
   const bool is_last = layers.end == layout_.layers();
   if (is_first || is_last) {
@@ -43,7 +54,11 @@ void network::forward(activations& pass, range layers, const selection& chosen, 
   autograd::tape& tape = pass.tape_;
   tape.clear();
   pass.input_ = is_first ? tape.constant(pass.images_) : tape.input(input);
-  autograd::variable x = tape.round(pass.input_, precision_);
+  return tape.round(pass.input_, precision_);
+}
+
+void network::finish(activations& pass, range layers, split from, autograd::variable x) {
+  autograd::tape& tape = pass.tape_;
   for (std::size_t layer = layers.begin; layer < layers.end; ++layer) {
     if (layer != 0) x = tape.relu(x);
     const autograd::variable weight = tape.use(parameters_[2 * layer]);
@@ -51,7 +66,7 @@ void network::forward(activations& pass, range layers, const selection& chosen, 
     x = tape.round(tape.linear(x, weight, bias, precision_, rounded_weight_), precision_);
   }
   pass.output_ = x;
-  if (is_last) score(pass, chosen.from);
+  if (layers.end == layout_.layers()) score(pass, from);
 }
 
 void network::score(activations& pass, split from) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "autograd/tape.hpp"
@@ -58,6 +59,9 @@ class network {
   /// Runs these layers on `input`, which it borrows until backward, or on the images if they begin the model. If they
   /// end it, the output is each sample's loss, which joins the tally of its split.
   void forward(activations& pass, range layers, const selection& chosen, const autograd::tensor& input = {});
+  /// Runs the whole model, with `first_layer` in the place of fc1, whose tensors it then does not need.
+  void forward(activations& pass, const selection& chosen,
+               const std::function<autograd::variable(autograd::tape&, autograd::variable images)>& first_layer);
 
   /// Of layers that end the model: the gradients of `factor` times the summed loss.
   static void backward(activations& pass, float factor) { pass.tape_.backward(pass.output_, factor); }
@@ -81,6 +85,8 @@ class network {
   split_data& data_of(split from) { return from == split::train ? train_ : test_; }
   const split_data& data_of(split from) const { return from == split::train ? train_ : test_; }
   void gather(autograd::tensor& into, const autograd::matrix<std::uint8_t>& table, float divisor);
+  autograd::variable start(activations& pass, range layers, const selection& chosen, const autograd::tensor& input);
+  void finish(activations& pass, range layers, split from, autograd::variable x);
   void score(activations& pass, split from);
 
   autograd::device* device_;

@@ -8,18 +8,23 @@
 namespace mlp {
 namespace {
 
+constexpr std::uint64_t most = std::uint64_t{1} << 20U;
+
 void refuse_if(bool is_wrong, const std::string& why) {
   if (is_wrong) throw std::invalid_argument(why);
 }
 
 }  // namespace
 
+void settings::add_hidden_to(trainer::command_line& flags) {
+  flags.wholes("--hidden", hidden, 1, most, "The widths of the hidden layers");
+}
+
 void settings::add_to(trainer::command_line& flags) {
-  constexpr std::uint64_t most = std::uint64_t{1} << 20U;
   step.add_to(flags);
   flags.may_differ("--accumulate");
   flags.flag("--reproducible", reproducible, "Give the same bits on any number of ranks up to 8");
-  flags.wholes("--hidden", hidden, 1, most, "The widths of the hidden layers");
+  add_hidden_to(flags);
   flags.flag("--shard-weights", shard_weights,
              "Keep only a share of the weights, gradients and optimizer state on each rank");
   flags.whole(

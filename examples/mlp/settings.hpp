@@ -27,6 +27,7 @@ struct settings {
   std::uint64_t micro_batches = 8;    ///< Of a pipeline. `step` has those of --accumulate.
 
   void add_to(trainer::command_line& flags);
+  void add_hidden_to(trainer::command_line& flags);
   /// Completes them after parsing. Throws std::invalid_argument for flags that cannot work together.
   void settle(const trainer::command_line& flags);
   /// Throws a usage error unless the flags suit a job of this size.

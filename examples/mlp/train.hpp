@@ -1,7 +1,6 @@
 // The training loop, in any mode and on any transport.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <new>
@@ -31,8 +30,7 @@ class training {
         settings_(chosen),
         model_(where, architecture(chosen.hidden), shared_dataset(world, chosen.shared), chosen.precision),
         mode_(world, chosen, model_),
-        optimizer_(where, chosen.shared.optimizer == "sgd" ? autograd::method::sgd : autograd::method::adam,
-                   chosen.shared.learning_rate, mode_.engine().shard_size()),
+        optimizer_(make_optimizer(where, chosen.shared, mode_.engine().shard_size())),
         on_gpu_(where.is_gpu()) {}
 
   /// Returns the exit status.
@@ -82,7 +80,7 @@ class training {
       if (!usable) return;
     } else if (!on_gpu_ &&
                !result.finite()) {  // Asking would stall a GPU, so there the next save or epoch's end tells.
-      throw trainer::diverged("the gradients of step " + std::to_string(steps_done + 1) + " are not finite");
+      throw gradients_not_finite(steps_done);
     }
     if (settings_.step.clip_norm > 0) mode_.engine().clip_norm(settings_.step.clip_norm);
     update_weights();
@@ -99,21 +97,8 @@ class training {
     const auto& sharers = mode_.sharers();
     const range all{0, model_.samples_in(split::test)};
     mode_.test(all.part(static_cast<std::size_t>(sharers.rank().value()), static_cast<std::size_t>(sharers.size())));
-    const tally tested = model_.take_tally(split::test);
-    const auto mean = [&](double sum, std::uint64_t samples) {
-      lockstep::mean_metric metric;
-      metric.add(sum, samples);
-      return metric.result(world_);
-    };
-    if (const std::string name = first_not_finite(model_.device(), mode_.own_weights()); !name.empty())
-      throw trainer::diverged(name + " is not finite");
-    const double valid_loss = mean(tested.loss, tested.samples);
     // In fp16 a loss overflows long before the weights are lost.
-    if (!scales_loss() && !std::isfinite(valid_loss)) throw trainer::diverged("the validation loss is not finite");
-    return {{"train_loss", mean(trained_.loss, trained_.samples)},
-            {"valid_loss", valid_loss},
-            {"valid_samples", world_.sum(tested.samples)},
-            {"accuracy", mean(tested.correct, tested.samples)}};
+    return epoch_figures(world_, model_, mode_.own_weights(), trained_, /*loss_may_overflow=*/scales_loss());
   }
 
   const lockstep::communicator<Transport>& world_;

@@ -16,6 +16,7 @@ test(
     'bad_input.cpp',
     'long_runs.cpp',
     'modes.cpp',
+    'parameter_server.cpp',
     'recovery.cpp',
     'standin_gpus.cpp',
     'training.cpp',
@@ -23,8 +24,13 @@ test(
     dependencies: [suite_dep, trainer_dep, autograd_dep, standin_backend_dep],
     override_options: unity,
   ),
-  env: {'MLP': mlp.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path(), 'DISK_FAULTS': disk_faults.full_path()},
-  depends: [mlp, lockstep_run, disk_faults],
+  env: {
+    'MLP': mlp.full_path(),
+    'PARAMETER_SERVER': parameter_server.full_path(),
+    'LOCKSTEP_RUN': lockstep_run.full_path(),
+    'DISK_FAULTS': disk_faults.full_path(),
+  },
+  depends: [mlp, parameter_server, lockstep_run, disk_faults],
   suite: ['mlp', 'plain'],
   # Among the longest, so it starts early.
   priority: 1,

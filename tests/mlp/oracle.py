@@ -1,4 +1,4 @@
-"""Compares the mlp example with one PyTorch process. Run it through tests/mlp/against-pytorch."""
+"""Compares mlp and parameter-server with one PyTorch process. Run it through tests/mlp/against-pytorch."""
 
 import json
 import subprocess
@@ -32,6 +32,7 @@ class Case:
     flags: tuple[str, ...] = ()
     tolerance: float = 1e-4  # of the distance that the weights moved
     hidden: tuple[int, ...] = (512, 256)
+    program: str = "mlp"
 
     @property
     def rate(self) -> float:
@@ -43,6 +44,13 @@ def divided(ranks: int, flags: str) -> list[Case]:
     case = Case(ranks, 37, 5, flags=tuple(flags.split()), hidden=(31, 17, 23, 19, 13))
     accumulating = replace(case, flags=(*case.flags, "--accumulate", "3"), clip=0.1)
     return [case, replace(accumulating, batch=2), replace(accumulating, optimizer="adam", tolerance=1e-3)]
+
+
+def served(ranks: int) -> list[Case]:
+    """parameter-server. The third batch of 512 is short, and the batch of 2 leaves trainers without samples."""
+    case = Case(ranks, 512, 5, program="parameter-server")
+    accumulating = replace(case, batch=37, flags=("--accumulate", "3"), clip=0.1, hidden=(31, 17, 23))
+    return [case, replace(case, batch=2), accumulating, replace(accumulating, optimizer="adam", tolerance=1e-3)]
 
 
 CASES = [
@@ -64,6 +72,7 @@ CASES = [
         for precision, tolerance in (("bf16", 1e-2), ("fp16", 2e-3))
         for flags in (("--shard-weights",), ("--pipeline-stages", "3"))
     ),
+    *(case for ranks in (2, 4, 5) for case in served(ranks)),
 ]
 
 
@@ -125,13 +134,15 @@ def references(case: Case, start: Tensors, images: torch.Tensor, labels: torch.T
         yield train(case, start, images, labels, Ties(flipped=tie))
 
 
-def run_mlp(program: str, case: Case, folder: Path, *more: str) -> dict[str, float]:
+def run_example(examples: Path, case: Case, folder: Path, *more: str) -> dict[str, float]:
     flags = f"--device cpu --json --no-shuffle --nproc-per-node {case.ranks} --batch-size {case.batch}"
-    flags += f" --max-steps {case.steps} --optimizer {case.optimizer} --lr {case.rate} --precision {case.precision}"
+    flags += f" --max-steps {case.steps} --optimizer {case.optimizer} --lr {case.rate}"
+    flags += f" --precision {case.precision}" if case.precision != "fp32" else ""
     flags += f" --clip-norm {case.clip}" if case.clip else ""
     flags += f" --hidden {','.join(map(str, case.hidden))}"
     files = ["--data", str(folder), "--init", str(folder / "start"), "--save", str(folder / "end")]
-    done = subprocess.run([program, *flags.split(), *files, *case.flags, *more], capture_output=True, text=True)
+    command = [str(examples / case.program), *flags.split(), *files, *case.flags, *more]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode != 0:
         sys.exit(f"{case}: {done.stderr}")
     return dict(json.loads(done.stdout.splitlines()[-1]))
@@ -155,7 +166,7 @@ def checkpoint_is_as_documented(folder: Path, weights: Tensors) -> bool:
     )
 
 
-def main(program: str, folder: Path) -> int:
+def main(examples: Path, folder: Path) -> int:
     torch.manual_seed(0)
     torch.set_num_threads(1)
     images, labels = write_split(folder, "train", TRAIN_SAMPLES)
@@ -166,7 +177,7 @@ def main(program: str, folder: Path) -> int:
     for case in CASES:
         start = starts[case.hidden]
         save_file(start, folder / "start")
-        line = run_mlp(program, case, folder)
+        line = run_example(examples, case, folder)
         end = load_file(folder / "end")
         model = min(references(case, start, images, labels), key=lambda right: distance(end, right.state_dict()))
         error = distance(end, model.state_dict()) / distance(start, model.state_dict())
@@ -178,7 +189,7 @@ def main(program: str, folder: Path) -> int:
 
     case = Case(3, 64, 2, "adam")
     save_file(starts[case.hidden], folder / "start")
-    run_mlp(program, case, folder, "--shard-optimizer", "--checkpoint", str(folder / "state"))
+    run_example(examples, case, folder, "--shard-optimizer", "--checkpoint", str(folder / "state"))
     verdicts.append(checkpoint_is_as_documented(folder / "state", load_file(folder / "end")))
     print("ok    " if verdicts[-1] else "FAILED", "Python reads and verifies a sharded checkpoint")
     print(f"{sum(verdicts)} passed, {len(verdicts) - sum(verdicts)} failed")
@@ -187,4 +198,4 @@ def main(program: str, folder: Path) -> int:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        sys.exit(main(sys.argv[1], Path(scratch)))
+        sys.exit(main(Path(sys.argv[1]), Path(scratch)))
