@@ -1,5 +1,6 @@
 // Trains mlp's model with its first layer on a server. server.hpp and worker.hpp have the remote calls; this file has
 // the loop round them, and the files.
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <new>
@@ -59,8 +60,11 @@ int train(const lockstep::communicator<Transport>& world, const mlp::settings& c
   // The server follows the loop too, to print and to save. The ranks meet after each step, when no call is under way.
   bool stops = false;
   hooks.step = [&](const mlp::batch& samples, std::uint64_t steps_done) {
-    if (work) work->step(samples, steps_done);
-    stops = world.max(world.job().sigterm_received() ? 1 : 0) != 0;
+    const bool has_diverged = work && !work->step(samples);
+    std::array<int, 2> on_any_rank{has_diverged, world.job().sigterm_received()};
+    world.all_reduce(on_any_rank, lockstep::reduce_op::max);
+    if (on_any_rank[0] != 0) throw mlp::gradients_not_finite(steps_done);
+    stops = on_any_rank[1] != 0;
   };
   hooks.stop_requested = [&] { return stops; };
   hooks.evaluate = [&] {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstdint>
 
 #include "parameter_server/server.hpp"
 
@@ -24,7 +23,8 @@ class worker {
         replica_(workers, mlp::list_parameters(workers, model, {1, model.layers()})),
         activations_(model.device()) {}
 
-  void step(const mlp::batch& samples, std::uint64_t steps_done) {
+  /// Returns whether the gradients were finite. If not, no weight has changed on any rank.
+  bool step(const mlp::batch& samples) {
     // The server keeps the sum of this pass's gradients apart from the other workers', until the step.
     const remote::pass pass(service_);
     const std::size_t parts = std::min<std::size_t>(samples.size(), options_.micro_batches);
@@ -38,9 +38,10 @@ class worker {
     const lockstep::weight weight = lockstep::sum_over(samples.size());
     replica_.synchronize(weight);
     const remote::step_outcome outcome = fc1_optimizer_.step(pass, weight, {options_.clip_norm, replica_.norm()});
-    if (!outcome.finite) throw mlp::gradients_not_finite(steps_done);
+    if (!outcome.finite) return false;
     if (outcome.clip_factor < 1) scale_gradients(static_cast<float>(outcome.clip_factor));
     rest_.update();
+    return true;
   }
 
   void test(mlp::range samples) {
