@@ -29,9 +29,10 @@ endif
 
 # On a GPU.
 if have_cuda
+  bench_nvcc_flags = [get_option('optimization') == '0' ? '-O0' : '-O2', separate_compilation]
   executable(
     'fused_kernels',
-    cuda_objects.process('fused_kernels.cu', extra_args: ['-O2', separate_compilation]),
+    cuda_objects.process('fused_kernels.cu', extra_args: bench_nvcc_flags),
     dependencies: [lockstep_compiled_dep, lockstep_cuda_dep],
   )
   # gpu_calls.cpp counts these.
@@ -51,7 +52,7 @@ if have_cuda
   ]
   executable(
     'gpu_step',
-    cuda_objects.process('gpu_step.cu', extra_args: ['-O2', separate_compilation]),
+    cuda_objects.process('gpu_step.cu', extra_args: bench_nvcc_flags),
     'gpu_calls.cpp',
     link_args: '-Wl,--wrap=' + ',--wrap='.join(counted_calls),
     dependencies: [lockstep_compiled_dep, lockstep_cuda_dep],

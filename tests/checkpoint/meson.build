@@ -24,6 +24,7 @@ if json_dep.found()
     env: {'COUNTER': counter.full_path()},
     depends: counter,
     suite: 'checkpoint',
+    priority: 1,
   )
 else
   left_out += {'checkpoint': 'no nlohmann/json'}

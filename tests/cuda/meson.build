@@ -17,31 +17,10 @@ cuda_suite = executable(
   dependencies: [suite_dep, standin_backend_dep],
   override_options: unity,
 )
-test('cuda on stand-ins', cuda_suite, suite: 'cuda')
+test('cuda on stand-ins', cuda_suite, suite: 'cuda', priority: 1)
 test('cuda in a group', cuda_suite, args: ['--test-suite=shared', '--minimal'], env: in_group, suite: ['cuda', 'plain'])
-test(
-  'cuda step',
-  executable(
-    'cuda_step_tests',
-    'allocator.cpp',
-    'mistakes.cpp',
-    'step_cost.cpp',
-    'wire.cpp',
-    dependencies: [suite_dep, standin_backend_dep],
-    override_options: unity,
-  ),
-  suite: 'cuda',
-)
 
 faulty_rank = executable('faulty_rank', 'faulty_rank.cpp', dependencies: [test_dep, standin_backend_dep], override_options: unoptimized)
-test(
-  'cuda failures on processes',
-  executable('process_tests', 'processes.cpp', dependencies: suite_dep, override_options: unoptimized),
-  env: {'FAULTY_RANK': faulty_rank.full_path()},
-  depends: faulty_rank,
-  suite: 'cuda',
-)
-
 placed_rank = executable(
   'placed_rank',
   'placed_rank.cpp',
@@ -50,20 +29,25 @@ placed_rank = executable(
   export_dynamic: true,
 )
 test(
-  'placement near GPUs',
-  executable('placement_tests', 'placement.cpp', dependencies: [suite_dep, standin_backend_dep], override_options: unoptimized),
-  env: {'PLACED_RANK': placed_rank.full_path()},
-  depends: placed_rank,
+  'cuda steps, files and processes',
+  executable(
+    'cuda_step_tests',
+    'allocator.cpp',
+    json_dep.found() ? 'checkpoints.cpp' : [],
+    'mistakes.cpp',
+    'placement.cpp',
+    'processes.cpp',
+    'step_cost.cpp',
+    'wire.cpp',
+    dependencies: [json_dep.found() ? checkpoint_suite_dep : suite_dep, standin_backend_dep],
+    override_options: unity,
+  ),
+  env: {'FAULTY_RANK': faulty_rank.full_path(), 'PLACED_RANK': placed_rank.full_path()},
+  depends: [faulty_rank, placed_rank],
   suite: 'cuda',
+  priority: 1,
 )
-
-if json_dep.found()
-  test(
-    'checkpoints on stand-ins',
-    executable('cuda_checkpoints', 'checkpoints.cpp', dependencies: [checkpoint_suite_dep, standin_backend_dep], override_options: unoptimized),
-    suite: 'cuda',
-  )
-else
+if not json_dep.found()
   left_out += {'cuda checkpoints': 'no nlohmann/json'}
 endif
 

@@ -34,4 +34,5 @@ test(
   env: {'SCENARIO': scenario.full_path(), 'LOCKSTEP_RUN': lockstep_run.full_path()},
   depends: [scenario, lockstep_run],
   suite: 'failure',
+  priority: 1,
 )

@@ -17,6 +17,7 @@ test(
   env: {'SCENARIO': mpi_scenario.full_path(), 'MPIRUN': mpirun.full_path()},
   depends: mpi_scenario,
   suite: ['mpi', 'plain'],
+  priority: 1,
 )
 
 test('mpi two hosts', find_program('two_hosts.sh'), args: [mpi_scenario, short_training], suite: ['mpi', 'plain'])

@@ -22,4 +22,4 @@ test(
   suite: ['ucx', 'plain'],
 )
 
-test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, short_training], suite: ['ucx', 'plain'])
+test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, short_training], suite: ['ucx', 'plain'], priority: 1)
