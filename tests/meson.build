@@ -9,11 +9,13 @@ unoptimized = ['optimization=0']
 # For a test program that has its own main, and for a suite.
 test_dep = declare_dependency(
   include_directories: ['.', examples_include],
-  compile_args: '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS',
+  # The second spares GCC a function for each std::move and std::forward.
+  compile_args: ['-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', cpp.get_supported_arguments('-ffold-simple-inlines')],
   dependencies: lockstep_compiled_dep,
 )
 doctest_main = static_library('doctest_main', 'support/main.cpp', override_options: unoptimized)
-suite_dep = declare_dependency(link_with: doctest_main, dependencies: test_dep)
+fast_linker = cpp.first_supported_link_argument('-fuse-ld=lld', '-fuse-ld=gold')
+suite_dep = declare_dependency(link_with: doctest_main, link_args: fast_linker, dependencies: test_dep)
 checkpoint_suite_dep = declare_dependency(dependencies: [suite_dep, lockstep_checkpoint_compiled_dep, json_dep])
 # For a test that compiles the library itself, as a program does by default. Those are in the suite `header-only`.
 header_only_suite_dep = declare_dependency(

@@ -40,7 +40,7 @@ install_packages() {
   fi
   say "installing ${missing[*]}"
   # One unreachable source fails the update, and the packages may well come from another.
-  "${apt[@]}" update >&2 || true
+  [[ ${apt_is_updated:-} ]] || { "${apt[@]}" update >&2 && apt_is_updated=1; } || true
   "${apt[@]}" install -y --no-install-recommends "${missing[@]}" >&2 && return
   say "could not install ${missing[*]}"
   return 1
@@ -73,6 +73,16 @@ torchrun_locally() {
     --nproc-per-node "$@"
 }
 
+# Prints a flag that lets GCC take 2 GiB before it collects garbage, if there is memory for that. It saves a tenth of the
+# time, and changes no output.
+roomy_heap() {
+  local kib
+  kib=$(awk '/^MemTotal:/ { print $2 }' /proc/meminfo)
+  if ((kib >> 20 >= 4 * ($(env -u OMP_NUM_THREADS nproc) + 2))) && [[ $(${CXX:-c++} -v 2>&1) == *'gcc version'* ]]; then
+    echo --param=ggc-min-heapsize=2097152
+  fi
+}
+
 # configure [OPTION...]: sets $build_dir up, and again whenever the options or the installed packages have changed.
 # shellcheck disable=SC2120
 configure() {
@@ -90,7 +100,7 @@ configure() {
     [[ -f $build_dir/build.ninja && $(cat "$build_dir/configured-for" 2>/dev/null) == "$state" ]] && exit
     # Meson remembers the headers that it did not find. Unlike --wipe, this makes it look again and keeps the objects.
     rm -f "$build_dir/meson-private/coredata.dat" "$build_dir/configured-for"
-    if ! meson setup "${options[@]}" "$build_dir" "$root" >"$build_dir/setup.log" 2>&1; then
+    if ! CXXFLAGS="${CXXFLAGS:-} $(roomy_heap)" meson setup "${options[@]}" "$build_dir" "$root" >"$build_dir/setup.log" 2>&1; then
       cat "$build_dir/setup.log" >&2
       exit 1
     fi
