@@ -29,7 +29,7 @@ placed_rank = executable(
   export_dynamic: true,
 )
 test(
-  'cuda steps, files and processes',
+  'cuda steps and processes',
   executable(
     'cuda_step_tests',
     'allocator.cpp',

@@ -3,8 +3,15 @@ if not json_dep.found()
   subdir_done()
 endif
 
-mode_tests = executable('mode_tests', 'on_host.cpp', 'files.cpp', dependencies: [checkpoint_suite_dep, networks_dep], override_options: unity)
-test('full sharding and pipelines', mode_tests, suite: 'modes')
+mode_tests = executable(
+  'mode_tests',
+  'on_host.cpp',
+  'files.cpp',
+  'on_gpu.cpp',
+  dependencies: [checkpoint_suite_dep, networks_dep, standin_backend_dep],
+  override_options: unity,
+)
+test('full sharding and pipelines', mode_tests, suite: 'modes', priority: 1)
 test('full sharding and pipelines across hosts', mode_tests, args: ['--test-case=*shared_memory*', '--minimal'], env: unequal_hosts, suite: 'modes')
 if have_launcher
   test(
@@ -14,8 +21,3 @@ if have_launcher
     suite: 'modes',
   )
 endif
-test(
-  'full sharding and pipelines on stand-in GPUs',
-  executable('gpu_mode_tests', 'on_gpu.cpp', dependencies: [checkpoint_suite_dep, standin_backend_dep], override_options: unoptimized),
-  suite: 'modes',
-)
