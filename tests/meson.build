@@ -14,7 +14,7 @@ test_dep = declare_dependency(
   dependencies: lockstep_compiled_dep,
 )
 doctest_main = static_library('doctest_main', 'support/main.cpp', override_options: unoptimized)
-fast_linker = cpp.first_supported_link_argument('-fuse-ld=lld', '-fuse-ld=gold')
+fast_linker = host_machine.cpu_family() == 'x86_64' ? cpp.first_supported_link_argument('-fuse-ld=lld', '-fuse-ld=gold') : []
 suite_dep = declare_dependency(link_with: doctest_main, link_args: fast_linker, dependencies: test_dep)
 checkpoint_suite_dep = declare_dependency(dependencies: [suite_dep, lockstep_checkpoint_compiled_dep, json_dep])
 # For a test that compiles the library itself, as a program does by default. Those are in the suite `header-only`.
