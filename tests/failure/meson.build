@@ -46,4 +46,5 @@ test(
   env: remote_programs + {'SCENARIO': scenario.full_path()},
   depends: [scenario, remote_scenario, lockstep_run],
   suite: 'failure',
+  priority: 1,
 )
