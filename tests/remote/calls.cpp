@@ -75,7 +75,7 @@ const remote::function<int()> held{"held"};
 remote::registry basics() {
   remote::registry functions;
   functions.add(add, [](int a, int b) { return a + b; });
-  functions.add(echo, [](const floats& values) -> const floats& { return values; });
+  functions.add(echo, [](const floats& values) -> const floats& { return values; });  // NOLINT(*-from-parameter)
   return functions;
 }
 

@@ -56,7 +56,7 @@ TEST_CASE("an object is made, called, passed on and fetched on shared_memory") {
     if (world.rank() == 1) functions.add_fetch<counter>();
     const remote::service service(world, std::move(functions));
     const counter_handle made = service.call(rank_1, make_counter, 10, "ten");
-    CHECK(made.owner() == 1);
+    CHECK(made.owner().value() == 1);
     CHECK(made.call(add_to, 5) == 15);
     CHECK(service.call(rank_2, pass_on, made, 6) == made);
     const counter copy = made.fetch();

@@ -76,7 +76,10 @@ class call_table {
     std::condition_variable came;
     std::unique_lock lock(mutex_);
     made.sleeper = &came;
-    for (double now = clock_.now(), give_up = now + most_seconds; !is_done() && now < give_up; now = clock_.now()) {
+    const double give_up = clock_.now() + most_seconds;
+    while (!is_done()) {
+      const double now = clock_.now();
+      if (now >= give_up) break;
       now < made.deadline ? sleep(came, std::min(made.deadline, give_up) - now, lock) : expire(made);
     }
     made.sleeper = nullptr;

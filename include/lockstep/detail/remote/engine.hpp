@@ -326,7 +326,9 @@ class engine final : public endpoint, private frame_receiver {
       } else if (const std::exception_ptr cause = read(*own.call, true)) {
         own.call = refusal(call_failure::of(cause, job_rank(rank)));
       }
-    } else if (header.kind != frame_kind::credit && (own.answered = calls_.find(sender, header.call))) {
+    } else if (header.kind != frame_kind::credit) {
+      own.answered = calls_.find(sender, header.call);
+      if (!own.answered) return;
       if (header.kind == frame_kind::failure) {
         own.failure =
             call_failure::decode(values).as_exception(own.answered->function, job_rank(rank), job_rank(sender));

@@ -76,7 +76,10 @@ class object_table {
   static identity identity_of(const owned_object& object) noexcept { return {object.value.get(), *object.type}; }
 
   static void change(counts& ledger, std::uint64_t generation, std::uint64_t by) {
-    if (by != 0 && (ledger[generation] += by) == 0) ledger.erase(generation);
+    if (by == 0) return;
+    std::uint64_t& count = ledger[generation];
+    count += by;
+    if (count == 0) ledger.erase(generation);
   }
 
   mutable std::mutex mutex_;
