@@ -142,10 +142,13 @@ TEST_CASE("a dropped pass frees its graphs, and a step clips, refuses and skips,
     remote::optimizer optimizer(service, {first, second});
 
     std::optional<remote::pass> pass(service);
+    auto orphan = service.call(rank_1, make_layer, 7, second).call(forward, *pass, {1});
+    first.call(weight_of);
+    CHECK(pass->attach(orphan).backward({{1}}).at(0) == numbers{21});
     auto answer = first.call(forward, *pass, {100});
     const remote::node<numbers> node = pass->attach(answer);
     node.backward({{1}});
-    CHECK(second.call(graphs_of) == 1);
+    CHECK(second.call(graphs_of) == 2);
     pass.reset();
     CHECK(is_freed());
     CHECK_SAYS(error_of([&] { node.backward({{1}}); }).what(), "whose remote::pass is gone");

@@ -437,6 +437,24 @@ TEST_CASE("a rank that throws fails its callers with its cause") {
   CHECK_SAYS(seen, "rank 1: the disk is full");
 }
 
+TEST_CASE("an exception that has to wait for a handler is still printed") {
+  gate called;
+  gate job_failed;
+  const std::string printed = printed_by(2, [&](lockstep::job& job) {
+    remote::registry functions;
+    functions.add(held, [&] { return called.open(), job_failed.pass(), 0; });
+    const remote::service service(lockstep::host::connect(job), std::move(functions));
+    if (job.rank() == 1) {
+      called.pass();
+      throw std::runtime_error("the disk is full");
+    }
+    error_of([&] { service.call(rank_1, held); });
+    job_failed.open();
+  });
+  CHECK_SAYS(printed, "rank 1: its exception was: the disk is full");
+  CHECK_SAYS(printed, "its call of 'held' was open on the rank that was lost");
+}
+
 TEST_CASE("a server outlasts the job's deadline, but a collective that waits for it is a deadlock") {
   lockstep::job_options brief;
   brief.quiet = true;

@@ -24,6 +24,7 @@ namespace detail::rpc {
 /// What a callee keeps of a call for its backward.
 template <class Tensor>
 struct graph {
+  any_handle target;  ///< Backward may borrow a method's object.
   std::shared_ptr<pass_state> pass;
   std::function<std::vector<Tensor>(remote::pass&, std::vector<Tensor>)> backward;
 };
@@ -126,6 +127,7 @@ class pass {
 
   /// In a handler. `backward(pass&, std::vector<Tensor> output_gradients)` runs here as a handler does. It calls
   /// `add_gradient` for this rank's parameters, and returns the gradients of the inputs as a `std::vector<Tensor>`.
+  /// Recorded before a method's handler returns, it keeps that object alive.
   template <class Tensor, class Value, class Backward>
   recorded<Value, Tensor> record(Value value, Backward backward) const {
     static_assert(
@@ -134,6 +136,7 @@ class pass {
         "and returns a std::vector<Tensor> with one for each input");
     auto kept = std::make_shared<detail::rpc::graph<Tensor>>();
     kept->pass = own();
+    kept->target = state_->target.lock();
     kept->backward = [run = std::make_shared<Backward>(std::move(backward))](pass& of, std::vector<Tensor> gradients) {
       return (*run)(of, std::move(gradients));
     };

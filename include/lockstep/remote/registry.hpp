@@ -17,6 +17,7 @@
 namespace lockstep::remote {
 
 class service;
+class pass;
 class registry;
 
 /// Who called a handler, and its way to call others. All of it is local.
@@ -89,6 +90,7 @@ class handled_call final : public incoming_call {
       run_on(service);
     } else {
       const std::shared_ptr<Object> object = target_.local();
+      for_each_of<remote::pass>(arguments_, [&](auto& each) { access::state(each)->target = access::state(target_); });
       run_on(service, *object);
     }
   }

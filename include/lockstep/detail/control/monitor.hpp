@@ -115,6 +115,10 @@ class monitor {
 
   LOCKSTEP_DETAIL_COLD void report(const fault& found) noexcept {
     std::unique_lock lock(mutex_);
+    // The exception that a stand-in spoke of has come late.
+    if (!is_forked_ && found.thrown_on == rank_ && std::exchange(has_sent_stand_in_, false) &&
+        found.text != halted_by_->text)
+      warn(concat("rank ", rank_, ": its exception was: ", found.text));
     if (is_forked_ || own_fault_ || first_cause_) return;
     own_fault_ = found;
     failed_.store(true, std::memory_order_release);
@@ -310,7 +314,11 @@ class monitor {
     }
     if (!halted_by_) running_at_ = now;
     if (!own_fault_) healthy_at_ = now;
-    if (!own_fault_ && now - running_at_ > 1) post(message_kind::own_fault, encode_fault(*(own_fault_ = halted_by_)));
+    if (!own_fault_ && now - running_at_ > 1) {
+      own_fault_ = halted_by_;
+      has_sent_stand_in_ = true;
+      post(message_kind::own_fault, encode_fault(*own_fault_));
+    }
     if (!link_.open()) return lose_coordinator(error_kind::rank_lost, death_causes);
     if (now - healthy_at_ > answer_wait_seconds()) return settle(*own_fault_, true);
     if (now - heard_ < patience_for(timeout_)) return;
@@ -377,6 +385,7 @@ class monitor {
   double next_status_ = 0;
   double running_at_ = 0;
   double healthy_at_ = 0;
+  bool has_sent_stand_in_ = false;
   bool warned_ = false;
   bool started_ = false;
   bool released_ = false;

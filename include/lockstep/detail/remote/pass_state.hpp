@@ -133,6 +133,7 @@ class pass_state {
   const bool is_root;
   const std::int64_t began_at = steady_ticks();  ///< On this rank.
   std::atomic<bool> is_spoilt{false};  ///< A backward call has failed, and may have left a part of its gradients.
+  std::weak_ptr<reference> target;     ///< The object whose method it was passed to.
   std::string note;                    ///< From the caller's autograd, about the call that brought the pass here.
 
  private:
