@@ -12,8 +12,8 @@ inline std::size_t& allocations_of_this_thread() {
 
 /// In bytes. A test may reset it.
 inline std::size_t& largest_allocation_of_this_thread() {
-  thread_local std::size_t bytes = 0;
-  return bytes;
+  thread_local std::size_t largest = 0;
+  return largest;
 }
 
 }  // namespace test
