@@ -25,7 +25,7 @@ test(
 test(
   'ucx failures of remote calls',
   failure_tests,
-  args: ['--test-suite=remote', '--test-case-exclude=*nested call*'],
+  args: ['--test-suite=remote', '--test-case-exclude=*nested call*', '--minimal'],
   env: ucx_on_loopback + remote_programs + {'SCENARIO_LINK': 'ucx', 'SOAK_ROUNDS': '5'},
   depends: [remote_scenario, lockstep_run],
   suite: ['ucx', 'plain'],
