@@ -4,6 +4,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -54,11 +55,13 @@ class remote_training {
                          "' has a gradient from a local backward, which no pass holds and the step would lose; reach "
                          "it through lockstep::libtorch::call, on its own rank too, or call zero_grad() first"));
     }
-    const std::size_t index = values_.size();
-    const slot place =
-        listed.add(name, [value] { return value; }, [this, index]() -> at::Tensor& { return gradients_.at(index); });
-    // A tied parameter has its slot already.
-    if (place.index() == index) values_.push_back(value);
+    // A tied parameter gets the slot of its first name.
+    const auto index = std::make_shared<std::size_t>();
+    *index =
+        listed.add(
+                  name, [value] { return value; }, [this, index]() -> at::Tensor& { return gradients_.at(*index); })
+            .index();
+    if (*index == values_.size()) values_.push_back(value);
   }
 
   // By slot.
