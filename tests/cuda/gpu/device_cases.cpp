@@ -1,4 +1,4 @@
-// Compiled together, as those of step_cases.cpp are.
+// The cases about kernels, collectives and rows that a card and a rehearsal both run.
 #include "cuda/collectives.cpp"
 #include "cuda/gpu/groups.cpp"
 #include "cuda/kernels.cpp"

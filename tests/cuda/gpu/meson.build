@@ -1,6 +1,5 @@
 # The programs of tests/run-gpu. No test depends on them, so only that script and a full build make them.
 
-gpu_test_sources = files('step_cases.cpp', 'device_cases.cpp', '../shared_suites.cpp')
 gpu_tests_main = static_library('gpu_tests_main', 'main.cpp', dependencies: test_dep, override_options: unoptimized)
 
 print_stack = shared_module('print_stack', 'print_stack.cpp', override_options: unoptimized)
@@ -9,7 +8,7 @@ test('the runner of tests/run-gpu', find_program('runner_test.sh'), args: print_
 # For a rehearsal.
 
 rehearsal_dep = declare_dependency(compile_args: '-DTEST_REHEARSAL', dependencies: [test_dep, standin_backend_dep])
-executable('rehearsed_tests', 'backend.cpp', gpu_test_sources, link_with: gpu_tests_main, dependencies: rehearsal_dep, override_options: unity)
+executable('rehearsed_tests', 'backend.cpp', 'step_cases.cpp', 'device_cases.cpp', '../shared_suites.cpp', link_with: gpu_tests_main, dependencies: rehearsal_dep, override_options: unity)
 executable('rehearsed_faults', 'faults.cpp', dependencies: rehearsal_dep, override_options: unoptimized)
 # Optimised, and the stand-ins with it, since a step goes over a hundred million elements.
 executable(
@@ -37,15 +36,14 @@ if not have_cuda
   subdir_done()
 endif
 
-# For a card. The files are compiled side by side, so that the build uses several cores.
+# For a card.
 
 as_cuda = ['-x', 'cu', '-DDOCTEST_CONFIG_SUPER_FAST_ASSERTS', separate_compilation]
 gpu_test_dep = declare_dependency(dependencies: [lockstep_compiled_dep, lockstep_cuda_dep])
-gpu_backend = static_library('gpu_backend', cuda_objects.process('backend.cpp', extra_args: as_cuda))
 executable(
   'gpu_tests',
-  cuda_objects.process(gpu_test_sources, 'thrust.cu', extra_args: as_cuda),
-  link_with: [gpu_tests_main, gpu_backend],
+  cuda_objects.process('card_cases.cpp', extra_args: as_cuda),
+  link_with: gpu_tests_main,
   dependencies: gpu_test_dep,
 )
 # With a flag that programs on libtorch need, so that the library is known to compile under it.
@@ -69,8 +67,9 @@ if libtorch_cuda_dep.found()
   ]
   executable(
     'gpu_libtorch_tests',
+    cuda_objects.process('backend.cpp', extra_args: as_cuda),
     cuda_objects.process('libtorch.cu', extra_args: as_cuda + libtorch_flags),
-    link_with: [gpu_tests_main, gpu_backend],
+    link_with: gpu_tests_main,
     dependencies: [gpu_test_dep, libtorch_cuda_dep],
     build_by_default: false,
   )

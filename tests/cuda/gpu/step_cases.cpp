@@ -1,4 +1,4 @@
-// nvcc spends most of a file's time on the library's headers, so small files are compiled together.
+// The cases about steps that a card and a rehearsal both run.
 #include "cuda/allocator.cpp"
 #include "cuda/graphs.cpp"
 #include "cuda/int8.cpp"
