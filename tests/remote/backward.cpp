@@ -88,8 +88,9 @@ TEST_CASE("trainers with unequal shares step nested owners with the global mean 
   static const remote::function<std::vector<layer_handle>()> model{"model"};
   shared_memory::run(5, [](world_type& world) {
     std::vector<layer_handle> chain;
+    gate built;
     remote::registry functions = layers();
-    functions.add(model, [&] { return chain; });
+    functions.add(model, [&] { return built.pass(), chain; });
     const remote::service service(world, std::move(functions));
     const auto trainers = world.split(world.rank() == 0 ? 0 : 1);
     if (world.rank() == 0) {
@@ -97,6 +98,7 @@ TEST_CASE("trainers with unequal shares step nested owners with the global mean 
       const layer_handle third = service.call(rank_0, make_layer, 5, {});
       const layer_handle second = service.call(rank_2, make_layer, 3, third);
       chain = {service.call(rank_0, make_layer, 2, second), second, third};
+      built.open();
     }
     world.barrier();
     if (world.rank() == 0) return;
