@@ -396,15 +396,10 @@ int main(int argc, char** argv) {
   const int status = lockstep::run(argc, argv, [&](lockstep::job& job) {
     const int rank = job.rank().value();
     say(concat("joined ", rank, " of ", job.size(), ", pid ", ::getpid()));
-    try {
+    scenario::play_and_say(rank, [&] {
       auto world = scenario::connect(job, link);
       scenario::play(world, mode);
-    } catch (const lockstep::error& failure) {
-      const std::string text = failure.what();
-      say(concat("caught ", rank, ": ", text.substr(0, text.find('\n'))));
-      throw;
-    }
-    say(concat("done ", rank));
+    });
     return 0;
   });
 #ifdef TEST_HAS_MPI

@@ -17,6 +17,19 @@ using lockstep::detail::pause_for;
 
 inline void say(const std::string& line) { lockstep::detail::write_fully(STDOUT_FILENO, line + "\n"); }
 
+/// Plays a rank's part, and says how that has ended.
+template <class Play>
+void play_and_say(int rank, const Play& play) {
+  try {
+    play();
+  } catch (const lockstep::error& failure) {
+    const std::string text = failure.what();
+    say(lockstep::detail::concat("caught ", rank, ": ", text.substr(0, text.find('\n'))));
+    throw;
+  }
+  say(lockstep::detail::concat("done ", rank));
+}
+
 /// The kernel sends it, so it finds this process wherever it happens to be.
 inline void signal_after(int signal, long long microseconds) {
   sigevent event{};

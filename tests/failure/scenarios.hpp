@@ -201,15 +201,10 @@ int main(int argc, char** argv, const Connect& connect) {
     if (words[0] == "meet" || words[0] == "status") return words[0] == "status" && rank == 1 ? 3 : 0;
     if (words[0] == "missing-file") throw lockstep::error(lockstep::error_kind::data, "cannot open train.idx");
     const bool first_attempt = lockstep::detail::environment_reader().text("TORCHELASTIC_RESTART_COUNT") == "0";
-    try {
+    play_and_say(rank, [&] {
       auto world = connect(job);
       play(world, words[0] == "throw-once" && first_attempt ? "throw" : words[0]);
-    } catch (const lockstep::error& failure) {
-      const std::string text = failure.what();
-      say(concat("caught ", rank, ": ", text.substr(0, text.find('\n'))));
-      throw;
-    }
-    say(concat("done ", rank));
+    });
     return 0;
   });
 }
