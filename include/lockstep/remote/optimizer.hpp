@@ -91,7 +91,7 @@ struct trainable_list {
 };
 
 /// `trainers` is null for a rank that steps alone.
-std::shared_ptr<step_leader> make_step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
+std::shared_ptr<step_leader> make_step_leader(endpoint& service, any_comm* trainers,
                                               const std::vector<any_handle>& objects, call_site site);
 remote::step_outcome step(step_leader& leader, const std::vector<remote::weighted_pass>& passes,
                           const remote::step_options& chosen, call_site site);
@@ -115,8 +115,8 @@ class optimizer {
   template <class Transport>
   optimizer(const service& own, const communicator<Transport>& trainers, const objects& stepped,
             detail::call_site site = detail::call_site::here())
-      : state_(detail::rpc::make_step_leader(*detail::access::state(own), detail::access::state(trainers), stepped.all,
-                                             site)) {}
+      : state_(detail::rpc::make_step_leader(*detail::access::state(own), detail::access::state(trainers).get(),
+                                             stepped.all, site)) {}
 
   /// After backward. Every trainer must call it, one without samples too. It blocks until every object has been updated
   /// once, and ends the pass. If a call to an owner fails, every trainer throws that, and the job goes on; some objects

@@ -55,10 +55,10 @@ LOCKSTEP_DETAIL_API void add_gradient(pass_state& pass, const tensor_view& value
   pass.service->gradients->add(pass, value, gradient);
 }
 
-LOCKSTEP_DETAIL_API std::shared_ptr<step_leader> make_step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
+LOCKSTEP_DETAIL_API std::shared_ptr<step_leader> make_step_leader(endpoint& service, any_comm* trainers,
                                                                   const std::vector<any_handle>& objects,
                                                                   call_site site) {
-  return std::make_shared<step_leader>(service, std::move(trainers), objects, site);
+  return std::make_shared<step_leader>(service, trainers, objects, site);
 }
 
 LOCKSTEP_DETAIL_API remote::step_outcome step(step_leader& leader, const std::vector<remote::weighted_pass>& passes,

@@ -59,22 +59,20 @@ class engine final : public endpoint, private frame_receiver {
     if (const handler_pool::worker* own = handler_pool::this_worker(); own != nullptr && &own->pool == &handlers_)
       refuse("a handler cannot shut its own service down, since that waits for it; let it tell the program's thread");
     if (has_shut_down_.exchange(true)) return;
+    if (gives_up) {
+      monitor_.halt(error(error_kind::rank_lost,
+                          "left the scope of its remote::service with an exception, while "
+                          "others may call it; catch that inside the scope to go on"));
+      return stop(true);
+    }
     try {
-      if (gives_up) {
-        monitor_.halt(error(error_kind::rank_lost,
-                            "left the scope of its remote::service with an exception, while "
-                            "others may call it; catch that inside the scope to go on"));
-      } else {
-        await_quiescence(*group_, mailbox_, handlers_, calls_, site);
-        stop(false);
-        return;
-      }
+      await_quiescence(*group_, mailbox_, handlers_, calls_, site);
+      stop(false);
     } catch (const std::exception& failure) {
       monitor_.report(fault_of(failure, job_rank(rank).value()));
       stop(true);
       throw;
     }
-    stop(true);
   }
 
   void call(int callee, const std::shared_ptr<pending_call>& made, message_writer& arguments) override {

@@ -109,7 +109,8 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
           service.refuse("two objects of one remote::optimizer list the parameter '", entry.name,
                          "', which would be updated twice");
         reduced_step::gradient total{slot(index), {}, {}};
-        for (const auto& [sums, factor] : passes) sums_left -= add_term(service, total, *sums, factor, entry, object);
+        for (const auto& [sums, factor] : passes)
+          sums_left -= add_term(service, total, *sums, factor, entry.name, value, object);
         if (!total.memory) continue;
         answer.squares += squares_as(gradient_of(service, entry).type(), total.values);
         answer.has_gradients = true;
@@ -181,18 +182,17 @@ class gradient_store : public std::enable_shared_from_this<gradient_store> {
 
   /// Returns how many sums it has found for the parameter: 0 or 1.
   static std::size_t add_term(endpoint& service, reduced_step::gradient& total, pass_sums& sums, double factor,
-                              const parameter_entry& entry, const reduced_step::object& object) {
-    const tensor_view value = entry.value.view();
+                              const std::string& name, const tensor_view& value, const reduced_step::object& object) {
     const std::lock_guard lock(sums.mutex);
     const auto found = sums.by_value.find(value.data());
     if (found == sums.by_value.end()) return 0;
     const parameter_sum& own = found->second;
     if (own.values.count != value.size())
-      service.refuse("the parameter '", entry.name, "' has ", value.size(), " elements, but a pass has a gradient of ",
+      service.refuse("the parameter '", name, "' has ", value.size(), " elements, but a pass has a gradient of ",
                      own.values.count);
     if (own.forward_at < __atomic_load_n(&access::state(*object.owned.trainable), __ATOMIC_RELAXED)) {
       service.warn_once(
-          "stale", concat("the parameter '", entry.name,
+          "stale", concat("the parameter '", name,
                           "' was updated between a pass's forward and its step, so the "
                           "gradient is stale; ranks that share a batch give their communicator to remote::optimizer"));
     }

@@ -19,9 +19,9 @@ namespace lockstep::detail::rpc {
 class step_leader {
  public:
   /// On every trainer, and blocks.
-  LOCKSTEP_DETAIL_COLD step_leader(endpoint& service, std::shared_ptr<any_comm> trainers,
-                                   const std::vector<any_handle>& objects, call_site site)
-      : service_(service.shared_from_this()), trainers_(std::move(trainers)) {
+  LOCKSTEP_DETAIL_COLD step_leader(endpoint& service, any_comm* trainers, const std::vector<any_handle>& objects,
+                                   call_site site)
+      : service_(service.shared_from_this()) {
     if (objects.empty()) service.refuse("a remote::optimizer needs a handle to at least one object");
     std::string names;
     for (const any_handle& each : objects) {
@@ -35,11 +35,11 @@ class step_leader {
       names += concat(names.empty() ? "" : ", ", "object ", each->object, " of rank ",
                       service.job_rank(each->owner).value());
     }
-    if (!trainers_) return;
-    const auto turn = trainers_->take_turn(site);
-    trainers_->check(site);
+    if (trainers == nullptr) return;
+    const auto turn = trainers->take_turn(site);
+    trainers->check(site);
     // Its own, so that a step may come while the trainers' communicator is reducing.
-    group_ = trainers_->group().split(0, 0, site, purpose::remote_step);
+    group_ = trainers->group().split(0, 0, site, purpose::remote_step);
     require_same_text(*group_, "what a remote::optimizer steps (make each object once, and pass its handle on)", names,
                       site);
   }
@@ -218,7 +218,6 @@ class step_leader {
   }
 
   const std::shared_ptr<endpoint> service_;
-  const std::shared_ptr<any_comm> trainers_;
   std::unique_ptr<group> group_;
   std::map<int, std::vector<any_handle>> by_owner_;
 };
