@@ -31,6 +31,9 @@ struct job_options {
   bool threads = false;
   /// Appended to the start-up line.
   std::string note;
+  /// Under `lockstep-run --min-ranks`, `run` calls the body again when a rank is lost, in the same process and with a
+  /// new job of the ranks that remain. The body then gets its state back from `checkpoint::load`. Only `run` reads it.
+  bool survive = false;
 };
 
 /// Every rank makes one. A communicator, replica or checkpoint that outlives it can be destroyed, and throws if used.
@@ -62,6 +65,9 @@ class job {
   /// How many threads this rank should compute with: OMP_NUM_THREADS, or else its share of the cores.
   /// `cuda::connect` may lower that share.
   int threads() const noexcept;
+
+  /// Whether `job_options::survive` is in force, which takes `lockstep-run --min-ranks`. The same on every rank. Local.
+  bool can_survive() const noexcept;
 
   /// Fails the job: the cause is printed once, and every rank's current or next call throws it. Any one rank may
   /// call it, from any thread. It does not block, and does nothing if the job has already failed.

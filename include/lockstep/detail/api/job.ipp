@@ -22,6 +22,7 @@ struct rank_end {
   int status = 0;
   std::exception_ptr thrown;
   std::optional<fault> cause;
+  int returned = 0;  ///< By the body, whatever became of the job.
 };
 
 /// What follows `run` in `main` is the rank's business, so a child that it has forked ends where its body does.
@@ -39,7 +40,7 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   rank_end end;
   std::string thrown = "threw something that is not a std::exception";
   try {
-    end.status = body(*member);
+    end.status = end.returned = body(*member);
   } catch (const std::exception& failure) {
     end.thrown = std::current_exception();
     thrown = failure.what();
@@ -52,8 +53,8 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   // Rank 0 may wait long for the others, and its output should not.
   std::fflush(stdout);
   const bool stops = end.status == stopped_status;
-  // The other hosts' launchers cannot see this status, and must agree on whether to restart.
-  if (end.status != 0 && !stops && !runtime.membership().single_host()) {
+  // The other hosts' launchers cannot see this status, and must agree on whether to restart or go on.
+  if (end.status != 0 && !stops && (!runtime.membership().single_host() || runtime.survival() != nullptr)) {
     member->fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
   }
   runtime.leave(stops);
@@ -172,6 +173,33 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_process_rank(rank_origin origin, const 
   return end;
 }
 
+/// Runs the body in one job after another, until one of them ends well or the launcher has no further one.
+LOCKSTEP_DETAIL_COLD inline int run_surviving_rank(const rank_origin& started, const rank_body& body) {
+  const auto survival = std::make_shared<survivor>(started.out.survival_socket);
+  started.out.tell_joining(started.launch.rank, false);
+  for (rank_end end;;) {
+    const survival_message::kind word = survival->await_job();
+    if (word == survival_message::kind::finished) return end.returned;
+    if (word != survival_message::kind::placed) return 1;
+    try {
+      end = run_process_rank(
+          {survival->launch_from(started.launch), started.settings, started.out, std::nullopt, nullptr, survival},
+          body);
+    } catch (const error& failure) {
+      end = {1, nullptr, fault_of(failure, -1)};
+      started.out.tell(*end.cause, true);
+    }
+    if (!end.cause) survival->tell_finished();
+    if (!end.cause || is_beyond_recovery(*end.cause)) return end.status;
+  }
+}
+
+LOCKSTEP_DETAIL_COLD inline void opt_in_to_survival(rank_origin& origin) {
+  origin.out.survival_socket = find_launcher_socket(taken_ranks().own_variables().text(survival_socket_variable));
+  if (!origin.launch.under_mpirun()) return;
+  origin.out.loss_hint = "; under MPI a job cannot go on without a rank, but under lockstep-run --min-ranks it can";
+}
+
 LOCKSTEP_DETAIL_COLD inline int run_self_started_rank(rank_origin origin, const std::string& history,
                                                       run_calls::request asked, const rank_body& body) {
   run_calls& calls = run_calls::of_process();
@@ -194,8 +222,11 @@ LOCKSTEP_DETAIL_API int run_program(int argc, char** argv, const job_options& op
     const bool is_self_started = !history.empty() && origin.out.is_child_of_launcher();
     if (options.ranks < 0) throw error(error_kind::usage, concat("cannot start ", options.ranks, " ranks"));
     if (is_self_started) return run_self_started_rank(std::move(origin), history, asked, body);
+    if (options.survive) opt_in_to_survival(origin);
     if (const auto finished = run_calls::of_process().take_finished(asked)) {
       status = *finished;
+    } else if (origin.out.survival_socket >= 0) {
+      status = run_surviving_rank(origin, body);
     } else if (starter != nullptr && ranks_to_start(origin.launch, options) > 1) {
       status = starter(argc, words.data(), options, body);
     } else {
@@ -240,6 +271,8 @@ LOCKSTEP_DETAIL_API int job::threads() const noexcept { return state_->membershi
 LOCKSTEP_DETAIL_API std::shared_ptr<detail::data_wait_listener> job::recorder() const noexcept {
   return {state_, &state_->recorder()};
 }
+
+LOCKSTEP_DETAIL_API bool job::can_survive() const noexcept { return state_->survival() != nullptr; }
 
 LOCKSTEP_DETAIL_API void job::fail(const std::exception& cause) noexcept {
   detail::fault found = detail::fault_of(cause, size() > 1 ? rank().value() : -1);

@@ -213,7 +213,7 @@ class coordinator {
       }
     }
     // Before any rank can exit, since another launcher may then end this process.
-    notifier_.tell(cause_->as_error().what(), true);
+    notifier_.tell(*cause_, true);
     send_to_all({message_kind::job_failed, encode_fault(*cause_)});
     // Closing a socket with unread data resets it, and the other end could lose our last message.
     listen_for(connected_, 0.5);

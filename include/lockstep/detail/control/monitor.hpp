@@ -253,7 +253,7 @@ class monitor {
   /// With the mutex held.
   void settle(const fault& found, bool print_here) {
     if (first_cause_) return;
-    notifier_.tell(found.as_error().what(), print_here);
+    notifier_.tell(found, print_here);
     first_cause_ = found;
     failed_.store(true, std::memory_order_release);
     changed_.notify_all();

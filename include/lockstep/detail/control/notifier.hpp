@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "lockstep/detail/control/fault.hpp"
+#include "lockstep/detail/control/survival_messages.hpp"
 #include "lockstep/detail/os/sigterm.hpp"
 #include "lockstep/detail/os/socket.hpp"
 
@@ -45,6 +45,8 @@ struct rank_notice {
 struct notifier {
   bool silent = false;
   int launcher_socket = -1;
+  int survival_socket = -1;    ///< Only in a job that the launcher may replace with one of its survivors.
+  const char* loss_hint = "";  ///< Follows the first line of a cause that is a lost rank.
   pid_t launcher_process = 0;  ///< This rank's parent, if a launcher without such a socket started it.
   const sigterm_catcher* sigterm = nullptr;
   /// The two lowest ranks that share this rank's stderr. The first prints, and the second only when the first is gone.
@@ -87,6 +89,13 @@ struct notifier {
       if (heard || errno == EAGAIN) return;  // A full socket already holds a cause.
     }
     if (print_here) warn(cause);
+  }
+
+  /// A launcher that can go on without a rank speaks for itself, once it knows whether it will.
+  LOCKSTEP_DETAIL_COLD void tell(const fault& cause, bool print_here) const {
+    if (survival_socket >= 0) return survival_message::of(cause).send(survival_socket);
+    std::string text = cause.as_error().what();
+    tell(cause.gone ? text.insert(std::min(text.find('\n'), text.size()), loss_hint) : text, print_here);
   }
 };
 

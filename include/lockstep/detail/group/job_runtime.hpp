@@ -28,11 +28,14 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
       : membership_(std::move(origin.launch), origin.met.has_value()),
         settings_(std::move(origin.settings)),
         handover_(std::move(origin.handover)),
+        survival_(std::move(origin.survival)),
         monitor_(membership_.rank(), membership_.size(),
                  environment_reader().timeout_seconds(settings_.timeout_seconds), with_sigterm(origin.out)) {
     const launch_environment& launch = membership_.launch();
     if (origin.met) {
       join(std::move(*origin.met));
+    } else if (survival_ && launch.size > 1) {
+      join(rendezvous(launch, monitor_.timeout_seconds(), [this] { survival_->require_standing_job(); }).meet());
     } else if (launch.size == 1) {
       origin.out.tell_joining(launch.rank, false);
       join({{}, assign_ranks({introduce(launch)}, 0).front()});
@@ -64,6 +67,8 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   const std::string& note() const noexcept { return settings_.note; }
   /// Only where the ranks are threads.
   thread_handover& handover() const noexcept { return *handover_; }
+  /// Null unless the program has opted in, and its launcher has --min-ranks.
+  survivor* survival() const noexcept { return survival_.get(); }
 
   /// False only under mpirun on several hosts without MASTER_ADDR, until `meet_through`.
   bool has_met() const { return membership_.size() == 1 || monitor_.started(); }
@@ -118,10 +123,11 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   }
 
   /// On several hosts every rank waits for the rest, so that all launchers agree on whether the job succeeded. So does
-  /// one that `stops` for SIGTERM, since other launchers end a job at the first status that is not 0.
+  /// one that `stops` for SIGTERM, since other launchers end a job at the first status that is not 0, and
+  /// one that may be needed to go on without another.
   LOCKSTEP_DETAIL_COLD void leave(bool stops = false) noexcept {
     if (monitor_.is_forked()) return;
-    exit_hooks_.leave(monitor_, membership_.rank(), stops || !membership_.single_host());
+    exit_hooks_.leave(monitor_, membership_.rank(), stops || !membership_.single_host() || survival_ != nullptr);
     stuck_rank_guard_.note_leaving();
     sigterm_.stop();
   }
@@ -160,6 +166,7 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   detail::membership membership_;
   const job_settings settings_;
   const std::shared_ptr<thread_handover> handover_;
+  const std::shared_ptr<survivor> survival_;
   sigterm_catcher sigterm_;
   detail::monitor monitor_;
   stuck_rank_guard stuck_rank_guard_{monitor_, membership_.launch()};

@@ -37,6 +37,8 @@ class membership {
   int size() const noexcept { return launch_.size; }
   int local_rank() const noexcept { return assignment_.local_rank; }
   int local_size() const noexcept { return assignment_.local_size; }
+  /// Which of the host's GPUs is this rank's. It stays when other ranks are lost, perhaps with their GPUs.
+  int device_slot() const noexcept { return launch_.first_local_rank >= 0 ? launch_.first_local_rank : local_rank(); }
   bool single_host() const noexcept { return local_size() == size(); }
   int hosts() const noexcept { return single_host() ? 1 : std::max({assignment_.hosts, launch_.hosts, 2}); }
   /// Equal for the ranks of one host, which can share memory.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/detail/control/notifier.hpp"
+#include "lockstep/detail/group/survivor.hpp"
 #include "lockstep/detail/group/thread_handover.hpp"
 #include "lockstep/detail/launch/other_hosts.hpp"
 #include "lockstep/detail/rendezvous/handshake.hpp"
@@ -28,6 +29,7 @@ struct rank_origin {
   notifier out;
   std::optional<meeting> met;                           ///< Ranks that are threads are connected by their parent.
   std::shared_ptr<thread_handover> handover = nullptr;  ///< Only they have one.
+  std::shared_ptr<survivor> survival = nullptr;         ///< Only in a job that can go on without a rank.
 };
 
 inline notifier notifier_of_process() {

@@ -46,6 +46,10 @@ struct launch_result {
   int status = 0;  ///< To exit with.
   bool may_restart = false;
   std::vector<int> calls;  ///< Where `run` starts the ranks: the status of each call of it that all of them made.
+  int interruption = 0;    ///< The signal that stopped the launcher, if one did.
+  std::string failure;     ///< Why the job failed, if it did.
+  /// The job's last rank 0 was on this host, and no job of other hosts is known to go on.
+  bool had_first_rank = false;
 };
 
 /// One start of the ranks.
@@ -84,7 +88,8 @@ class launch_attempt {
     }
     while (!out_.empty() && !interrupted()) attend();
     handle_signals();
-    launch_result result{outcome_.status(), false, call_statuses_};
+    launch_result result{outcome_.status(), false, call_statuses_, interruption_, {}, place_.index == 0};
+    if (failed_ && (!interrupted() || expects_saving())) result.failure = outcome_.explanation();
     for (const rank_process& rank : ranks_) result.calls.resize(std::min(result.calls.size(), rank.run_calls));
     if (!interrupted()) {
       if (failed_ || out_.has_lost_output()) result.status = std::max(result.status, 1);

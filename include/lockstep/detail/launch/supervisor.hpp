@@ -55,7 +55,7 @@ LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
     if (restarts > 0) print_notice(concat("restarting the job (", restarts, " of ", hosts.max_restarts, ")"));
     int interruption = 0;
     auto met = meet_hosts(plan, signals, restarts, interruption);
-    if (!met) return {128 + interruption, false, {}};
+    if (!met) return {128 + interruption, false, {}, interruption, {}, false};
     if (restarts == 0 && met->place.index == 0)
       warn_of_larger_job({met->place.size, met->place.hosts, met->place.hosts}, hosts);
     launch_result result = launch_attempt(plan, signals, restarts, std::move(*met)).wait();

@@ -23,9 +23,10 @@ struct launch_environment {
   launcher_kind launcher = launcher_kind::none;
   int rank = 0;
   int size = 1;
-  int local_rank = -1;  ///< -1 where the launcher does not say.
-  int local_size = -1;  ///< Likewise.
-  int hosts = -1;       ///< Likewise.
+  int local_rank = -1;        ///< -1 where the launcher does not say.
+  int local_size = -1;        ///< Likewise.
+  int hosts = -1;             ///< Likewise.
+  int first_local_rank = -1;  ///< Where ranks may have been numbered anew: the one that the process was started with.
   std::string master_address;
   bool master_is_first_node = false;  ///< The address is from Slurm's list, and not MASTER_ADDR.
   int master_port = 0;

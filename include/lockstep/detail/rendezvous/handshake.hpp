@@ -24,6 +24,9 @@ struct meeting {
   rank_assignment assignment;
 };
 
+/// Called several times a second during a wait, which it may end by throwing.
+using wait_check = std::function<void()>;
+
 /// Takes as long wherever two tokens differ.
 inline bool same_token(std::string_view given, std::string_view expected) noexcept {
   std::size_t difference = given.size() ^ expected.size();
@@ -56,18 +59,19 @@ class reception {
     lobby_.listen(std::move(listeners));
   }
 
-  LOCKSTEP_DETAIL_COLD meeting admit_all(double timeout) {
+  LOCKSTEP_DETAIL_COLD meeting admit_all(double timeout, const wait_check& check = {}) {
     awake_clock clock;
     double next_warning = patience_for(timeout);
     try {
       while (admitted_ < roster_.size()) {
+        if (check) check();
         const double now = clock.now();
         if (now >= timeout) throw error(error_kind::timeout, concat(absence(now), deadline_hint));
         if (now >= next_warning) {
           print_notice(concat("warning: ", absence(now), "; the job fails after ", seconds_text(timeout)));
           next_warning = 2 * now + patience_for(timeout);
         }
-        attend(std::min({timeout - now, next_warning - now, 0.25}));
+        attend(std::min({timeout - now, next_warning - now, check ? 0.02 : 0.25}));
       }
     } catch (const error& failure) {
       lobby_.refuse_all(failure);

@@ -67,9 +67,6 @@ struct host_hello {
   }
 };
 
-/// Called several times a second during a wait, which it may end by throwing.
-using wait_check = std::function<void()>;
-
 /// Host 0's side.
 class host_reception {
  public:

@@ -17,8 +17,8 @@ using outside_broadcast = std::function<void(std::string&)>;
 
 class rendezvous {
  public:
-  rendezvous(const launch_environment& launch, double timeout)
-      : launch_(launch), own_(introduce(launch)), timeout_(timeout) {}
+  rendezvous(const launch_environment& launch, double timeout, wait_check check = {})
+      : launch_(launch), own_(introduce(launch)), timeout_(timeout), check_(std::move(check)) {}
 
   /// Whether only MPI can tell the ranks where rank 0 is.
   static bool needs_mpi(const launch_environment& launch) {
@@ -75,12 +75,13 @@ class rendezvous {
   }
 
   meeting receive(std::vector<unique_fd> listeners, const std::string& place) {
-    return reception(std::move(listeners), own_, place).admit_all(timeout_);
+    return reception(std::move(listeners), own_, place).admit_all(timeout_, check_);
   }
 
   LOCKSTEP_DETAIL_COLD meeting call(const std::string& place, const address_finder& find) {
     std::optional<meeting> met;
     keep_trying(timeout_, concat("rank 0 from rank ", launch_.rank, " at ", place), [&](std::string& obstacle) {
+      if (check_) check_();
       for (const socket_address& address : find(obstacle)) {
         met = call_on_rank0(address, own_, timeout_, obstacle);
         if (met) break;
@@ -204,6 +205,7 @@ class rendezvous {
   launch_environment launch_;
   rank_hello own_;
   double timeout_;
+  wait_check check_;
 };
 
 }  // namespace lockstep::detail

@@ -85,7 +85,7 @@ class taken_ranks {
   };
 
   static constexpr std::array<launcher_variables, 7> launchers{{
-      {"LOCKSTEP_LAUNCHER_SOCKET", ""},
+      {"LOCKSTEP_LAUNCHER_SOCKET LOCKSTEP_SURVIVAL_SOCKET", ""},
       {"RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE TORCHELASTIC_RUN_ID",
        "MASTER_ADDR MASTER_PORT TORCHELASTIC_ERROR_FILE"},
       {"OMPI_COMM_WORLD_RANK OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE OMPI_MCA_ess_base_jobid"},

@@ -54,7 +54,7 @@ inline int choose_gpu(const group& ranks, const cuda::options& options) {
   if (options.nccl != nullptr) return gpu_of_borrowed(ranks, options);
   // Processes that see one GPU each may see different ones. Threads cannot.
   if (options.device < 0 && visible == 1 && !ranks.membership().ranks_are_threads()) return 0;
-  const int gpu = options.device >= 0 ? options.device : ranks.membership().local_rank();
+  const int gpu = options.device >= 0 ? options.device : ranks.membership().device_slot();
   if (gpu < visible) return gpu;
   throw error(
       error_kind::launch, ranks.job_rank(),
