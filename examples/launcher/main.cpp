@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "flags.hpp"
-#include "lockstep/detail/launch/supervisor.hpp"
+#include "lockstep/detail/report/last_word.hpp"
 #include "output.hpp"
 
 namespace {
@@ -70,7 +70,7 @@ int main(int argc, char** argv) {
     const launcher::command_line flags(argc, argv);
     if (flags.value("help") != nullptr)
       return lockstep::detail::write_fully(STDOUT_FILENO, launcher::help_text()) ? 0 : 1;
-    return lockstep::detail::supervise(plan_of(flags)).status;
+    return lockstep::detail::reporting::supervise_with_report(plan_of(flags)).status;
   } catch (const lockstep::error& failure) {
     lockstep::detail::print_notice(failure.what());
     return failure.kind() == lockstep::error_kind::usage ? bad_usage : 1;

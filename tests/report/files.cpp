@@ -20,7 +20,11 @@ TEST_CASE("names stay text in all three files") {
   records[0].facts.sparse_bytes = 1000000;
   records[0].sparse_parameter = records[0].setting = records[1].host = name + "\xFF\xED\xA0\x80\xC3";
   const test::scratch_folder folder;
-  reporting::write_files(folder.path(), {reporting::break_down(records)});
+  reporting::job_story story{reporting::job_state::failed, 1, 0, name};
+  story.held_up.waits.push_back({name, name, 7, name, {0}, {1}, 2});
+  story.recoveries = 1;
+  story.recovery_causes = {name};
+  reporting::write_files(folder.path(), {reporting::break_down(records)}, story);
 
   std::string mended = name;
   for (int bad = 0; bad < 5; ++bad) mended += "\xEF\xBF\xBD";
@@ -28,6 +32,9 @@ TEST_CASE("names stay text in all three files") {
   CHECK(report["verdict"][0]["kind"] == "sparse-gradients");
   CHECK(test::contains(report["verdict"][0]["text"], mended));
   CHECK(report["ranks"][1]["host"] == mended);
+  CHECK(report["cause"] == name);
+  CHECK(report["waits"][0]["file"] == name);
+  CHECK(report["recovery_causes"][0] == name);
   CHECK(json::parse(test::read_file(folder / "trace.json"))["otherData"]["setting"] == mended);
   const std::string page = test::read_file(folder / "report.html");
   CHECK(test::contains(page, "&#x22;&#x3e;&#x3c;script&#x3e;&#x26;&#x27;\\&#x0a;&#x01; w\xC3\xA9ight"));
@@ -78,6 +85,8 @@ TEST_CASE("the trace starts each step together on all ranks") {
     spans += lockstep::detail::concat(event["tid"].get<int>(), ":", event["ts"].get<double>() / 1e6, "+",
                                       event["dur"].get<double>() / 1e6, " ");
   }
+  const std::string page = reporting::page::of({reporting::break_down(records)}, {});
+  CHECK(test::contains(page, "left:33.333%\">1.00 s</b>"));
   CHECK(spans == "1:0+1 3:0+2 1:2+1 3:2+1 4:2.25+0.5 ");
 }
 
@@ -88,8 +97,58 @@ TEST_CASE("a job without steps still gives valid files, and a bad folder a clear
   CHECK(json::parse(test::read_file(folder / "report.json"))["verdict"][0]["kind"] == "unmeasured");
   CHECK(json::accept(test::read_file(folder / "trace.json")));
   CHECK(test::contains(test::message_of([&] { reporting::write_files(folder / "report.json/below", job); }),
-                       "set LOCKSTEP_REPORT to a folder"));
+                       "cannot create the folder"));
   CHECK(test::names_in(folder.path()).size() == 3);
+}
+
+TEST_CASE("a last word changes the state and the cause, whatever they hold, and keeps the rest") {
+  const test::scratch_folder folder;
+  const std::string marks = R"(<!--waits--><!--figures-->, "waits": , "recoveries": "state": "finished",)";
+  reporting::job_story story{reporting::job_state::running, 5, 1000.5, marks};
+  story.held_up.waits.push_back({marks, "train.cpp", 7, "", {0}, {1}, 2});
+  reporting::write_files(folder.path(), {reporting::break_down(test::even_job(2, 1))}, story);
+  json expected = json::parse(test::read_file(folder / "report.json"));
+  CHECK(test::contains(test::read_file(folder / "report.html"), "http-equiv=\"refresh\""));
+
+  const reporting::written_report found(folder.path());
+  CHECK((found.is_of(5) && !found.is_of(6) && found.says(reporting::job_state::running)));
+  CHECK((found.is_written_since(1000.5) && !found.is_written_since(1000.6)));
+  found.amend({reporting::job_state::stopped, 5, 2000, marks + "!"});
+  expected.update({{"state", "stopped"}, {"written_at", 2000}, {"cause", marks + "!"}});
+  CHECK(json::parse(test::read_file(folder / "report.json")) == expected);
+  const std::string page = test::read_file(folder / "report.html");
+  CHECK(test::occurrences(page, "<b>stopped</b> at 1970-01-01 00:33:20 UTC") == 1);
+  CHECK((test::contains(page, "train.cpp:7") && test::contains(page, "2 ranks, 41 steps")));
+  CHECK((!test::contains(page, "refresh") && !test::contains(page, "<script")));
+}
+
+TEST_CASE("a writer that has been replaced changes nothing, even if it stalled after it had its permit") {
+  const test::scratch_folder folder;
+  const std::string path = folder / "report.json";
+  reporting::publish(path, "older", [&] {
+    reporting::remove_drafts(folder.path());
+    reporting::publish(path, "newer", {});
+    return true;
+  });
+  reporting::publish(path, "older", [] { return false; });
+  CHECK(test::read_file(path) == "newer");
+  CHECK(test::names_in(folder.path()).size() == 1);
+}
+
+TEST_CASE("the page does not grow with the ranks or the recoveries, and keeps the straggler") {
+  const auto page_of = [](int ranks, int recoveries) {
+    const auto work = [&](int rank, int) { return test::made_up_step{rank == ranks - 9 ? 20.F : 10.F}; };
+    const reporting::breakdown job = reporting::break_down(test::made_up_job(ranks, 1, work));
+    reporting::job_story story;
+    for (int each = 0; each < recoveries; ++each) story.earlier.add_job(job.records[0].samples, 41);
+    return reporting::page::of({job}, story);
+  };
+  const std::string large = page_of(1000, 300);
+  CHECK(test::occurrences(large, "<div class=track>") <= 66);
+  CHECK(test::contains(large, "<span>rank 991</span>"));
+  CHECK(test::occurrences(large, "<circle") <= 512);
+  CHECK(test::contains(large, "<title>step 2: "));
+  CHECK(test::occurrences(page_of(10, 0), "<circle") == 40);
 }
 
 TEST_SUITE_END();

@@ -16,6 +16,7 @@ namespace live_tests {
 using lockstep::activity;
 using lockstep::detail::rank_record;
 using lockstep::detail::step_sample;
+using nlohmann::json;
 
 void sleep_milliseconds(int count) { std::this_thread::sleep_for(std::chrono::milliseconds(count)); }
 
@@ -51,6 +52,17 @@ struct requested_report {
   ~requested_report() { ::unsetenv("LOCKSTEP_REPORT"); }
 };
 
+json report_in(const test::scratch_folder& folder) { return json::parse(test::read_file(folder / "report.json")); }
+
+/// A report that is only partly written would not parse.
+json await_report(const test::scratch_folder& folder, const std::function<bool(const json&)>& is_awaited) {
+  for (int turn = 0; turn < 6000; ++turn, sleep_milliseconds(10)) {
+    if (!std::filesystem::exists(folder / "report.json")) continue;
+    if (json report = report_in(folder); is_awaited(report)) return report;
+  }
+  throw std::runtime_error("the report did not come: " + test::read_file(folder / "report.json"));
+}
+
 TEST_SUITE_BEGIN("live");
 
 TEST_CASE("the loader, the marks and the reduction reach the record, and every rank gets one report") {
@@ -69,6 +81,7 @@ TEST_CASE("the loader, the marks and the reduction reach the record, and every r
     }
     const rank_record record = record_of(model.world);
     CHECK(record.facts.steps == 12);
+    CHECK(record.facts.times_data);
     CHECK(record.samples.size() == 11);
     for (const step_sample& each : record.samples) {
       CHECK(each.data >= 0.002);
@@ -101,7 +114,7 @@ TEST_CASE("a loop without a replica marks its own steps") {
       world.all_to_all(out, in);
       lockstep::mark_step(world, 5);
     }
-    CHECK(test::contains(lockstep::report(world).summary(), "200 B a step in 1 call;"));
+    CHECK(test::contains(lockstep::report(world).summary(), "100 B a step in 1 call;"));
     two_tensors model(world);
     model.train(3);
     lockstep::mark_step(world, 5);
@@ -156,21 +169,117 @@ TEST_CASE("each group has its own record, in the summary and in the files, under
   CHECK(nlohmann::json::accept(test::read_file(folder / "trace.json")));
 }
 
-TEST_CASE("a job that fails keeps the last report, and a report that fails does not fail the job") {
+TEST_CASE("a job that fails gives the cause, and a report that fails does not fail the job") {
   const test::scratch_folder folder;
-  test::write_file(folder / "report.json", "earlier");
-  const auto run = [](const std::string& into, bool fails) {
+  const auto run = [](const std::string& into, int ranks, bool fails) {
     const requested_report request(into);
     return test::message_of([&] {
-      test::on_threads(2, [&](lockstep::job& job) {
+      test::on_threads(ranks, [&](lockstep::job& job) {
         two_tensors(job).train(3);
-        if (fails && job.rank() == 1) throw std::runtime_error("out of patience");
+        if (fails && job.rank() == ranks - 1) throw std::runtime_error("out of patience");
       });
     });
   };
-  CHECK(run(folder.path(), true) == "out of patience");
-  CHECK(run(folder / "report.json/below", false).empty());
-  CHECK(test::read_file(folder / "report.json") == "earlier");
+  for (const int ranks : {1, 2}) {
+    CHECK(run(folder.path(), ranks, true) == "out of patience");
+    const json report = report_in(folder);
+    CHECK(report["state"] == "failed");
+    CHECK(test::contains(report["cause"], "out of patience"));
+    CHECK(report["world_size"] == ranks);
+  }
+  CHECK(run(folder / "report.json/below", 2, false).empty());
+}
+
+TEST_CASE("a running job has a report before its first step, and later its steps") {
+  for (const int ranks : {1, 2}) {
+    const test::scratch_folder folder;
+    const requested_report request(folder.path());
+    test::on_threads(ranks, [&](lockstep::job& job) {
+      const json first = await_report(folder, [](const json&) { return true; });
+      CHECK(first["state"] == "running");
+      CHECK(first["ranks"].size() == static_cast<std::size_t>(ranks));
+      CHECK(first["verdict"][0]["kind"] == "unmeasured");
+      two_tensors model(job);
+      model.train(20);
+      const json later = await_report(folder, [](const json& report) { return report["timed_steps"] > 15; });
+      CHECK(later["state"] == "running");
+      CHECK(later["run"] == first["run"]);
+      CHECK(later["data_is_measured"] == false);
+    });
+    CHECK(report_in(folder)["state"] == "finished");
+    CHECK(test::names_in(folder.path()).size() == 3);
+  }
+}
+
+TEST_CASE("two models on a communicator have a record each, and a sharded optimizer sends no more") {
+  const test::scratch_folder folder;
+  const requested_report request(folder.path());
+  test::on_threads(3, [](lockstep::job& job) {
+    two_tensors whole(job);
+    std::vector<float> values(3000);
+    std::vector<float> gradient(3000, 1);
+    lockstep::parameters list;
+    list.add("w", values, gradient);
+    lockstep::data_parallel_options options;
+    options.shard_optimizer = true;
+    lockstep::data_parallel sharded(whole.world, list, options);
+    for (int turn = 0; turn < 10; ++turn) {
+      whole.train(1);
+      for (int step = 0; step < 3; ++step) {
+        sharded.gather_weights();
+        sharded.synchronize(lockstep::mean_over(9));
+      }
+    }
+  });
+  const json groups = report_in(folder)["groups"];
+  REQUIRE(groups.size() == 2);
+  CHECK(groups[1]["group"] == "model 2");
+  for (std::size_t model = 0; model < 2; ++model) {
+    const json& rank = groups[model]["ranks"][1];
+    CHECK(groups[model]["steps"] == (model == 0 ? 10 : 30));
+    CHECK(rank["weight_per_step"] == (model == 0 ? 4 : 9));
+    CHECK(rank["bytes_per_step"].get<double>() == doctest::Approx(2 * 12000 * 2 / 3.0).epsilon(0.1));
+  }
+}
+
+TEST_CASE("a job that may go on is not called failed, and the next one shows the recovery") {
+  namespace detail = lockstep::detail;
+  const test::scratch_folder folder;
+  const requested_report request(folder.path());
+  const detail::fd_pair launcher = detail::make_socket_pair(SOCK_SEQPACKET);
+  const auto survival = std::make_shared<detail::survivor>(launcher.second.get());
+  detail::job_place place;
+  const auto run_job = [&](const std::optional<detail::fault>& end) {
+    detail::survival_message{detail::survival_message::kind::placed, place.encode()}.send(launcher.first.get());
+    REQUIRE(survival->await_job() == detail::survival_message::kind::placed);
+    std::vector<detail::rank_origin> origins = detail::origins_of_threads(2, {120, true, ""}, {true});
+    origins[0].survival = survival;
+    const auto run_rank = [&](detail::rank_origin& origin) {
+      const auto runtime = std::make_shared<detail::job_runtime>(std::move(origin));
+      auto job = detail::access::make<lockstep::job>(std::in_place, runtime);
+      two_tensors(job).train(10);
+      if (job.rank() != 0 || !end) return;
+      await_report(folder, [&](const json& report) {
+        return report["recoveries"] == place.facts.recoveries && report["steps"] == 10;
+      });
+      runtime->monitor().report(*end);
+    };
+    std::thread other([&] { run_rank(origins[1]); });
+    run_rank(origins[0]);
+    other.join();
+    return report_in(folder);
+  };
+  CHECK(run_job(detail::fault{lockstep::error_kind::rank_lost, 1, "died", true})["state"] == "running");
+  place.facts.recoveries = 1;
+  place.causes = {"rank 1 died"};
+  const json next = run_job(std::nullopt);
+  CHECK(next["state"] == "finished");
+  CHECK(next["recoveries"] == 1);
+  CHECK(next["recovery_causes"] == json::array({"rank 1 died"}));
+  const std::string page = test::read_file(folder / "report.html");
+  CHECK((test::contains(page, "<li>rank 1 died") && test::occurrences(page, "<circle") == 18));
+  place.facts.recoveries = 2;
+  CHECK(run_job(detail::fault{lockstep::error_kind::usage, 0, "wrong"})["cause"] == "rank 0: wrong");
 }
 
 TEST_CASE("on a GPU the times are the stream's, and taking them never waits") {

@@ -48,7 +48,7 @@ inline rank_records made_up_job(int ranks, float exposed, const std::function<ma
       record.rank = rank;
       record.samples.push_back(sample);
       record.facts.steps = sample.step;
-      record.facts.has_replica = true;
+      record.facts.has_replica = record.facts.times_data = true;
     }
   }
   return records;

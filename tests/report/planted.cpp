@@ -1,7 +1,11 @@
 // A training loop with one bottleneck planted in it, for the report to find: planted KIND [RANKS [STEPS [RECORDING]]].
-// It never calls `report`, so it also shows what LOCKSTEP_REPORT does for any program.
+// It never calls `report`, so it also shows what LOCKSTEP_REPORT does for any program. For that there are
+// also the kinds `hangs`, `stops`, `returns-3` and `never-starts`.
+#include <unistd.h>
+
 #include <atomic>
 #include <chrono>
+#include <cstdio>
 #include <cstdlib>
 #include <string>
 #include <thread>
@@ -67,6 +71,12 @@ void train(lockstep::job& job, const std::string& mode, std::size_t steps) {
     const lockstep::timed_section section(world, lockstep::activity::optimizer);
     work(mode == "replicated-optimizer" ? 6 : 0.3);
   }
+  if (mode != "hangs" && mode != "stops") return;
+  if (mode == "stops") job.catch_sigterm();
+  std::printf("rank %d is process %d\n", job.rank().value(), static_cast<int>(::getpid()));
+  std::fflush(stdout);
+  while (is_last && !job.sigterm_received()) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  world.barrier();
 }
 
 /// The last steps are kept: the first ones fault their memory in.
@@ -84,6 +94,7 @@ void record(lockstep::job& job, const std::string& path) {
 
 int main(int argc, char** argv) {
   const std::string mode = argc > 1 ? argv[1] : "healthy";
+  if (mode == "never-starts" && std::getenv("RANK") != nullptr) return 1;
   lockstep::job_options options;
   options.ranks = argc > 2 ? std::stoi(argv[2]) : 2;
   options.note = "planted: " + mode;
@@ -91,5 +102,7 @@ int main(int argc, char** argv) {
   return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     train(job, mode, steps);
     if (argc > 4) record(job, argv[4]);
+    if (mode == "returns-3" && job.rank() == job.size() - 1) return 3;
+    return mode == "stops" ? 143 : 0;
   });
 }

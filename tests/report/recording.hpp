@@ -57,6 +57,7 @@ inline rank_records load_recording(const std::string& path) {
     auto& record = records.emplace_back();
     record.rank = static_cast<int>(records.size()) - 1;
     for_each_field(record.facts, read);
+    record.facts.times_data = true;  // planted.cpp has a loader.
     record.samples.resize(steps);
     for (auto& sample : record.samples) {
       for_each_field(sample, read);

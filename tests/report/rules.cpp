@@ -194,6 +194,42 @@ TEST_CASE("what was not measured is not called healthy") {
   CHECK(reporting::forecasts(reporting::break_down(records)).empty());
 }
 
+TEST_CASE("a wait for data that nothing marks is not given as 0, and the job is not called healthy") {
+  auto records = even_job(2, 1, {110});
+  CHECK(!contains(report_on(records).summary(), "not measured"));
+  records[0].facts.times_data = false;
+  CHECK(verdict_of(records) == "healthy");
+  records[1].facts.times_data = false;
+  CHECK(verdict_of(records) == "unmeasured");
+  CHECK(contains(report_on(records).summary(), "         1  not measured       99%"));
+}
+
+TEST_CASE("no forecast deals out less than a sample") {
+  auto records = even_job(2, 0.1F, {100, 0, 50, 1});
+  for (const bool is_sharded : {false, true}) {
+    records[0].facts.shards_optimizer = is_sharded;
+    const auto all = reporting::forecasts(reporting::break_down(records));
+    CHECK(all.at(4).ranks == 16);
+    CHECK(all.at(4).efficiency <= 0.125);
+    CHECK(all.at(4).step_seconds >= 0.1);
+  }
+}
+
+TEST_CASE("on a crowded host unequal samples are still named, and nothing is forecast") {
+  for (const bool by_count : {true, false}) {
+    const auto crowded = [&](float weight) {
+      auto records = made_up_job(4, 1, [=](int rank, int) { return made_up_step{30, 0, 0, rank == 2 ? weight : 4}; });
+      for (auto& record : records) record.facts.local_ranks = by_count ? 4 : 1;
+      records[3].facts.queued_share = by_count ? 0 : 0.5F;
+      return records;
+    };
+    const std::string finding = by_count ? "oversubscribed" : "oversubscribed@3";
+    CHECK(verdict_of(crowded(8)) == finding + " unequal-work@2");
+    CHECK(verdict_of(crowded(5)) == finding);
+    CHECK(reporting::forecasts(reporting::break_down(crowded(8))).empty());
+  }
+}
+
 TEST_CASE("the forecast follows its model") {
   // At two ranks: 10 of compute, 2 of optimizer, 0.1 of latency and 4 of transfer.
   auto records = even_job(2, 4.1F, {10, 0, 2});

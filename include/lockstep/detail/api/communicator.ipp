@@ -79,8 +79,6 @@ template <class Transport>
 LOCKSTEP_DETAIL_OPAQUE communicator<Transport> communicator<Transport>::split(int colour, int key,
                                                                               detail::call_site site) const {
   const auto turn = state_->take_turn(site);
-  // Rank 0 writes the report also where only other groups train.
-  state_->group().job().report_at_exit();
   return {*job_, detail::comm_of(*this).split(colour, key, site)};
 }
 

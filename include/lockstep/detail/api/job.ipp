@@ -8,8 +8,8 @@
 
 #include "lockstep/detail/api/runtime.ipp"
 #include "lockstep/detail/launch/run_calls.hpp"
-#include "lockstep/detail/launch/supervisor.hpp"
 #include "lockstep/detail/os/gpu_count.hpp"
+#include "lockstep/detail/report/last_word.hpp"
 
 namespace lockstep {
 namespace detail {
@@ -57,6 +57,7 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   if (end.status != 0 && !stops && (!runtime.membership().single_host() || runtime.survival() != nullptr)) {
     member->fail(error(error_kind::rank_lost, concat("returned status ", end.status)));
   }
+  runtime.note_status(end.status);
   runtime.leave(stops);
   if (runtime.monitor().failed()) {
     end.cause = runtime.monitor().cause();
@@ -154,7 +155,7 @@ LOCKSTEP_DETAIL_API int start_ranks(int argc, char** argv, const job_options& op
   plan.program = own_executable();
   for (int i = 0; i < argc; ++i) plan.arguments.emplace_back(argv[i]);
   plan.run_calls = calls.begin_launch(run_calls::name_of(body.target_type()));
-  launch_result result = supervise(std::move(plan));
+  launch_result result = reporting::supervise_with_report(std::move(plan));
   if (result.calls.empty() && result.status == 0 && calls.has_calls_to_skip()) {
     throw error(error_kind::launch,
                 "the ranks ended before they reached this call of run; they run main again, which must make the same "
@@ -257,6 +258,7 @@ LOCKSTEP_DETAIL_API job::~job() {
   if (size() > 1 && std::uncaught_exceptions() > exceptions_at_start_) {
     fail(error(error_kind::rank_lost, "left the job with an exception; pass it to job.fail() to show it here"));
   }
+  if (std::uncaught_exceptions() > exceptions_at_start_) state_->note_status(1);
   state_->leave(state_->catches_sigterm());
   if (!state_->monitor().is_forked()) state_->monitor().end();
 }

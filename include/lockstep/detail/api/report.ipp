@@ -5,10 +5,7 @@
 
 namespace lockstep::detail {
 
-LOCKSTEP_DETAIL_API void start_timing(any_comm& comm) {
-  comm.start_timing();
-  comm.group().job().report_at_exit();
-}
+LOCKSTEP_DETAIL_API void start_timing(any_comm& comm) { comm.start_timing(); }
 
 LOCKSTEP_DETAIL_API step_report report_on(any_comm& comm, call_site site) {
   return reporting::gather_report(comm, site);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "lockstep/detail/group/job_runtime.hpp"
-#include "lockstep/detail/report/files.hpp"
+#include "lockstep/detail/report/agent.hpp"
 
 namespace lockstep::detail {
 
@@ -17,7 +17,9 @@ LOCKSTEP_DETAIL_API void monitor::start(std::vector<control_link> links, int pri
     fd_pair ends = make_socket_pair();
     link_ = control_link(std::move(ends.first));
     links[0] = control_link(std::move(ends.second));
-    coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, notifier_);
+    // A job of one gives its writer the records itself.
+    const auto feed = report_ != nullptr && size_ > 1 ? report_->feed() : nullptr;
+    coordinator_ = std::make_unique<coordinator>(std::move(links), timeout_, notifier_, feed);
     hub_thread_ = start_service_thread("hub", [this] { coordinator_->serve(); });
   } else {
     link_ = std::move(links.front());
@@ -31,8 +33,10 @@ LOCKSTEP_DETAIL_API void job_runtime::meet_through(const outside_broadcast& broa
   join(rendezvous(membership_.launch(), monitor_.timeout_seconds()).meet_through(broadcast));
 }
 
-LOCKSTEP_DETAIL_API void job_runtime::report_at_exit() {
-  exit_hooks_.collect([this] { return reporting::encode(recorder_.records(), true); }, reporting::write_files_if_asked);
+LOCKSTEP_DETAIL_API void job_runtime::start_report(const notifier& out) {
+  report_ =
+      std::make_unique<reporting::rank_agent>(membership_, recorder_, survival(), monitor_.timeout_seconds(), out);
+  monitor_.set_report_agent(*report_);
 }
 
 }  // namespace lockstep::detail

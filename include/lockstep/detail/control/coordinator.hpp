@@ -13,6 +13,7 @@
 #include "lockstep/detail/control/notifier.hpp"
 #include "lockstep/detail/control/path_claims.hpp"
 #include "lockstep/detail/control/ready_set.hpp"
+#include "lockstep/detail/control/report_feed.hpp"
 
 namespace lockstep::detail {
 
@@ -23,15 +24,23 @@ constexpr double heartbeat_seconds_for(int ranks, double timeout) noexcept {
   return std::max(heartbeat_seconds, std::min(heartbeat_seconds * ranks / 1024, timeout / 10));
 }
 
+/// After so long without a heartbeat, the report calls a rank silent.
+constexpr double quiet_seconds_for(int ranks, double timeout) noexcept {
+  return std::max(2.0, 3 * heartbeat_seconds_for(ranks, timeout));
+}
+
 class coordinator {
  public:
-  /// `links[r]` leads to rank r's monitor, rank 0's included.
-  coordinator(std::vector<control_link> links, double timeout, notifier out)
+  /// `links[r]` leads to rank r's monitor, rank 0's included. `feed` is null where no report is written.
+  coordinator(std::vector<control_link> links, double timeout, notifier out,
+              std::shared_ptr<report_feed> feed = nullptr)
       : members_(links.size()),
         ready_(links.size()),
         diagnosis_(static_cast<int>(links.size()), timeout),
         notifier_(out),
+        feed_(std::move(feed)),
         beat_seconds_(heartbeat_seconds_for(static_cast<int>(links.size()), timeout)),
+        quiet_seconds_(quiet_seconds_for(static_cast<int>(links.size()), timeout)),
         unanswered_(links.size()),
         connected_(links.size()) {
     for (std::size_t rank = 0; rank < links.size(); ++rank) {
@@ -45,25 +54,25 @@ class coordinator {
   LOCKSTEP_DETAIL_COLD void serve() noexcept {
     try {
       while (!cause_ && connected_ != 0) {
+        const double looked_at = feed_ ? wall_seconds() : 0;
         // The clock takes a longer gap for a suspension.
         listen(std::min(next_beat_ - now_, 0.5));
         examine();
+        if (feed_ && !cause_) feed_->vouch(looked_at);
       }
       if (cause_) announce_failure();
     } catch (const std::exception& failure) {
       notifier_.warn(concat("the coordinator on rank 0 stopped: ", failure.what()));
     }
-    for (member& m : members_) exit_data_.push_back(std::move(m.exit_data));
     members_.clear();
   }
 
-  /// After `serve`: what each rank sent as it left.
-  std::vector<std::string> take_exit_data() noexcept { return std::move(exit_data_); }
-
  private:
+  /// So many ranks are asked for their records in a tenth of a second, however large the job is.
+  static constexpr std::size_t records_at_once = 32;
+
   struct member {
     control_link link;
-    std::string exit_data;
     bool answered = false;
     bool released = false;
     bool is_backlogged = false;  ///< As `ready_` has it.
@@ -132,10 +141,13 @@ class coordinator {
       case message_kind::claim:
         if (const std::string warning = claims_.add(message.body); !warning.empty()) notifier_.warn(warning);
         break;
+      case message_kind::records:
+        if (feed_ && !diagnosis_.has_left(rank)) feed_->put_records(static_cast<std::size_t>(rank), message.body);
+        break;
       case message_kind::leaving: {
         const bool waits_for_all = wire_reader(message.body).get<bool>();
         wire_reader::require(!diagnosis_.has_left(rank));
-        from.exit_data = message.body.substr(1);
+        if (feed_) feed_->put_records(static_cast<std::size_t>(rank), message.body.substr(1));
         diagnosis_.mark_left(rank);
         note_answer(from);
         ++left_;
@@ -187,7 +199,22 @@ class coordinator {
       send(rank, diagnosis_.needs_threads_of(static_cast<int>(rank)) ? wanting_threads : plain);
     }
     if (cause_) return;
+    if (feed_) serve_report();
     if (const auto warning = diagnosis_.warning(now_)) notifier_.warn(*warning);
+  }
+
+  LOCKSTEP_DETAIL_COLD void serve_report() {
+    if (feed_->take_request()) {
+      feed_->put_standstill(diagnosis_.find_standstill(now_, quiet_seconds_));
+      if (asked_ == members_.size()) asked_ = 0;
+    }
+    const auto share = static_cast<std::size_t>(records_at_once * beat_seconds_ / heartbeat_seconds);
+    for (const std::size_t end = std::min(asked_ + share, members_.size()); asked_ < end;) ask_for_records(asked_++);
+  }
+
+  void ask_for_records(std::size_t rank) {
+    if (members_[rank].link.backlogged() || diagnosis_.has_left(static_cast<int>(rank))) return;
+    send(rank, {message_kind::records_request, wire_writer().put(feed_->run()).bytes()});
   }
 
   void release_those_who_left() {
@@ -203,6 +230,9 @@ class coordinator {
     // A bad file or argument is explained by its message; a list of calls would only bury it.
     const error_kind kind = cause_->kind;
     if (kind != error_kind::data && kind != error_kind::usage && kind != error_kind::launch) {
+      if (feed_ && members_.size() <= records_at_once) {
+        for (std::size_t rank = 0; rank < members_.size(); ++rank) ask_for_records(rank);
+      }
       send_to_all({message_kind::status_request, {}});
       listen_for(unanswered_, 0.25);
       for (std::size_t rank = 0; rank < members_.size(); ++rank) {
@@ -220,20 +250,22 @@ class coordinator {
   }
 
   std::vector<member> members_;
-  std::vector<std::string> exit_data_;
   ready_set ready_;
   file_names files_;
   path_claims claims_;
   diagnosis diagnosis_;
   notifier notifier_;
+  std::shared_ptr<report_feed> feed_;
   awake_clock clock_;
   double beat_seconds_;
+  double quiet_seconds_;
   double now_ = 0;
   double next_beat_ = 0;
   // Counts of ranks.
   std::size_t unanswered_;
   std::size_t connected_;
   std::size_t left_ = 0;
+  std::size_t asked_ = 0;             // for their records, in this round
   std::size_t examined_ = 0;          // of those that have left
   std::vector<std::size_t> hurried_;  // they have left, and need not wait for the rest
   std::optional<fault> cause_;

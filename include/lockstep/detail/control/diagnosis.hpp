@@ -10,6 +10,7 @@
 
 #include "lockstep/detail/control/deadlock.hpp"
 #include "lockstep/detail/control/fault.hpp"
+#include "lockstep/detail/control/standstill.hpp"
 
 namespace lockstep::detail {
 
@@ -91,6 +92,35 @@ class diagnosis {
     if (!found || (warnings_ != 0 && now < next_warning_)) return std::nullopt;
     next_warning_ = now + patience_for(timeout_) * static_cast<double>(1U << std::min(warnings_++, 8U));
     return concat("warning: ", found->as_error().what(), "; the job fails after ", seconds_text(timeout_));
+  }
+
+  /// A rank is silent after `quiet_seconds` without a heartbeat.
+  LOCKSTEP_DETAIL_COLD standstill find_standstill(double now, double quiet_seconds) const {
+    standstill found;
+    for (int rank = 0; rank < size(); ++rank) {
+      if (!job_.rank(rank).hung_up && now - job_.rank(rank).heard >= quiet_seconds) found.silent_ranks.push_back(rank);
+    }
+    std::map<std::uint64_t, std::size_t> place_of_call;
+    for (const waiter& each : job_.waiters()) {
+      if (job_.waited(each) < standstill::least_seconds) continue;
+      // The members that are in one collective share an entry, so the search for the late ones is made once.
+      const call& made = each.calls()[0].made;
+      std::uint64_t key = fold(reinterpret_cast<std::uintptr_t>(each.group), made.signature.sequence);
+      key =
+          fold(fold(key, reinterpret_cast<std::uintptr_t>(made.site.file)), static_cast<std::uint64_t>(made.site.line));
+      if (!each.is_in_collective()) key = fold(key, each.index);
+      const auto [entry, is_new] = place_of_call.emplace(key, place_of_call.size());
+      if (entry->second >= standstill::most_waits) continue;
+      if (is_new) {
+        found.waits.push_back(open_wait::in(made, each.group->label));
+        found.waits.back().awaited = ranks_holding_up(each);
+      }
+      open_wait& shared = found.waits[entry->second];
+      shared.ranks.push_back(each.rank());
+      shared.seconds = std::max(shared.seconds, job_.waited(each));
+    }
+    found.unlisted_waits = place_of_call.size() - found.waits.size();
+    return found;
   }
 
   LOCKSTEP_DETAIL_COLD bool anyone_waits_but(int rank) const {

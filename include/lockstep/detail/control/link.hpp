@@ -38,6 +38,9 @@ enum class message_kind : std::uint32_t {
   rank_absent,
   launcher_lost,
   launcher_interrupted,
+  // For the live report: from the coordinator, and the answer.
+  records_request,
+  records,
 };
 
 struct control_message {

@@ -32,6 +32,9 @@ class monitor {
   /// `links[r]` leads to rank r. Rank 0 has one for every rank, its own still closed; the others have only the first.
   LOCKSTEP_DETAIL_COLD void start(std::vector<control_link> links, int printing_rank = 0, int backup_printing_rank = 1);
 
+  /// Before `start`. It borrows the agent.
+  void set_report_agent(report_agent& agent) noexcept { report_ = &agent; }
+
   bool started() const {
     const std::lock_guard lock(mutex_);
     return started_;
@@ -195,19 +198,18 @@ class monitor {
   }
 
   /// Tells the others that this rank is done. Rank 0 always waits for them, since it holds the coordinator.
-  /// It gets each rank's `exit_data`.
-  LOCKSTEP_DETAIL_COLD std::vector<std::string> leave(bool wait_for_all, std::string_view exit_data = {}) noexcept {
+  /// `last_records` are for its report.
+  LOCKSTEP_DETAIL_COLD void leave(bool wait_for_all, std::string_view last_records = {}) noexcept {
     if (thread_.joinable()) {
       {
         const std::lock_guard lock(mutex_);
         if (!failed())
-          post(message_kind::leaving, concat(wire_writer().put(wait_for_all || rank_ == 0).bytes(), exit_data));
+          post(message_kind::leaving, concat(wire_writer().put(wait_for_all || rank_ == 0).bytes(), last_records));
       }
       thread_.join();
     }
     link_.close();
     if (hub_thread_.joinable()) hub_thread_.join();
-    return coordinator_ ? coordinator_->take_exit_data() : std::vector<std::string>();
   }
 
  private:
@@ -251,8 +253,9 @@ class monitor {
   }
 
   /// With the mutex held.
-  void settle(const fault& found, bool print_here) {
+  void settle(const fault& found, bool print_here, bool has_lost_coordinator = false) {
     if (first_cause_) return;
+    if (report_ != nullptr) report_->note_failure(found, has_lost_coordinator);
     notifier_.tell(found, print_here);
     first_cause_ = found;
     failed_.store(true, std::memory_order_release);
@@ -312,6 +315,7 @@ class monitor {
       next_status_ = now + heartbeat_seconds_for(size_, timeout_) - heartbeat_seconds / 2;
       link_.send(message_kind::status, status());
     }
+    if (ticks && report_ != nullptr) serve_report(now);
     if (!halted_by_) running_at_ = now;
     if (!own_fault_) healthy_at_ = now;
     if (!own_fault_ && now - running_at_ > 1) {
@@ -329,10 +333,38 @@ class monitor {
     }
   }
 
+  /// With the mutex held. If a step is in the way, the next tick tries again.
+  LOCKSTEP_DETAIL_COLD void send_records() {
+    const std::optional<std::string> records = report_->records_for(asking_run_);
+    if (!records) return;
+    asking_run_ = 0;
+    if (records->size() <= largest_control_message) link_.send(message_kind::records, *records);
+  }
+
+  /// With the mutex held.
+  LOCKSTEP_DETAIL_COLD void serve_report(double now) {
+    if (asking_run_ != 0) send_records();
+    if (now - heard_ < quiet_seconds_for(size_, timeout_) || !report_->stands_in()) return;
+    standstill own;
+    own.silent_ranks = {0};
+    for (const auto& log : logs_) {
+      const std::vector<logged_call> waiting = log->peek(0).progress.waiting;
+      if (waiting.empty()) continue;
+      own.waits.push_back(open_wait::in(waiting[0].made, log->label()));
+      own.waits.back().ranks = {rank_};
+    }
+    report_->note_silent_coordinator(own);
+  }
+
   LOCKSTEP_DETAIL_COLD void handle(control_message& message) {
     switch (message.kind) {
       case message_kind::heartbeat: lists_threads_ = wire_reader(message.body).get<bool>(); break;
       case message_kind::status_request: link_.send(message_kind::last_status, status()); break;
+      case message_kind::records_request:
+        wire_reader::require(report_ != nullptr);
+        asking_run_ = wire_reader(message.body).get<std::uint64_t>();
+        send_records();
+        break;
       case message_kind::outcome:
         outcomes_.push_back(std::move(message));
         changed_.notify_all();
@@ -358,7 +390,7 @@ class monitor {
     for (const auto& log : logs_) last.add(log->peek(call_history::calls_shown).calls, log->label());
     for (const auto& log : logs_) last.mark_waiting(log->peek(0).progress.waiting, log->label());
     if (!last.empty()) found.text += concat("\n  last calls of rank ", rank_, ":", last.text());
-    settle(found, notifier_.prints(rank_, found));
+    settle(found, notifier_.prints(rank_, found), true);
   }
 
   const int rank_;
@@ -369,6 +401,7 @@ class monitor {
   std::atomic<std::uint64_t> serials_{0};
   callback_list on_failure_;
   callback_list on_tick_;
+  report_agent* report_ = nullptr;
 
   mutable std::mutex mutex_;
   mutable std::condition_variable changed_;
@@ -381,6 +414,7 @@ class monitor {
   std::optional<fault> own_fault_;
   std::optional<fault> first_cause_;
   std::list<control_message> outcomes_;
+  std::uint64_t asking_run_ = 0;  // while a request for records is open
   double heard_ = 0;
   double next_status_ = 0;
   double running_at_ = 0;

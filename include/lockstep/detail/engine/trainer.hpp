@@ -141,7 +141,7 @@ class trainer final : public step_answers<Device> {
     audit_.conclude();
     bound_->check_weights(stream, site);
     comm_->record().note_replay();
-    if (is_spot_check(timer().end_step(&stream))) comm_->note_memory(bound_->memory_bytes());
+    if (is_spot_check(timer().end_step(&stream, timed_as_))) comm_->note_memory(bound_->memory_bytes());
     return result();
   }
 
@@ -184,7 +184,7 @@ class trainer final : public step_answers<Device> {
   step_result end_step(stream_type stream) {
     if (step_.was_captured) return result();
     audit_.conclude();
-    if (const std::uint64_t timed = timer().end_step(&stream); timed != 0 && is_spot_check(timed)) {
+    if (const std::uint64_t timed = timer().end_step(&stream, timed_as_); timed != 0 && is_spot_check(timed)) {
       if (timed == 1) check_sampler_size(*comm_, comm_->size(), "data_parallel");
       comm_->note_memory(bound_->memory_bytes());
       if (comm_->size() > 1) probe_.look(timed, stream);
@@ -204,6 +204,7 @@ class trainer final : public step_answers<Device> {
   data_parallel_options options_;
   std::unique_ptr<binding<Device>> bound_;
   zero_probe<Device> probe_;
+  std::size_t timed_as_ = timer().number_model();
   std::uint64_t bindings_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
   bool has_overlapped_ = false;

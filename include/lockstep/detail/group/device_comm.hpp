@@ -10,6 +10,7 @@
 #include "lockstep/detail/device/device_clock.hpp"
 #include "lockstep/detail/group/any_comm.hpp"
 #include "lockstep/detail/group/message_batch.hpp"
+#include "lockstep/detail/trace/traffic.hpp"
 
 namespace lockstep::detail {
 
@@ -166,7 +167,8 @@ class device_comm final : public any_comm {
       asked.balance += pair_hash(rank(), peer, sent.count(peer)) - pair_hash(peer, rank(), received.count(peer));
     }
     const auto perform = [&](const call& made) { transport_->all_to_all(made, out, sent, in, received); };
-    if (!make({&asked, 1}, out.bytes(), [&] { perform(asked); })) copy(in.data, out.data, in);
+    if (!make({&asked, 1}, out.bytes() - sent.count(rank()) * size_of(out.type), [&] { perform(asked); }))
+      copy(in.data, out.data, in);
   }
 
   /// Outside a task: posts what has been added to `messages()` together.
@@ -202,11 +204,12 @@ class device_comm final : public any_comm {
     return true;
   }
 
-  static open_span start_span(step_timer& timer, const call_signature& made, std::size_t bytes,
-                              const stream_type* stream) noexcept {
+  open_span start_span(step_timer& timer, const call_signature& made, std::size_t bytes,
+                       const stream_type* stream) const noexcept {
     if (made.kind == operation::replay) return {};  // A graph holds compute too.
     const bool may_hide = made.reason == purpose::bucket || made.reason == purpose::step_begin || made.is_about_unit();
-    return timer.open(may_hide ? span_kind::gradient_call : span_kind::call, stream, bytes);
+    const auto sent = static_cast<std::size_t>(share_sent(made.kind, size()) * static_cast<double>(bytes));
+    return timer.open(may_hide ? span_kind::gradient_call : span_kind::call, stream, sent);
   }
 
   stream_type queue() const noexcept {

@@ -22,15 +22,6 @@ class exit_hooks {
     before_leaving_ = std::move(hook);
   }
 
-  /// Each rank's data goes to rank 0 with its notice that it is leaving, so this needs no collective.
-  /// `on_rank0` gets it in rank order, unless the job has failed. A second call replaces the first.
-  void collect(std::function<std::string()> on_each_rank,
-               std::function<void(const std::vector<std::string>&)> on_rank0) {
-    const std::lock_guard lock(mutex_);
-    on_each_rank_ = std::move(on_each_rank);
-    on_rank0_ = std::move(on_rank0);
-  }
-
   /// Runs once every rank has left without a fault. It is for what would block otherwise, such as MPI_Finalize.
   /// A second call replaces the first.
   void after_success(std::function<void()> hook) {
@@ -45,15 +36,15 @@ class exit_hooks {
   }
 
   /// Leaves the job, and runs each hook for the only time. Only the threads that `before_leaving` ends may still be
-  /// using the job.
-  LOCKSTEP_DETAIL_COLD void leave(monitor& job, int rank, bool waits_for_all) noexcept {
+  /// using the job. `status` is what the rank ends with.
+  LOCKSTEP_DETAIL_COLD void leave(monitor& job, report_agent& report, int status, bool waits_for_all) noexcept {
     if (const auto hook = std::exchange(before_leaving_, nullptr)) warn_of_failure(job, hook);
-    std::string own;
-    if (on_each_rank_) warn_of_failure(job, [&] { own = std::exchange(on_each_rank_, nullptr)(); });
-    std::vector<std::string> all = job.leave(waits_for_all || after_success_ != nullptr, own);
-    if (const auto on_rank0 = std::exchange(on_rank0_, nullptr); on_rank0 && rank == 0 && !job.failed()) {
-      warn_of_failure(job, [&] { on_rank0(all.empty() ? std::vector{own} : all); });
-    }
+    const bool is_first_call = !std::exchange(has_left_, true);
+    std::string records;
+    if (is_first_call) warn_of_failure(job, [&] { records = report.last_records(status); });
+    job.leave(waits_for_all || after_success_ != nullptr, records);
+    if (is_first_call && job.failed()) report.note_failure(job.cause(), false);
+    if (is_first_call) report.conclude();
     for (std::shared_ptr<void>& each : kept_) each.reset();
     if (const auto hook = std::exchange(after_success_, nullptr); hook && !job.failed()) warn_of_failure(job, hook);
   }
@@ -69,10 +60,9 @@ class exit_hooks {
 
   std::mutex mutex_;
   std::function<void()> before_leaving_;
-  std::function<std::string()> on_each_rank_;
-  std::function<void(const std::vector<std::string>&)> on_rank0_;
   std::function<void()> after_success_;
   std::vector<std::shared_ptr<void>> kept_;
+  bool has_left_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -31,28 +31,14 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
         survival_(std::move(origin.survival)),
         monitor_(membership_.rank(), membership_.size(),
                  environment_reader().timeout_seconds(settings_.timeout_seconds), with_sigterm(origin.out)) {
-    const launch_environment& launch = membership_.launch();
-    if (origin.met) {
-      join(std::move(*origin.met));
-    } else if (survival_ && launch.size > 1) {
-      join(rendezvous(launch, monitor_.timeout_seconds(), [this] { survival_->require_standing_job(); }).meet());
-    } else if (launch.size == 1) {
-      origin.out.tell_joining(launch.rank, false);
-      join({{}, assign_ranks({introduce(launch)}, 0).front()});
-    } else if (rendezvous::needs_mpi(launch)) {
-      rank_assignment guess;
-      guess.host_cores = count_cores();
-      guess.cores = guess.host_cores / std::max(launch.local_size, 1);
-      membership_.assign(guess);
-    } else {
-      origin.out.tell_joining(launch.rank, true);
-      try {
-        join(rendezvous(launch, monitor_.timeout_seconds()).meet());
-      } catch (const error& failure) {
-        stuck_rank_guard_.note_failure(failure.kind());
-        throw;
-      }
-      origin.out.tell_joining(launch.rank, false);
+    start_report(origin.out);
+    try {
+      meet(origin);
+    } catch (const error& failure) {
+      // A rank that was turned away is none of this job's.
+      report_->note_failure(fault_of(failure, -1), failure.kind() != error_kind::launch);
+      report_->conclude();
+      throw;
     }
   }
 
@@ -75,8 +61,8 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
 
   LOCKSTEP_DETAIL_COLD void meet_through(const outside_broadcast& broadcast);
 
-  /// Local. Has this rank send its records as it leaves, and rank 0 write the report if any rank has one.
-  LOCKSTEP_DETAIL_COLD void report_at_exit();
+  /// Before `leave`: what the rank ends with, for the report.
+  void note_status(int status) noexcept { status_ = status; }
 
   /// An owner for a group. It also keeps the `job` that `run` made, to which a communicator refers.
   std::shared_ptr<job_runtime> share() {
@@ -127,7 +113,8 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   /// one that may be needed to go on without another.
   LOCKSTEP_DETAIL_COLD void leave(bool stops = false) noexcept {
     if (monitor_.is_forked()) return;
-    exit_hooks_.leave(monitor_, membership_.rank(), stops || !membership_.single_host() || survival_ != nullptr);
+    const int status = status_ == 0 && sigterm_received() ? stopped_status : status_;
+    exit_hooks_.leave(monitor_, *report_, status, stops || !membership_.single_host() || survival_ != nullptr);
     stuck_rank_guard_.note_leaving();
     sigterm_.stop();
   }
@@ -136,6 +123,34 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   notifier with_sigterm(notifier out) const noexcept {
     out.sigterm = &sigterm_;
     return out;
+  }
+
+  LOCKSTEP_DETAIL_COLD void start_report(const notifier& out);
+
+  LOCKSTEP_DETAIL_COLD void meet(rank_origin& origin) {
+    const launch_environment& launch = membership_.launch();
+    if (origin.met) {
+      join(std::move(*origin.met));
+    } else if (survival_ && launch.size > 1) {
+      join(rendezvous(launch, monitor_.timeout_seconds(), [this] { survival_->require_standing_job(); }).meet());
+    } else if (launch.size == 1) {
+      origin.out.tell_joining(launch.rank, false);
+      join({{}, assign_ranks({introduce(launch)}, 0).front()});
+    } else if (rendezvous::needs_mpi(launch)) {
+      rank_assignment guess;
+      guess.host_cores = count_cores();
+      guess.cores = guess.host_cores / std::max(launch.local_size, 1);
+      membership_.assign(guess);
+    } else {
+      origin.out.tell_joining(launch.rank, true);
+      try {
+        join(rendezvous(launch, monitor_.timeout_seconds()).meet());
+      } catch (const error& failure) {
+        stuck_rank_guard_.note_failure(failure.kind());
+        throw;
+      }
+      origin.out.tell_joining(launch.rank, false);
+    }
   }
 
   LOCKSTEP_DETAIL_COLD void join(meeting met) {
@@ -168,12 +183,15 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
   const std::shared_ptr<thread_handover> handover_;
   const std::shared_ptr<survivor> survival_;
   sigterm_catcher sigterm_;
+  // The monitor's thread uses these two.
+  detail::recorder recorder_;
+  std::unique_ptr<report_agent> report_;
   detail::monitor monitor_;
   stuck_rank_guard stuck_rank_guard_{monitor_, membership_.launch()};
   detail::idle_polls idle_polls_{monitor_};
   std::string outward_address_;
-  detail::recorder recorder_;
   detail::exit_hooks exit_hooks_;
+  int status_ = 0;
   std::atomic<std::uint64_t> connections_{0};
   std::atomic<bool> announced_{false};
   std::mutex shared_mutex_;

@@ -60,7 +60,7 @@ class message_batch {
     }
   }
 
-  /// Inside a task: makes the calls and the transfers for all other peers. Returns their bytes.
+  /// Inside a task: makes the calls and the transfers for all other peers. Returns the bytes to send.
   std::size_t prepare(const call_context& context) {
     calls_.clear();
     calls_.reserve(operands_.size());  // The transfers point at them.
@@ -75,7 +75,7 @@ class message_batch {
                                       peers_[index]));
       std::size_t& last = last_with_peer_[2 * static_cast<std::size_t>(peers_[index]) + (each.is_read ? 1 : 0)];
       transfers_.push_back({&calls_.back(), each.on_device, std::exchange(last, transfers_.size())});
-      bytes += each.on_device.bytes();
+      if (each.is_read) bytes += each.on_device.bytes();
     }
     return bytes;
   }

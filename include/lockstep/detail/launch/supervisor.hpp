@@ -39,8 +39,11 @@ LOCKSTEP_DETAIL_COLD inline std::optional<met_hosts> meet_hosts(const launch_pla
   }
 }
 
+/// Calls its second argument, which starts the ranks and waits for them, and gives the result.
+using attempt_wrapper = std::function<launch_result(const host_place&, const std::function<launch_result()>&)>;
+
 /// Runs the plan to its end, restarts included. The hosts meet anew for each, so one may have been replaced.
-LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
+LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan, const attempt_wrapper& around) {
   host_plan& hosts = plan.hosts;
   if (plan.local_size < 1 || plan.local_size > most_ranks - (hosts.least_hosts - 1)) {
     throw error(error_kind::launch, concat("a job has from 1 to ", most_ranks, " ranks"));
@@ -58,7 +61,8 @@ LOCKSTEP_DETAIL_COLD inline launch_result supervise(launch_plan&& plan) {
     if (!met) return {128 + interruption, false, {}, interruption, {}, false};
     if (restarts == 0 && met->place.index == 0)
       warn_of_larger_job({met->place.size, met->place.hosts, met->place.hosts}, hosts);
-    launch_result result = launch_attempt(plan, signals, restarts, std::move(*met)).wait();
+    const auto attempt = [&] { return launch_attempt(plan, signals, restarts, std::move(*met)).wait(); };
+    launch_result result = around(host_place(met->place), attempt);
     if (!result.may_restart) return result;
   }
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstddef>
+#include <utility>
 #include <vector>
 
 #include "lockstep/detail/report/format.hpp"
@@ -33,6 +34,8 @@ inline constexpr std::array<part_name, part_count> part_names{{
     {"communication_hidden", "hidden", "communication, hidden"},
 }};
 
+inline constexpr const char* not_measured = "not measured";
+
 /// Means over the steps.
 struct step_means {
   std::array<double, part_count> seconds{};
@@ -60,6 +63,7 @@ struct breakdown {
   double hidden_on_slowest = 0;  ///< The other ranks' hidden calls include their waiting for it.
   double weight_on_slowest = 0;  ///< The weight of each step's slowest rank.
   double data_on_slowest = 0;    ///< And its wait for data.
+  bool times_data = false;       ///< Whether any rank marks its waits for data.
 
   int size() const noexcept { return static_cast<int>(ranks.size()); }
   /// Everything here is by index in the group, and is shown by rank in the job.
@@ -160,6 +164,7 @@ LOCKSTEP_DETAIL_COLD inline breakdown break_down(std::vector<rank_record> record
   breakdown job;
   job.records = std::move(records);
   job.ranks = std::vector<step_means>(job.records.size());
+  for (const rank_record& each : job.records) job.times_data = job.times_data || each.facts.times_data;
   const std::vector<step_sample>& steps = job.records[0].samples;
 
   std::vector<double> totals(steps.size());
@@ -193,6 +198,38 @@ LOCKSTEP_DETAIL_COLD inline breakdown break_down(std::vector<rank_record> record
   for (step_means& rank : job.ranks) rank.last_share = ratio(rank.last_share, job.mean.seconds[waiting]);
   return job;
 }
+
+/// The one that has trained for longest, among those of the whole job if there are any.
+LOCKSTEP_DETAIL_COLD inline const breakdown& main_group(const std::vector<breakdown>& groups) noexcept {
+  const auto weight = [](const breakdown& each) {
+    return std::pair(!each.records[0].group.is_from_split(), each.mean.total * static_cast<double>(each.facts().steps));
+  };
+  const breakdown* found = groups.data();
+  for (const breakdown& each : groups) found = weight(each) > weight(*found) ? &each : found;
+  return *found;
+}
+
+struct rank_extremes {
+  std::size_t least = 0;
+  std::size_t most = 0;
+};
+
+LOCKSTEP_DETAIL_COLD inline rank_extremes waiting_extremes(const breakdown& job) noexcept {
+  rank_extremes found;
+  for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
+    if (job.ranks[rank].seconds[waiting] < job.ranks[found.least].seconds[waiting]) found.least = rank;
+    if (job.ranks[rank].seconds[waiting] >= job.ranks[found.most].seconds[waiting]) found.most = rank;
+  }
+  return found;
+}
+
+/// Whether a CPU rank's host has more threads that compute than cores.
+inline bool lacks_cores(const rank_facts& own) noexcept {
+  return own.gpus == 0 && static_cast<double>(own.local_ranks) * own.threads > own.host_cores;
+}
+
+/// A rank that stands ready without a core for this share of the time is on a crowded host.
+inline constexpr double queued_limit = 0.25;
 
 /// Fewer timed steps than this say nothing.
 inline constexpr std::size_t fewest_steps = 8;

@@ -36,19 +36,32 @@ LOCKSTEP_DETAIL_COLD inline double forecast_step(const breakdown& job, int ranks
   return alone + communication - hides + load * job.mean.seconds[waiting];
 }
 
-/// Empty where no communication was measured, and where ranks have different roles or links: in a pipeline, or with
-/// replicas.
+/// Then the times are those of taking turns on a core. In under a second, a few lost turns say nothing yet.
+LOCKSTEP_DETAIL_COLD inline bool is_crowded(const breakdown& job) noexcept {
+  const bool is_long = job.mean.total * static_cast<double>(job.facts().steps) >= 1;
+  for (const rank_record& each : job.records) {
+    if (lacks_cores(each.facts) || (is_long && each.facts.queued_share >= queued_limit)) return true;
+  }
+  return false;
+}
+
+/// Empty where no communication was measured, on a crowded host, and where ranks have different roles or links: in a
+/// pipeline, or with replicas.
 LOCKSTEP_DETAIL_COLD inline std::vector<forecast> forecasts(const breakdown& job) {
   const int now = job.size();
   if (now == 1 || job.is_pipeline() || job.facts().replicas > 1 || job.timed_steps < fewest_steps ||
-      is_mostly_replayed(job))
+      is_mostly_replayed(job) || is_crowded(job))
     return {};
   std::vector<forecast> all(5);
   const std::array<int, 5> sizes{1, now, 2 * now, 4 * now, 8 * now};
   for (std::size_t index = 0; index < all.size(); ++index) {
     const int ranks = sizes[index];
-    const double step = forecast_step(job, ranks, static_cast<double>(now) / ranks);
-    all[index] = {ranks, step, ratio(forecast_step(job, 1, now), ranks * step),
+    // A sample cannot be split, so ranks beyond the global batch have none.
+    const double samples = std::max<double>(std::round(job.mean.weight * now), now);
+    const double busy = job.mean.weight > 0 ? std::min<double>(ranks, samples) : ranks;
+    const double step = forecast_step(job, ranks, now / busy);
+    const double efficiency = ratio(forecast_step(job, 1, now), ranks * step);
+    all[index] = {ranks, step, busy < ranks ? std::min(efficiency, busy / ranks) : efficiency,
                   ratio(own_work(job, ranks, 1), forecast_step(job, ranks, 1))};
   }
   return all;

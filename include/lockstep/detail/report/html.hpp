@@ -1,53 +1,42 @@
-// The report as one page, which has no script and loads nothing.
+// The report as one page, which loads nothing.
 #pragma once
 
 #include <array>
 #include <string>
 #include <vector>
 
+#include "lockstep/detail/report/page_frame.hpp"
+#include "lockstep/detail/report/plot.hpp"
 #include "lockstep/detail/report/summary.hpp"
 #include "lockstep/detail/report/timeline.hpp"
 
 namespace lockstep::detail::reporting {
 
-// Class pN has the colour of part N.
-inline constexpr const char* page_head = R"(<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width,initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>lockstep step report</title>
-<style>
-:root{color-scheme:light dark}
-body{font:14px/1.45 system-ui,sans-serif;max-width:920px;margin:20px auto;padding:0 16px;overflow-wrap:anywhere}
-h1{font-size:22px;margin:0}h2{font-size:16px;margin:20px 0 6px}p{margin:4px 0}small{opacity:.75}
-.finding{border-left:4px solid #d55e00;background:#8881;padding:6px 12px;margin:10px 0}.healthy{border-color:#009e73}
-.row{display:flex;align-items:center;margin:4px 0}.row>span{flex:0 0 70px}
-.track{position:relative;flex:1;height:26px}
-.track i{position:absolute;top:0;height:100%;min-width:1px;overflow:hidden;font:12px/26px sans-serif;text-align:center}
-.steps i{height:17px}.steps .p6{top:19px;height:7px}.steps .p1{box-shadow:inset 1px 0 #000}
-.key{display:inline-block;margin-right:14px;font-size:12px}.key i{display:inline-block;width:10px;height:10px;margin-right:4px}
-i{color:#000}.p0{background:#e69f00}.p1{background:#8ecdf0}.p2{background:#3cb896}.p3{background:#ea7a3c}
-.p4{background:#d99bbd}.p5{background:#bbb}.p6{background:#0072b2}
-.wide{overflow-x:auto}hr{margin:32px 0}table{border-collapse:collapse;white-space:nowrap;font-size:13px}
-td,th{padding:2px 9px;text-align:right;border-bottom:1px solid #8884}
-</style>
-<h1>Step report</h1>
-)";
-
 class page {
  public:
   /// A section for each group.
-  LOCKSTEP_DETAIL_COLD static std::string of(const std::vector<breakdown>& groups) {
-    std::string out = page_head;
-    for (const breakdown& each : groups) out += concat(&each == groups.data() ? "" : "<hr>\n", page(each).section());
-    return out + "</html>\n";
+  LOCKSTEP_DETAIL_COLD static std::string of(const std::vector<breakdown>& groups, const job_story& story) {
+    std::string out = concat(page_opening(story), page_waits_mark, page_waits(story.held_up, story.written_at),
+                             page_rest_mark, page_recoveries(story));
+    const breakdown* const main = &main_group(groups);
+    for (const breakdown& each : groups) {
+      append(out, {&each == groups.data() ? "" : "<hr>\n",
+                   page(each).section(&each == main ? story.earlier : step_history())});
+    }
+    return concat(out, page_words, "</html>\n");
   }
 
  private:
   using words = std::initializer_list<text_piece>;
 
-  explicit page(const breakdown& job) noexcept : job_(job) {}
+  static constexpr std::size_t most_rows = 64;
 
-  static std::string text(std::string_view given) { return escaped(given, markup::html); }
+  explicit page(const breakdown& job) noexcept : job_(job), extremes_(waiting_extremes(job)) {}
+
+  bool has_row(std::size_t rank) const noexcept {
+    return rank < most_rows || rank == extremes_.least || rank == extremes_.most;
+  }
+
   LOCKSTEP_DETAIL_COLD void add(words pieces) { append(out_, pieces); }
   LOCKSTEP_DETAIL_COLD void cell(std::string_view content) { add({"<td>", content}); }
   LOCKSTEP_DETAIL_COLD void key(std::size_t colour, const char* label) {
@@ -61,12 +50,13 @@ class page {
     add({"\">", label, "</i>"});
   }
 
-  LOCKSTEP_DETAIL_COLD std::string section() {
-    add({"<p>", text(headline(job_)), "<br><small>", text(job_.records[0].setting), "</small></p>\n"});
+  LOCKSTEP_DETAIL_COLD std::string section(const step_history& earlier) {
+    add({"<p>", as_html(headline(job_)), "<br><small>", as_html(job_.records[0].setting), "</small></p>\n"});
     for (const finding& each : verdict::on(job_)) {
-      add({"<div class=\"finding ", each.kind, "\"><p><b>", each.kind, ":</b> ", text(each.text), ".</p><p>",
-           text(each.advice), "</p></div>\n"});
+      add({"<div class=\"finding ", each.kind, "\"><p><b>", each.kind, ":</b> ", as_html(each.text), ".</p><p>",
+           as_html(each.advice), "</p></div>\n"});
     }
+    add({step_time_plot(job_, earlier)});
     if (job_.timed_steps != 0) {
       if (job_.is_pipeline()) add({"<p>Idle: ", idle_line(job_), ".</p>\n"});
       bars();
@@ -80,6 +70,7 @@ class page {
   LOCKSTEP_DETAIL_COLD void bars() {
     add({"<h2>The mean step</h2>\n"});
     for (std::size_t rank = 0; rank < job_.ranks.size(); ++rank) {
+      if (!has_row(rank)) continue;
       const step_means& times = job_.ranks[rank];
       add({"<div class=row><span>rank ", job_.job_rank(rank), "</span><div class=track>"});
       double left = 0;
@@ -93,6 +84,9 @@ class page {
       add({"</div></div>\n"});
     }
     for (std::size_t each = 0; each < hidden; ++each) key(each, part_names[each].label);
+    if (job_.ranks.size() <= most_rows) return;
+    add({"<p><small>The first ", most_rows,
+         " ranks, and those that wait least and most. report.json has them all.</small></p>"});
   }
 
   LOCKSTEP_DETAIL_COLD void steps() {
@@ -111,6 +105,7 @@ class page {
       }
       add({"</div></div>\n"});
     }
+    add({time_axis(laid.seconds)});
     key(data, "waiting for data");
     key(compute, "the program");
     key(optimizer, "optimizer");
@@ -121,18 +116,22 @@ class page {
   LOCKSTEP_DETAIL_COLD void figures() {
     add({"\n<h2>Figures <small>for a step, and peak memory</small></h2>\n<div class=wide><table><tr><th>rank"});
     for (const part_name& name : part_names) add({"<th title=\"", name.label, "\">", name.heading});
-    add({"<th>moved<th>lockstep<th>process", job_.facts().gpus != 0 ? "<th>GPU<th>its NUMA node<th>processors" : ""});
+    add({"<th>sent<th>lockstep<th>process", job_.facts().gpus != 0 ? "<th>GPU<th>its NUMA node<th>processors" : ""});
     for (std::size_t rank = 0; rank < job_.ranks.size(); ++rank) {
+      if (!has_row(rank)) continue;
       const rank_facts& facts = job_.records[rank].facts;
-      add({"\n<tr><td title=\"", text(job_.records[rank].host), "\">", job_.job_rank(rank)});
-      for (const double seconds : job_.ranks[rank].seconds) cell(seconds > 0 ? duration(seconds) : "0");
+      add({"\n<tr><td title=\"", as_html(job_.records[rank].host), "\">", job_.job_rank(rank)});
+      for (std::size_t each = 0; each < part_count; ++each) {
+        const double seconds = job_.ranks[rank].seconds[each];
+        cell(each == data && !job_.times_data ? not_measured : seconds > 0 ? duration(seconds) : "0");
+      }
       cell(byte_count(job_.ranks[rank].bytes));
       cell(byte_count(static_cast<double>(facts.library_bytes)));
       cell(byte_count(static_cast<double>(facts.process_bytes)));
       if (job_.facts().gpus == 0) continue;
       cell(byte_count(static_cast<double>(facts.device_bytes)));
       cell(facts.gpu_node < 0 ? "unknown" : concat(facts.gpu_node));
-      cell(text(job_.records[rank].cpus));
+      cell(as_html(job_.records[rank].cpus));
     }
     add({"</table></div>\n"});
   }
@@ -152,6 +151,7 @@ class page {
   }
 
   const breakdown& job_;
+  const rank_extremes extremes_;
   std::string out_;
 };
 

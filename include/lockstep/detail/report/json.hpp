@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "lockstep/detail/report/forecast.hpp"
+#include "lockstep/detail/report/story.hpp"
 #include "lockstep/detail/report/timeline.hpp"
 #include "lockstep/detail/report/verdict.hpp"
 
@@ -70,6 +71,7 @@ LOCKSTEP_DETAIL_COLD inline void write_group(json_writer& out, const breakdown& 
   out.real("paused_share", job.paused_share, 4)
       .real("step_seconds", job.mean.total)
       .real("calls_per_step", job.calls, 2);
+  out.literal("data_is_measured", job.times_data ? "true" : "false");
   if (job.is_pipeline()) out.whole("micro_batches", job.facts().micro_batches);
   out.real("latency_seconds", job.latency).real("bytes_per_second", job.bandwidth(), 0).open("verdict", '[');
   for (const finding& each : verdict::on(job)) {
@@ -86,20 +88,38 @@ LOCKSTEP_DETAIL_COLD inline void write_group(json_writer& out, const breakdown& 
   out.close(']');
 }
 
-/// The one that has trained for longest, among those of the whole job if there are any.
-LOCKSTEP_DETAIL_COLD inline const breakdown& main_group(const std::vector<breakdown>& groups) noexcept {
-  const auto weight = [](const breakdown& each) {
-    return std::pair(!each.records[0].group.is_from_split(), each.mean.total * static_cast<double>(each.facts().steps));
+// report.json's state ends at the first of these, and its waits at the second.
+inline constexpr std::string_view json_waits_mark = ", \"waits\": ";
+inline constexpr std::string_view json_rest_mark = ", \"recoveries\": ";
+
+LOCKSTEP_DETAIL_COLD inline void write_story(json_writer& out, const job_story& story) {
+  const auto list = [&](const char* key, const std::vector<int>& ranks) {
+    std::string numbers;
+    for (const int rank : ranks) append(numbers, {numbers.empty() ? "" : ", ", rank});
+    out.literal(key, concat('[', numbers, ']'));
   };
-  const breakdown* found = groups.data();
-  for (const breakdown& each : groups) found = weight(each) > weight(*found) ? &each : found;
-  return *found;
+  out.text("state", name_of(story.state)).text("run", concat(story.run)).real("written_at", story.written_at, 3);
+  story.cause.empty() ? out.literal("cause", "null") : out.text("cause", story.cause);
+  out.open("waits", '[');
+  for (const open_wait& each : story.held_up.waits) {
+    out.open(nullptr, '{').text("call", each.call).text("file", each.file).real("line", each.line, 0);
+    out.text("group", each.group).real("seconds", each.seconds, 1);
+    list("ranks", each.ranks);
+    list("waiting_for", each.awaited);
+    out.close('}');
+  }
+  out.close(']').whole("unlisted_waits", story.held_up.unlisted_waits);
+  list("silent_ranks", story.held_up.silent_ranks);
+  out.real("recoveries", story.recoveries, 0).open("recovery_causes", '[');
+  for (const std::string& cause : story.recovery_causes) out.text(nullptr, cause);
+  out.close(']');
 }
 
 /// The top level describes the main group, as it did when a job had one record. `groups` is not empty.
-LOCKSTEP_DETAIL_COLD inline std::string report_json(const std::vector<breakdown>& groups) {
+LOCKSTEP_DETAIL_COLD inline std::string report_json(const std::vector<breakdown>& groups, const job_story& story = {}) {
   json_writer out;
-  write_group(out.open(nullptr, '{').whole("version", 1), main_group(groups));
+  write_story(out.open(nullptr, '{').whole("version", 1), story);
+  write_group(out, main_group(groups));
   out.open("groups", '[');
   for (const breakdown& each : groups) {
     write_group(out.open(nullptr, '{'), each);

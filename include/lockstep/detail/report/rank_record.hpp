@@ -11,15 +11,51 @@
 
 namespace lockstep::detail::reporting {
 
+LOCKSTEP_DETAIL_COLD inline void put_record(wire_writer& out, const rank_record& record) {
+  out.put(record.group).put_text(record.group_label).put(record.rank);
+  out.put_text({reinterpret_cast<const char*>(&record.facts), sizeof record.facts});
+  out.put_text(record.host).put_text(record.setting).put_text(record.sparse_parameter).put_text(record.cpus);
+  out.put_list(record.samples).put_list(record.timeline);
+}
+
+/// Where several models have made steps in one group, each goes as a group of its own. The first has the timeline.
+LOCKSTEP_DETAIL_COLD inline void put_models(wire_writer& out, rank_record whole, bool with_timeline) {
+  if (!with_timeline || whole.group.index >= timeline_ranks) whole.timeline.clear();
+  for (const std::uint64_t steps : whole.steps_of_model) {
+    if (steps == whole.facts.steps) return put_record(out, whole);
+  }
+  for (std::size_t model = 0; model < most_timed_models; ++model) {
+    if (whole.steps_of_model[model] == 0) continue;
+    rank_record own = whole;
+    whole.timeline.clear();
+    own.group.id ^= std::uint64_t{model} << 56U;
+    own.group_label = concat("model ", model + 1, model + 1 == most_timed_models ? " and later ones" : "",
+                             in_group(whole.group_label));
+    own.facts.steps = whole.steps_of_model[model];
+    own.facts.replayed_steps = std::min(own.facts.replayed_steps, own.facts.steps);
+    own.samples.clear();
+    for (const step_sample& each : whole.samples) {
+      if (each.model == model) own.samples.push_back(each);
+    }
+    put_record(out, own);
+  }
+}
+
 LOCKSTEP_DETAIL_COLD inline std::string encode(const record_list& records, bool with_timeline) {
   wire_writer out;
-  for (const auto& each : records) {
-    rank_record record = each->copy();
-    if (!with_timeline || record.group.index >= timeline_ranks) record.timeline.clear();
-    out.put(record.group).put_text(record.group_label).put(record.rank);
-    out.put_text({reinterpret_cast<const char*>(&record.facts), sizeof record.facts});
-    out.put_text(record.host).put_text(record.setting).put_text(record.sparse_parameter).put_text(record.cpus);
-    out.put_list(record.samples).put_list(record.timeline);
+  for (const auto& each : records) put_models(out, each->copy(), with_timeline);
+  return out.bytes();
+}
+
+/// For a thread that must not wait. Nothing while a step is in the way.
+LOCKSTEP_DETAIL_COLD inline std::optional<std::string> encode_at_a_glance(const recorder& own) {
+  const std::optional<record_list> records = own.records_at_a_glance();
+  if (!records) return std::nullopt;
+  wire_writer out;
+  for (const auto& each : *records) {
+    std::optional<rank_record> record = each->glance();
+    if (!record) return std::nullopt;
+    put_models(out, std::move(*record), true);
   }
   return out.bytes();
 }

@@ -51,31 +51,30 @@ LOCKSTEP_DETAIL_COLD inline std::string idle_line(const breakdown& job) {
                 percent(job.bubble()));
 }
 
-LOCKSTEP_DETAIL_COLD inline void append_cell(std::string& out, std::string_view text) {
-  out.append(10 - std::min<std::size_t>(text.size(), 9), ' ').append(text);
-}
-
-LOCKSTEP_DETAIL_COLD inline void append_row(std::string& out, const std::string& name, const step_means& times) {
-  out += '\n';
-  append_cell(out, name);
-  for (std::size_t each = 0; each < part_count; ++each) append_cell(out, percent(times.share(static_cast<part>(each))));
+LOCKSTEP_DETAIL_COLD inline void append_cell(std::string& out, std::string_view text, bool is_wide = false) {
+  const std::size_t width = is_wide ? 14 : 10;
+  out.append(width - std::min(text.size(), width - 1), ' ').append(text);
 }
 
 /// Beyond four ranks, the table has their mean, the rank that waits least and the one that waits most.
 LOCKSTEP_DETAIL_COLD inline void append_table(std::string& out, const breakdown& job) {
+  const auto is_unmeasured = [&](std::size_t column) { return column == data && !job.times_data; };
+  const auto append_row = [&](const std::string& name, const step_means& times) {
+    out += '\n';
+    append_cell(out, name);
+    for (std::size_t each = 0; each < part_count; ++each) {
+      append_cell(out, is_unmeasured(each) ? not_measured : percent(times.share(static_cast<part>(each))),
+                  is_unmeasured(each));
+    }
+  };
   out += '\n';
   append_cell(out, "rank");
-  for (const part_name& name : part_names) append_cell(out, name.heading);
-  std::size_t least = 0;
-  std::size_t most = 0;
-  for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
-    if (job.ranks[rank].seconds[waiting] < job.ranks[least].seconds[waiting]) least = rank;
-    if (job.ranks[rank].seconds[waiting] >= job.ranks[most].seconds[waiting]) most = rank;
-  }
+  for (std::size_t each = 0; each < part_count; ++each) append_cell(out, part_names[each].heading, is_unmeasured(each));
+  const rank_extremes shown = waiting_extremes(job);
   const bool all = job.size() <= 4;
-  if (!all) append_row(out, "mean", job.mean);
+  if (!all) append_row("mean", job.mean);
   for (std::size_t rank = 0; rank < job.ranks.size(); ++rank) {
-    if (all || rank == least || rank == most) append_row(out, concat(job.job_rank(rank)), job.ranks[rank]);
+    if (all || rank == shown.least || rank == shown.most) append_row(concat(job.job_rank(rank)), job.ranks[rank]);
   }
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/detail/report/breakdown.hpp"
+#include "lockstep/detail/trace/traffic.hpp"
 #include "lockstep/step_report.hpp"
 
 namespace lockstep::detail::reporting {
@@ -21,8 +22,7 @@ class verdict {
   }
 
  private:
-  // A rule reports once its cost reaches this share of a step. `queued_limit` is a share of the whole run.
-  static constexpr double queued_limit = 0.25;
+  // A rule reports once its cost reaches this share of a step.
   static constexpr double data_limit = 0.15;
   static constexpr double waiting_limit = 0.15;
   static constexpr double communication_limit = 0.25;
@@ -34,6 +34,9 @@ class verdict {
   static constexpr double least_efficiency = 0.7;
   /// The share of communication that the advice aims at.
   static constexpr double communication_goal = 0.1;
+
+  static constexpr const char* balance =
+      "Deal equal work to each rank; for samples of unequal length, use a length-aware sampler.";
 
   explicit verdict(const breakdown& job) noexcept : job_(job), mean_(job.mean), facts_(job.facts()) {}
 
@@ -55,10 +58,14 @@ class verdict {
     if (job_.is_pipeline()) {
       if (!crowded) idle_stages();
     } else if (job_.size() > 1) {
-      if (!crowded) imbalance(waiting_limit);
+      crowded ? unequal_samples() : imbalance(waiting_limit);
       if (!sparse_gradients() && !crowded) communication(communication_limit);
       replicated_optimizer();
       if (found_.empty() && ratio(mean_.work(), mean_.total) < least_efficiency) largest_loss();
+    }
+    if (!job_.times_data) {
+      otherwise("unmeasured", {"waiting for data is ", not_measured, ", and counts as compute; no other loss is large"},
+                {"Load with lockstep::loader, or mark the loading with a timed_section of activity::data."});
     }
     otherwise("healthy",
               {percent(ratio(mean_.work(), mean_.total)), " of a step is the program's own work, and no loss is large"},
@@ -106,7 +113,7 @@ class verdict {
     for (std::size_t rank = 0; rank < job_.records.size(); ++rank) {
       const rank_facts& own = job_.records[rank].facts;
       const double wanted = static_cast<double>(own.local_ranks) * own.threads;
-      if (own.gpus != 0 || wanted <= own.host_cores) continue;
+      if (!lacks_cores(own)) continue;
       const bool many_ranks = own.local_ranks > own.host_cores;
       add("oversubscribed", -1, 1 - own.host_cores / wanted,
           {"the host of rank ", job_.job_rank(rank), " runs ", counted(own.local_ranks, "rank"), " of ",
@@ -172,8 +179,6 @@ class verdict {
     const int culprit = slow.last_share >= 0.8 ? static_cast<int>(rank) : -1;
     const auto of_others = [&](double mean, double own) { return others * (mean - own / job_.size()); };
     const double other_weight = of_others(mean_.weight, job_.weight_on_slowest);
-    const char* const balance =
-        "Deal equal work to each rank; for samples of unequal length, use a length-aware sampler.";
     // Extra samples are the cause if they account for half of the delay.
     if (job_.weight_on_slowest > other_weight * (1 + lost / (1 - std::min(lost, 0.9)) / 2)) {
       add("unequal-work", culprit, lost,
@@ -191,6 +196,19 @@ class verdict {
            percent(lost), " of a step"},
           {"Look for work that only it does, such as logging, and for a slower, hotter or shared device."});
     }
+  }
+
+  /// Needs no timings, so it holds on a crowded host too.
+  LOCKSTEP_DETAIL_COLD void unequal_samples() {
+    const std::size_t rank = rank_with_most([&](std::size_t each) { return job_.ranks[each].weight; });
+    const double most = job_.ranks[rank].weight;
+    const double others = (mean_.weight * job_.size() - most) / (job_.size() - 1);
+    const double lost = ratio(most - others, most);
+    // A batch that the ranks do not divide leaves some of them one more.
+    if (lost < waiting_limit || most - others < 1.001) return;
+    add("unequal-work", static_cast<int>(rank), lost,
+        {"rank ", job_.job_rank(rank), " has ", decimal(most), " samples or tokens to the others' ", decimal(others)},
+        {balance});
   }
 
   LOCKSTEP_DETAIL_COLD void idle_stages() {
@@ -216,7 +234,8 @@ class verdict {
 
   LOCKSTEP_DETAIL_COLD bool sparse_gradients() {
     const auto bytes = static_cast<double>(facts_.sparse_bytes);
-    const double part_of_traffic = std::min(ratio(bytes, mean_.bytes), 1.0);
+    const double part_of_traffic =
+        std::min(ratio(bytes * share_sent(operation::all_reduce, job_.size()), mean_.bytes), 1.0);
     if (part_of_traffic < 0.5 || mean_.share(exposed) < sparse_communication_limit) return false;
     add("sparse-gradients", -1, mean_.share(exposed) * part_of_traffic,
         {"the gradient of '", job_.records[0].sparse_parameter, "' is ", percent(facts_.zero_share), " zeros, yet ",

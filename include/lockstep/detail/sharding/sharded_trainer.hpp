@@ -156,7 +156,7 @@ class sharded_trainer final : public step_answers<Device> {
     step_.abandon();
     step_.finish(stream, false);
     audit_.conclude();
-    const std::uint64_t timed = timer().end_step(&stream);
+    const std::uint64_t timed = timer().end_step(&stream, timed_as_);
     if (step_.finished == 1)
       check_sampler_size(*comm_, comm_->size() * (replicas_ ? replicas_->size() : 1), "fully_sharded");
     if (is_spot_check(timed)) comm_->note_memory(memory_bytes());
@@ -378,6 +378,7 @@ class sharded_trainer final : public step_answers<Device> {
   std::vector<std::uint8_t> used_here_;  ///< In this step, by a micro-batch that counts.
   std::vector<std::uint8_t> was_set_;    ///< By `assign` or a load.
   bool counts_here_ = false;             ///< Whether this micro-batch may have a weight above 0.
+  std::size_t timed_as_ = timer().number_model();
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

@@ -37,8 +37,9 @@ struct rank_facts {
   std::uint32_t micro_batches = 0;  ///< In a pipeline's last step that had any; 0 where the group is no pipeline.
   bool has_replica = false;
   bool shards_optimizer = false;
-  bool has_wire = false;  ///< Whether a narrower `wire_type` would shrink the traffic.
-  bool overlaps = false;  ///< Whether the program calls `begin`.
+  bool has_wire = false;    ///< Whether a narrower `wire_type` would shrink the traffic.
+  bool overlaps = false;    ///< Whether the program calls `begin`.
+  bool times_data = false;  ///< Whether it marks its waits for data. If not, they count as compute.
 };
 
 /// A copy of a `group_record`, which a report is made from.
@@ -53,6 +54,7 @@ struct rank_record {
   std::string group_label{};
   int rank = 0;        ///< In the job.
   std::string cpus{};  ///< Those that the stepping thread may use, as "0-3,8".
+  std::array<std::uint64_t, most_timed_models> steps_of_model{};  ///< It does not travel: each model gets a record.
 };
 
 /// Thread-safe.
@@ -91,7 +93,7 @@ class group_record {
     known_.facts.threads = threads;
     known_.cpus = format_cpu_list(cpu_mask::allowed());
     stepping_thread_ = this_thread_id();
-    at_start_ = read_clocks();
+    at_start_ = read_clocks(stepping_thread_);
   }
 
   /// `longest_name` is of the parameters that `note_sparse` may name, so that it need not allocate.
@@ -151,19 +153,17 @@ class group_record {
 
   /// With all steps that the device has finished.
   LOCKSTEP_DETAIL_COLD rank_record copy() {
-    const std::lock_guard lock(mutex_);
-    rank_record record = known_;
-    record.host = this_host_name();
-    rank_facts& facts = record.facts;
-    facts.steps = timer_.read(record.samples, record.timeline);
-    facts.library_bytes += transport_bytes_;
-    const clock_readings now = stepping_thread_ != 0 ? read_clocks() : at_start_;
-    const double passed = std::max(now.wall - at_start_.wall, 1e-9);
-    facts.busy_cores = static_cast<float>((now.process - at_start_.process) / passed);
-    facts.queued_share = static_cast<float>(std::max(now.queued - at_start_.queued, 0.0) / passed);
-    rusage usage{};
-    ::getrusage(RUSAGE_SELF, &usage);
-    facts.process_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * 1024;
+    rank_record record;
+    complete(record, timer_.read(record.samples, record.timeline));
+    return record;
+  }
+
+  /// With the steps that the timer has read. Nothing while a step is in the way.
+  LOCKSTEP_DETAIL_COLD std::optional<rank_record> glance() {
+    rank_record record;
+    const std::optional<step_counts> counts = timer_.glance(record.samples, record.timeline);
+    if (!counts) return std::nullopt;
+    complete(record, *counts);
     return record;
   }
 
@@ -175,13 +175,38 @@ class group_record {
     double queued = 0;
   };
 
-  LOCKSTEP_DETAIL_COLD clock_readings read_clocks() const {
+  /// Adds the rest to a record that has its timings. Steps take the lock too, so no system call is made under it.
+  LOCKSTEP_DETAIL_COLD void complete(rank_record& record, const step_counts& counts) const {
+    std::unique_lock lock(mutex_);
+    rank_record known = known_;
+    known.facts.library_bytes += transport_bytes_;
+    const int thread = stepping_thread_;
+    const clock_readings start = at_start_;
+    lock.unlock();
+    known.samples.swap(record.samples);
+    known.timeline.swap(record.timeline);
+    record = std::move(known);
+    record.host = this_host_name();
+    record.steps_of_model = counts.of_model;
+    rank_facts& facts = record.facts;
+    facts.steps = counts.steps;
+    facts.times_data = counts.times_data;
+    const clock_readings now = thread != 0 ? read_clocks(thread) : start;
+    const double passed = std::max(now.wall - start.wall, 1e-9);
+    facts.busy_cores = static_cast<float>((now.process - start.process) / passed);
+    facts.queued_share = static_cast<float>(std::max(now.queued - start.queued, 0.0) / passed);
+    rusage usage{};
+    ::getrusage(RUSAGE_SELF, &usage);
+    facts.process_bytes = static_cast<std::uint64_t>(usage.ru_maxrss) * 1024;
+  }
+
+  LOCKSTEP_DETAIL_COLD static clock_readings read_clocks(int thread) {
     clock_readings now{monotonic_seconds()};
     timespec used{};
     ::clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
     now.process = static_cast<double>(used.tv_sec) + static_cast<double>(used.tv_nsec) / 1e9;
     // Nanoseconds on a core, nanoseconds queued for one, and turns. Not every kernel has the file.
-    const std::string line = read_system_file(concat("/proc/self/task/", stepping_thread_, "/schedstat"));
+    const std::string line = read_system_file(concat("/proc/self/task/", thread, "/schedstat"));
     const std::vector<std::string_view> fields = split_text(line, ' ');
     if (fields.size() == 3) now.queued = static_cast<double>(parse_integer(fields[1]).value_or(0)) / 1e9;
     return now;
@@ -194,6 +219,8 @@ class group_record {
   memory_kind device_ = memory_kind::host;
   int stepping_thread_ = 0;
   clock_readings at_start_;
+  /// The report's thread may hold the lock at a fork.
+  fork_hook on_fork_{[this] { renew(mutex_); }};
 };
 
 }  // namespace lockstep::detail

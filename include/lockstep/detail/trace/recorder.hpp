@@ -31,6 +31,13 @@ class recorder final : public data_wait_listener {
     return records_;
   }
 
+  /// Nothing while a wait for data is being marked, which may block in the driver.
+  LOCKSTEP_DETAIL_COLD std::optional<record_list> records_at_a_glance() const {
+    const std::unique_lock lock = try_briefly(mutex_);
+    if (!lock) return std::nullopt;
+    return records_;
+  }
+
   /// The record that is timing a step of the calling thread on this kind of device, or null.
   std::shared_ptr<group_record> timing_this_thread(memory_kind device) const noexcept {
     const std::lock_guard lock(mutex_);
@@ -53,6 +60,8 @@ class recorder final : public data_wait_listener {
  private:
   mutable std::mutex mutex_;
   record_list records_;
+  /// The report's thread may hold the lock at a fork.
+  fork_hook on_fork_{[this] { renew(mutex_); }};
 };
 
 }  // namespace lockstep::detail

@@ -11,6 +11,9 @@
 
 namespace lockstep::detail {
 
+/// Later models of a group count with the last of these.
+inline constexpr std::size_t most_timed_models = 8;
+
 enum class span_kind : std::uint32_t {
   step,           ///< From the end of one gradient reduction to the end of the next.
   data,           ///< Waiting for a batch.
@@ -45,7 +48,8 @@ struct step_sample {
   float latency = 0;  ///< The quickest call.
   float calls = 0;
   float bytes = 0;
-  float weight = 0;  ///< Samples or tokens; 0 where only the device knows.
+  float weight = 0;         ///< Samples or tokens; 0 where only the device knows.
+  std::uint64_t model = 0;  ///< Which of its group's models ended it, from 0.
 };
 
 /// Adds up a step's spans, which are in the order in which they began.

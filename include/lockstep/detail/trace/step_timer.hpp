@@ -1,10 +1,12 @@
 // Times the steps that the record wants, with a device's events, and reads them once the device has passed them.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -27,6 +29,21 @@ class event_clock {
 
  protected:
   ~event_clock() = default;
+};
+
+/// Gets a lock that is held for moments, and gives up on one whose holder is stuck.
+inline std::unique_lock<std::mutex> try_briefly(std::mutex& mutex) {
+  for (int turn = 0; turn < 1000; ++turn) {
+    if (mutex.try_lock()) return {mutex, std::adopt_lock};
+  }
+  return {};
+}
+
+/// What a timer knows besides its record. Plain data.
+struct step_counts {
+  std::uint64_t steps = 0;  ///< That have ended.
+  std::array<std::uint64_t, most_timed_models> of_model{};
+  bool times_data = false;  ///< Whether a wait for data was ever marked.
 };
 
 /// Thread-safe. In a step that is not timed, each operation but `end_step` is one atomic load.
@@ -73,10 +90,18 @@ class step_timer {
     if (timing()) current().sample.weight += static_cast<float>(weight);
   }
 
+  /// For `end_step`: 0 for the group's first model, then 1, and so on.
+  std::size_t number_model() noexcept {
+    const std::lock_guard lock(mutex_);
+    return std::min(models_++, most_timed_models - 1);
+  }
+
   /// Ends one step and begins the next. Returns how many have ended.
-  std::uint64_t end_step(const void* stream) noexcept {
+  std::uint64_t end_step(const void* stream, std::size_t model = 0) noexcept {
     const std::lock_guard lock(mutex_);
     if (clock_ == nullptr) return steps_;
+    ++steps_of_model_[model];
+    if (timing()) current().sample.model = model;
     if (timing() && clock_->record(event_of(begun_, 0) + 1, stream)) ++begun_;
     timing_.store(false, std::memory_order_relaxed);
     if (read_ != begun_) read_finished_steps();
@@ -92,13 +117,21 @@ class step_timer {
     return steps_;
   }
 
-  /// Copies all that the device has finished, and returns how many steps have ended.
-  std::uint64_t read(std::vector<step_sample>& samples, std::vector<step_span>& timeline) {
+  /// Copies all that the device has finished.
+  step_counts read(std::vector<step_sample>& samples, std::vector<step_span>& timeline) {
     const std::lock_guard lock(mutex_);
     read_finished_steps();
-    samples = record_.samples();
-    timeline = record_.timeline();
-    return steps_;
+    return copy_to(samples, timeline);
+  }
+
+  /// `read` for another thread, while steps go on. It neither enters the driver nor waits for a step that is in there,
+  /// and holds the lock for two copies of a few KiB.
+  std::optional<step_counts> glance(std::vector<step_sample>& samples, std::vector<step_span>& timeline) {
+    samples.reserve(step_record::sample_capacity);
+    timeline.reserve(step_record::timeline_capacity);
+    const std::unique_lock lock = try_briefly(mutex_);
+    if (!lock) return std::nullopt;
+    return copy_to(samples, timeline);
   }
 
   /// Whether the calling thread is in a step that is being timed.
@@ -139,6 +172,12 @@ class step_timer {
     return events_for(turn % unread_.size(), most_spans_) + 2 * span;
   }
 
+  step_counts copy_to(std::vector<step_sample>& samples, std::vector<step_span>& timeline) const {
+    samples = record_.samples();
+    timeline = record_.timeline();
+    return {steps_, steps_of_model_, times_data_};
+  }
+
   void close_locked(open_span span, const void* stream) noexcept {
     if (!timing() || current().sample.step != span.step) return;
     if (clock_->record(event_of(begun_, span.index) + 1, stream)) current().spans[span.index].end = 0;
@@ -157,6 +196,7 @@ class step_timer {
     if (!timing()) return {};
     // A thread that fetches ahead may wait as long as it likes.
     if (kind == span_kind::data && std::this_thread::get_id() != stepping_thread_) return {};
+    times_data_ = times_data_ || kind == span_kind::data;
     unread_step& step = current();
     const step_span opened{step.spans[0].step, kind, 0, still_open, static_cast<float>(bytes)};
     if (opened.is_call()) step.sample.calls += 1;
@@ -204,6 +244,9 @@ class step_timer {
   std::size_t begun_ = 0;  // timed steps that have ended; the current one is next in the ring
   std::size_t read_ = 0;
   std::uint64_t steps_ = 0;
+  std::array<std::uint64_t, most_timed_models> steps_of_model_{};
+  std::size_t models_ = 0;
+  bool times_data_ = false;
   std::thread::id stepping_thread_;
   open_span data_span_;
   const data_wait* data_wait_ = nullptr;
