@@ -1,7 +1,8 @@
 // The three files: that they parse, hold the figures, and keep a user's names as text.
 #include <nlohmann/json.hpp>
 
-#include "lockstep/detail/report/files.hpp"
+#include "lockstep/detail/report/last_word.hpp"
+#include "lockstep/detail/report/writer.hpp"
 #include "report/made_up.hpp"
 #include "support/ranks.hpp"
 #include "support/scratch_folder.hpp"
@@ -133,6 +134,30 @@ TEST_CASE("a writer that has been replaced changes nothing, even if it stalled a
   reporting::publish(path, "older", [] { return false; });
   CHECK(test::read_file(path) == "newer");
   CHECK(test::names_in(folder.path()).size() == 1);
+}
+
+TEST_CASE("in a job that may be replaced, a rank 0 that has been away for long writes nothing") {
+  for (const double away : {0, 600}) {
+    const test::scratch_folder folder;
+    const lockstep::detail::recorder own;
+    reporting::report_writer writer(folder.path(), 2, 600, true, {reporting::job_state::running, 5}, own);
+    writer.feed()->vouch(lockstep::detail::wall_seconds() - away);
+    writer.fail("its own view");
+    writer.run({});
+    CHECK(test::names_in(folder.path()).size() == (away == 0 ? 3 : 0));
+  }
+}
+
+TEST_CASE("a host that waits for others removes an earlier run's report, and not a running job's") {
+  const auto stays = [](reporting::job_state state, double age) {
+    const test::scratch_folder folder;
+    reporting::write_files(folder.path(), reporting::without_steps(1), {state, 5, 1000 - age});
+    reporting::remove_earlier_report(folder.path(), 1000);
+    return !test::names_in(folder.path()).empty();
+  };
+  CHECK(stays(reporting::job_state::running, 5));
+  CHECK_FALSE(stays(reporting::job_state::running, 60));
+  CHECK_FALSE(stays(reporting::job_state::finished, 5));
 }
 
 TEST_CASE("the page does not grow with the ranks or the recoveries, and keeps the straggler") {

@@ -29,6 +29,7 @@ start() {
 # As another launcher does, which knows nothing of the report.
 start_by_hand() {
   local rank port=$((20000 + BASHPID % 10000))
+  while grep -qs ":$(printf %04X "$port") " /proc/net/tcp{,6}; do port=$((20000 + RANDOM % 10000)); done
   for rank in 0 1 2; do
     RANK=$rank WORLD_SIZE=3 LOCAL_RANK=$rank LOCAL_WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 MASTER_PORT=$port \
       "$planted" "$1" 3 "${2:-12}" >>output &
@@ -83,7 +84,7 @@ falls_silent_and_is_killed() {
 is_terminated() {
   start "$1"
   await_steps
-  for rank in 0 1 2; do process_of $rank >/dev/null; done
+  for rank in 0 1 2; do process_of "$rank" >/dev/null; done
   kill -TERM "${started[0]}"
   ends_as stopped '"stopped by signal 15'
 }
@@ -146,4 +147,4 @@ for at in "${!cases[@]}"; do
   tail -n 12 "$scratch/${cases[at]}/log"
   head -c 1500 "$scratch/${cases[at]}/$report" || true
 done
-exit "$status"
+((status == 0))

@@ -209,7 +209,9 @@ class coordinator {
       if (asked_ == members_.size()) asked_ = 0;
     }
     const auto share = static_cast<std::size_t>(records_at_once * beat_seconds_ / heartbeat_seconds);
-    for (const std::size_t end = std::min(asked_ + share, members_.size()); asked_ < end;) ask_for_records(asked_++);
+    // The last rank first: like rank 1 it may have to stand in, and the request tells it which report is this job's.
+    for (const std::size_t end = std::min(asked_ + share, members_.size()); asked_ < end; ++asked_)
+      ask_for_records((asked_ == 0 ? members_.size() : asked_) - 1);
   }
 
   void ask_for_records(std::size_t rank) {
@@ -227,6 +229,7 @@ class coordinator {
   }
 
   LOCKSTEP_DETAIL_COLD void announce_failure() {
+    if (feed_) feed_->put_standstill(diagnosis_.find_standstill(now_, quiet_seconds_));
     // A bad file or argument is explained by its message; a list of calls would only bury it.
     const error_kind kind = cause_->kind;
     if (kind != error_kind::data && kind != error_kind::usage && kind != error_kind::launch) {

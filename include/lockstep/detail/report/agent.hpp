@@ -45,12 +45,11 @@ class rank_agent final : public report_agent {
     if (*has_ended_ || story.written_at < next_note_ || (thread_ && !thread_->is_done())) return;
     next_note_ = story.written_at + rewrite_seconds;
     story.held_up = own;
-    thread_ =
-        std::make_unique<disk_thread>(out_, [story, folder = folder_, has_ended = has_ended_, timeout = timeout_] {
-          const written_report found(folder);
-          if (!found.is_of(story.run) || !found.says(job_state::running)) return;
-          found.amend(story, [&] { return !*has_ended && wall_seconds() - story.written_at < timeout / 2; });
-        });
+    write_in_background([story, folder = folder_, has_ended = has_ended_, timeout = timeout_] {
+      const written_report found(folder);
+      if (!found.is_of(story.run) || !found.says(job_state::running)) return;
+      found.amend(story, [&] { return !*has_ended && wall_seconds() - story.written_at < timeout / 2; });
+    });
   }
 
   LOCKSTEP_DETAIL_COLD void note_failure(const fault& cause, bool has_lost_coordinator) noexcept override {
@@ -94,21 +93,28 @@ class rank_agent final : public report_agent {
       story.earlier = *history();
     }
     writer_ = std::make_shared<report_writer>(folder_, ranks_, timeout_, survival_ != nullptr, std::move(story), own_);
-    thread_ = std::make_unique<disk_thread>(out_, [writer = writer_, out = out_] { writer->run(out); });
+    write_in_background([writer = writer_, out = out_] { writer->run(out); });
   }
 
   LOCKSTEP_DETAIL_COLD void have_last_word(const char* cause) noexcept {
+    const job_story story{job_state::failed, run_, wall_seconds(), cause};
+    write_in_background([story, folder = folder_, ranks = ranks_] {
+      // Rank 0 or its launcher may have seen the job end in another way.
+      const auto is_news = [&] {
+        const written_report now(folder);
+        return !now.is_of(story.run) || (!now.says(job_state::finished) && !now.says(job_state::stopped));
+      };
+      remove_drafts(folder);
+      const written_report found(folder);
+      found.is_of(story.run) ? found.amend(story, is_news) : write_files(folder, without_steps(ranks), story, is_news);
+    });
+  }
+
+  LOCKSTEP_DETAIL_COLD void write_in_background(std::function<void()> work) noexcept {
     try {
-      const job_story story{job_state::failed, run_, wall_seconds(), cause};
-      thread_ = std::make_unique<disk_thread>(out_, [story, folder = folder_, ranks = ranks_] {
-        const written_report found(folder);
-        // Rank 0 or its launcher has seen the job end in another way.
-        if (found.is_of(story.run) && (found.says(job_state::finished) || found.says(job_state::stopped))) return;
-        remove_drafts(folder);
-        found.is_of(story.run) ? found.amend(story) : write_files(folder, without_steps(ranks), story);
-      });
+      thread_ = std::make_unique<disk_thread>(out_, std::move(work));
     } catch (const std::exception& failure) {
-      out_.warn(concat("warning: the report does not say that the job has failed: ", failure.what()));
+      out_.warn(concat("warning: cannot start a thread to write the report: ", failure.what()));
     }
   }
 

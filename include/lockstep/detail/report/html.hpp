@@ -51,7 +51,7 @@ class page {
   }
 
   LOCKSTEP_DETAIL_COLD std::string section(const step_history& earlier) {
-    add({"<p>", as_html(headline(job_)), "<br><small>", as_html(job_.records[0].setting), "</small></p>\n"});
+    add({"<h2>", as_html(headline(job_)), "</h2>\n<p><small>", as_html(job_.records[0].setting), "</small></p>\n"});
     for (const finding& each : verdict::on(job_)) {
       add({"<div class=\"finding ", each.kind, "\"><p><b>", each.kind, ":</b> ", as_html(each.text), ".</p><p>",
            as_html(each.advice), "</p></div>\n"});

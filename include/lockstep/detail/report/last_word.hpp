@@ -10,6 +10,13 @@
 
 namespace lockstep::detail::reporting {
 
+/// Blocks, but not for ever. It leaves it to rank 0 to warn of a folder that cannot be written.
+LOCKSTEP_DETAIL_COLD inline void write_for_launcher(std::function<void()> work) {
+  notifier mute;
+  mute.silent = true;
+  disk_thread(mute, std::move(work)).wait();
+}
+
 LOCKSTEP_DETAIL_COLD inline job_story story_of(const launch_result& result) {
   job_story story;
   story.cause = result.failure;
@@ -40,17 +47,14 @@ LOCKSTEP_DETAIL_COLD inline launch_result attempt_with_report(const std::string&
                                                               const std::function<launch_result()>& attempt) {
   const int ranks = place.size;
   const job_story opening{job_state::running, new_run_number()};
-  // Rank 0 warns of a folder that cannot be written.
-  notifier mute;
-  mute.silent = true;
   // The program may take long to reach its job, or never do so, and an earlier run's report must not stand till then.
   if (place.index == 0) {
     const auto in_time = [opening] { return wall_seconds() - opening.written_at < disk_thread::patience_seconds; };
-    disk_thread(mute, [=] { write_files(folder, without_steps(ranks), opening, in_time); }).wait();
+    write_for_launcher([=] { write_files(folder, without_steps(ranks), opening, in_time); });
   }
   const auto conclude = [&](job_story story) {
     story.run = opening.run;
-    disk_thread(mute, [=] { have_last_word(folder, ranks, opening.written_at, story); }).wait();
+    write_for_launcher([=] { have_last_word(folder, ranks, opening.written_at, story); });
   };
   try {
     launch_result result = attempt();
@@ -62,8 +66,18 @@ LOCKSTEP_DETAIL_COLD inline launch_result attempt_with_report(const std::string&
   }
 }
 
+/// Until the hosts have met, none knows whether rank 0 will be its own. A job that this host comes late to keeps its
+/// report.
+LOCKSTEP_DETAIL_COLD inline void remove_earlier_report(const std::string& folder, double started_at) {
+  const written_report found(folder);
+  if (found.is_written_since(found.says(job_state::running) ? started_at - stale_seconds : started_at)) return;
+  for (const char* name : {"/report.json", "/report.html", "/trace.json"}) ::unlink(concat(folder, name).c_str());
+}
+
 LOCKSTEP_DETAIL_COLD inline launch_result supervise_with_report(launch_plan&& plan) {
   const std::string folder = requested_folder();
+  if (!folder.empty() && plan.hosts.most_hosts > 1)
+    write_for_launcher([folder, now = wall_seconds()] { remove_earlier_report(folder, now); });
   return supervise(std::move(plan), [&](const host_place& place, const std::function<launch_result()>& attempt) {
     return folder.empty() ? attempt() : attempt_with_report(folder, place, attempt);
   });

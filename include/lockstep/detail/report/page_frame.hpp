@@ -50,6 +50,7 @@ inline constexpr const char* page_words = R"(<h2>Words</h2>
 <dt>hidden<dd>Communication that runs beside compute, and so adds nothing to the step.
 <dt>sent<dd>The bytes that a rank sends in a step.
 <dt>lockstep, process<dd>The peak memory of the library's buffers, and of the whole process.
+<dt>unit<dd>A part of a fully sharded model, whose weights are gathered when it is used.
 <dt>pause<dd>A rare step of over ten times the usual length, as with an evaluation. The means leave it out.
 <dt>efficiency<dd>The speed-up over one rank, divided by the number of ranks.
 </dl>

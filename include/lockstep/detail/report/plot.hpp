@@ -51,7 +51,7 @@ LOCKSTEP_DETAIL_COLD inline std::string step_time_plot(const breakdown& job, con
   }
   const double stride = std::max(tick_distance(last_step, 8), 1.0);
   for (int tick = 0; tick <= 8 && tick * stride <= last_step; ++tick) {
-    append(out, {"<text y=167 text-anchor=middle x=", x(tick * stride), ">", tick == 0 ? "step " : "",
+    append(out, {"<text y=169 text-anchor=middle x=", x(tick * stride), ">", tick == 0 ? "step " : "",
                  decimal(tick * stride), "</text>\n"});
   }
   for (const std::uint64_t end : earlier.job_ends)
