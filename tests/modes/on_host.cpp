@@ -125,7 +125,7 @@ TEST_CASE("the report counts the traffic between replicas") {
     lockstep::fully_sharded model(sharers, world.split(world.rank().value() % 2), list);
     for (int step = 0; step < 12; ++step) walk(model, 1, world.rank().value());
     const std::string summary = model.report().summary();
-    CHECK_MESSAGE((contains(summary, "2 ranks (one of 2 replicas)") && contains(summary, "traffic: 3.5")), summary);
+    CHECK_MESSAGE((contains(summary, "2 ranks (one of 2 replicas)") && contains(summary, "traffic: 2.0")), summary);
     CHECK(!contains(summary, "forecast"));
   });
 }

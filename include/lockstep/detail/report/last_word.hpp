@@ -40,7 +40,8 @@ LOCKSTEP_DETAIL_COLD inline void have_last_word(const std::string& folder, int r
   const written_report found(folder);
   if (!found.is_written_since(started_at)) return write_files(folder, without_steps(ranks), story);
   story.run = found.run();
-  if (story.state != job_state::finished || !found.says(job_state::finished)) found.amend(story);
+  // Ranks that exit with 0 may have caught a signal or an error, and then rank 0 knew more.
+  if (story.state != job_state::finished || found.says(job_state::running)) found.amend(story);
 }
 
 LOCKSTEP_DETAIL_COLD inline launch_result attempt_with_report(const std::string& folder, const host_place& place,

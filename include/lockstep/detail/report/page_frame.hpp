@@ -4,6 +4,7 @@
 #include <ctime>
 #include <string>
 
+#include "lockstep/detail/control/status.hpp"
 #include "lockstep/detail/report/format.hpp"
 #include "lockstep/detail/report/story.hpp"
 
@@ -66,7 +67,21 @@ LOCKSTEP_DETAIL_COLD inline std::string utc_text(double seconds) {
   return text.data();
 }
 
-/// Only a running job's page has a script. It compares the time of writing with the reader's clock.
+/// Hidden, unless its script finds the time of writing long past by the reader's clock.
+LOCKSTEP_DETAIL_COLD inline std::string stale_notice(double written_at, std::uint64_t nonce) {
+  return concat("<div id=stale class=state hidden><p><b>stale:</b> the job was running at ", utc_text(written_at),
+                R"(, and has written nothing for <span id=age></span> s.</p>
+<p>It was killed or suspended, its host or disk is down, or the program has yet to reach its job.
+Or this computer's clock is ahead.</p></div>
+<script nonce=)",
+                nonce, ">const written=", decimal(written_at), ",limit=", stale_seconds, R"(;
+const seconds=Math.round(Date.now()/1000-written),part=id=>document.getElementById(id);
+if(seconds>limit){part('age').textContent=seconds;part('state').hidden=true;part('stale').hidden=false;
+document.title='stale: lockstep step report'}</script>
+)");
+}
+
+/// Only a running job's page reloads itself, and has a script.
 LOCKSTEP_DETAIL_COLD inline std::string page_opening(const job_story& story) {
   const bool runs = story.state == job_state::running;
   const char* const state = name_of(story.state);
@@ -81,18 +96,8 @@ LOCKSTEP_DETAIL_COLD inline std::string page_opening(const job_story& story) {
   append(out, {"<div id=state class=\"state ", state, "\"><p><b>", state, "</b> at ", time});
   if (!runs)
     return concat(out, "</p>", story.cause.empty() ? "" : concat("<pre>", as_html(story.cause), "</pre>"), "</div>\n");
-  append(out, {". <small>The page reloads itself. If that time is over ", stale_seconds,
-               " s ago, it is stale.</small></p></div>\n<div id=stale class=state hidden><p><b>stale:</b> the job was "
-               "running at ",
-               time,
-               ", and has written nothing for <span id=age></span> s.</p><p>It was killed or "
-               "suspended, its host or disk is down, or the program has yet to reach its job. Or this computer's "
-               "clock is ahead.</p></div>\n<script nonce=",
-               nonce, ">const seconds=Math.round(Date.now()/1000-", decimal(story.written_at),
-               "),part=id=>document.getElementById(id);if(seconds>", stale_seconds,
-               "){part('age').textContent=seconds;part('state').hidden=true;part('stale').hidden=false;"
-               "document.title='stale: lockstep step report'}</script>\n"});
-  return out;
+  return concat(out, ". <small>The page reloads itself. If that time is over ", stale_seconds,
+                " s ago, it is stale.</small></p></div>\n", stale_notice(story.written_at, nonce));
 }
 
 LOCKSTEP_DETAIL_COLD inline std::string page_waits(const standstill& held_up, double time) {
