@@ -40,8 +40,11 @@ class epoch_loop {
 
   bool run() {
     if (sampler_.samples() == 0) throw std::runtime_error("the data set has no training samples");
-    if (!options_.checkpoint.empty()) resume();
-    if (finished()) report(position_.epoch + (position_.samples_consumed == 0 ? 0 : 1), 0);
+    if (!options_.checkpoint.empty() || job_.can_survive()) resume();
+    // A job that was cut short between a commit and its epoch's line still owes that line.
+    const bool owes_line = loss_.samples != 0 && (finished() || position_.samples_consumed == 0);
+    if (owes_line || (finished() && !has_recovered_))
+      report(position_.epoch + (position_.samples_consumed == 0 ? 0 : 1), 0);
     while (!finished() && !stopped_) train_epoch();
     if (!options_.checkpoint.empty()) save();
     return !stopped_;
@@ -51,6 +54,12 @@ class epoch_loop {
   bool finished() const { return position_.epoch >= options_.epochs || steps_ >= options_.max_steps; }
 
   bool is_time_to_save() const { return options_.checkpoint_every != 0 && steps_ % options_.checkpoint_every == 0; }
+
+  /// Where a line of figures is due, the commit follows that.
+  bool is_time_to_commit() const {
+    return job_.can_survive() && steps_ % options_.commit_every == 0 && !finished() && !stopped_ &&
+           position_.samples_consumed != 0;
+  }
 
   /// About SIGTERM, at the same steps on every rank. A save and an epoch's end wait for the device anyway.
   bool is_time_to_ask() const {
@@ -69,22 +78,39 @@ class epoch_loop {
     state_.add_value("trainer.epoch", position_.epoch);
     state_.add_value("trainer.samples_consumed", position_.samples_consumed);
     state_.add({"trainer.order", order_});
+    state_.add_value("trainer.loss", loss_);
+    state_.make_optional("trainer.loss");
     // A run that is told to take no step may read a folder that it cannot write, or that another job does.
-    if (!finished()) state_.prepare();
+    if (!finished() && !options_.checkpoint.empty()) state_.prepare();
     const std::optional<lockstep::loaded_checkpoint> loaded = state_.load();
     if (!loaded) return;
     if (order_ != order_now) {
       throw std::runtime_error("the checkpoint " + options_.checkpoint + " was saved with " + describe(order_) +
                                ", and this run has " + describe(order_now) + "; match them, or use another folder");
     }
-    saved_at_ = steps_;
+    has_recovered_ = loaded->from_commit;
+    if (!has_recovered_) saved_at_ = steps_;
     if (hooks_.resumed) hooks_.resumed();
     say(job_, options_,
-        "resumed from " + options_.checkpoint + " after step " + std::to_string(steps_) + ", saved at world size " +
-            std::to_string(loaded->world_size));
+        "resumed from " + (has_recovered_ ? "memory" : options_.checkpoint) + " after step " + std::to_string(steps_) +
+            (has_recovered_ ? ", committed" : ", saved") + " at world size " + std::to_string(loaded->world_size));
+    // The disk may be lost with rank 0's host.
+    if (!has_recovered_) state_.commit();
+  }
+
+  void take_loss() {
+    const loss_total since = hooks_.take_loss();
+    loss_.sum += since.sum;
+    loss_.samples += since.samples;
+  }
+
+  /// The epoch's loss so far is part of the state, so that its line counts each sample once, whichever ranks are lost.
+  void keep_loss() {
+    if (job_.can_survive()) take_loss();
   }
 
   void start_save() {
+    keep_loss();
     hooks_.saves_in_background ? state_.save_async() : state_.save();
     saved_at_ = steps_;
   }
@@ -98,6 +124,7 @@ class epoch_loop {
   /// The save comes before the validation, which the scheduler's grace may not outlast.
   void stop() {
     stopped_ = true;
+    keep_loss();
     save();
     progress_.erase_bar();
     say(job_, options_,
@@ -118,9 +145,13 @@ class epoch_loop {
       } else if (is_time_to_save()) {
         start_save();
       }
+      if (is_time_to_commit()) {
+        keep_loss();
+        state_.commit();
+      }
       if (finished() || stopped_) break;
     }
-    if (hooks_.wait) hooks_.wait();
+    take_loss();
     report(epoch + 1, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
 
@@ -128,9 +159,12 @@ class epoch_loop {
     figures line{{"epoch", epoch},
                  {"steps", steps_},
                  {"world_size", static_cast<std::uint64_t>(job_.size())},
-                 {"seconds", seconds}};
+                 {"seconds", seconds},
+                 {"train_loss", loss_.samples == 0 ? std::nan("") : loss_.sum / loss_.samples}};
     for (auto& figure : hooks_.evaluate()) line.push_back(std::move(figure));
     progress_.print(line);
+    loss_ = {};
+    state_.commit();
   }
 
   lockstep::job& job_;
@@ -143,6 +177,8 @@ class epoch_loop {
   lockstep::sampler_position position_;
   std::uint64_t steps_ = 0;
   std::optional<std::uint64_t> saved_at_;
+  loss_total loss_;  ///< That no line has had yet.
+  bool has_recovered_ = false;
   bool stopped_ = false;
 };
 

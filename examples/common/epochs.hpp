@@ -1,4 +1,4 @@
-// The loop round a trainer's step: where to start, when to stop, when to save and what to print.
+// The loop round a trainer's step: where to start, when to stop, when to save or commit, and what to print.
 #pragma once
 
 #include <cstdint>
@@ -23,6 +23,20 @@ struct diverged : std::runtime_error {
       : std::runtime_error("training diverged; lower --lr (" + symptom + ")") {}
 };
 
+struct loss_total {
+  double sum = 0;
+  double samples = 0;
+};
+
+/// Of every rank's summed loss, whatever their order. Every rank must call it.
+template <class Transport>
+loss_total total_over(const lockstep::communicator<Transport>& world, double sum, std::uint64_t samples) {
+  lockstep::mean_metric loss;
+  loss.add(sum, samples);
+  loss = loss.merged(world);
+  return {loss.sum(), loss.count()};
+}
+
 struct training_hooks {
   /// Takes one step. `steps_done` counts from the start of training.
   std::function<void(const lockstep::batch_sampler::batch&, std::uint64_t steps_done)> step;
@@ -30,9 +44,9 @@ struct training_hooks {
   std::function<bool()> stop_requested;
   /// The most steps between two such questions, for a trainer that must wait for a GPU to answer. Equal on all ranks.
   std::uint64_t stop_interval = 1;
-  /// Waits for the steps queued so far, so that their time is counted.
-  std::function<void()> wait;
-  /// Gives the rest of an epoch's line: train_loss, valid_loss, valid_samples and the trainer's own. It throws
+  /// The training loss over all ranks since it was last taken. It waits for the steps queued so far.
+  std::function<loss_total()> take_loss;
+  /// Gives the rest of an epoch's line: valid_loss, valid_samples and the trainer's own. It throws
   /// `diverged` if training has.
   std::function<figures()> evaluate;
   /// Optional: runs after a checkpoint has been loaded.

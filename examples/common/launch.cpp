@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
@@ -46,6 +47,7 @@ int choose_device(options& shared, const backends& built) {
 lockstep::job_options plan_job(const options& shared, int gpus) {
   lockstep::job_options plan;
   plan.threads = shared.threads;
+  plan.survive = shared.survives;
   std::uint64_t ranks = shared.ranks;
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
@@ -114,6 +116,10 @@ int launch(int argc, char** argv, command_line& flags, options& shared, const ba
   // Under a launcher every rank finds the same bad flag. Thrown inside the job, it is reported once.
   return lockstep::run(argc, argv, plan, [&](lockstep::job& job) {
     if (!refusal.empty()) throw lockstep::error(lockstep::error_kind::usage, refusal);
+    if (shared.survives && flags.given("--commit-every") && !job.can_survive() && job.rank() == 0) {
+      std::fprintf(stderr, "warning: --commit-every has no effect: %s lockstep-run --min-ranks M\n",
+                   was_started_by_mpi() ? "under MPI a job cannot go on without a rank; start it with" : "it needs");
+    }
     return run_rank(job, shared, built);
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "common/options.hpp"
 #include "lockstep/lockstep.hpp"
@@ -25,6 +26,19 @@ int launch(int argc, char** argv, command_line& flags, options& shared, const ba
 template <class Transport>
 void require_same_flags(const lockstep::communicator<Transport>& world, const options& shared) {
   for (const auto& [name, value] : shared.agreed_flags) world.require_same(name, value);
+  if (!world.job().can_survive()) return;
+  // Any rank may become rank 0.
+  world.require_same("--init, under --min-ranks,", shared.init.empty() ? "left out" : "given");
+  world.require_same("--save, under --min-ranks,", shared.save.empty() ? "left out" : "given");
+}
+
+/// What `load` gives. In a job that can go on without a rank it is kept, so that the next job need not load it again.
+template <class Load>
+auto load_once(const lockstep::job& job, const Load& load) {
+  using loaded = const decltype(load());
+  if (!job.can_survive()) return std::make_shared<loaded>(load());
+  static const auto kept = std::make_shared<loaded>(load());
+  return kept;
 }
 
 }  // namespace trainer

@@ -123,7 +123,10 @@ class torch_training {
     training_hooks hooks;
     hooks.step = [&](const auto& batch, std::uint64_t steps_done) { step(batch, steps_done, loss_of); };
     hooks.stop_requested = [&] { return last_step_ && last_step_->stop_requested(); };
-    hooks.wait = [&] { loss_sum_ = loss_sum_.cpu(); };
+    hooks.take_loss = [&] {
+      const auto sum = std::exchange(loss_sum_, at::zeros({}, at::kDouble)).template item<double>();
+      return total_over(world_, sum, std::exchange(trained_, 0));
+    };
     hooks.evaluate = [&] { return evaluate(validate); };
     hooks.resumed = [&] {
       if (saved_digest != digest) refuse_checkpoint("other data, or another configuration of the model");
@@ -208,9 +211,6 @@ class torch_training {
   }
 
   figures evaluate(const std::function<figures()>& validate) {
-    lockstep::mean_metric train_loss;
-    train_loss.add(std::exchange(loss_sum_, at::zeros({}, at::kDouble)).template item<double>(),
-                   std::exchange(trained_, 0));
     const at::NoGradGuard no_grad;
     for (const at::Tensor& parameter : weights().parameters()) {
       if (!parameter.isfinite().all().item<bool>()) throw diverged("the weights are not finite");
@@ -219,7 +219,6 @@ class torch_training {
     model_.eval();
     figures line = validate();
     model_.train();
-    line.insert(line.begin(), {"train_loss", train_loss.result(world_)});
     return line;
   }
 

@@ -70,6 +70,10 @@ command_line::command_line(const std::string& name, const std::string& descripti
   whole("--checkpoint-every", shared.checkpoint_every, 1, no_limit, "Steps between checkpoints (default: at the end)");
   parser_->app.get_option("--checkpoint-every")->needs("--checkpoint");
   whole("--keep-checkpoints", shared.keep_checkpoints, 1, no_limit, "How many checkpoints stay in the folder");
+  if (shared.survives) {
+    whole("--commit-every", shared.commit_every, 1, no_limit,
+          "Steps between commits to memory, from which a job under lockstep-run --min-ranks goes on after a loss");
+  }
   flag("--json", shared.json, "Print only JSON lines on stdout");
   // torch.distributed.launch adds this; the job reads the same number from its environment.
   parser_->add("--local-rank,--local_rank", "", [](const std::string&) {})->group("");

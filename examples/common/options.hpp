@@ -29,9 +29,11 @@ struct options {
   std::string checkpoint;
   std::uint64_t checkpoint_every = 0;  ///< 0: only at the end.
   std::uint64_t keep_checkpoints = 2;
+  std::uint64_t commit_every = 10;
   bool json = false;
   bool threads = false;
 
+  bool survives = true;               ///< No flag: it commits its state, and so can go on without a rank.
   bool weights_are_folders = false;   ///< No flag: --init and --save name folders.
   std::uint64_t ranks_divide = 0;     ///< No flag: where set, the default number of ranks divides it.
   std::uint64_t ranks_multiple = 1;   ///< No flag: the default number of ranks is a multiple of it.

@@ -108,9 +108,15 @@ class model {
     math_.update(state(), touched, rule);
   }
 
-  /// The mean squared error, over all ranks, of the ratings seen since it was last taken. NaN if there were none.
+  /// Its sum, over all ranks, for the ratings seen since it was last taken; and their number.
+  std::pair<double, double> take_squared_error() {
+    return {world_.sum(math_.take_squared_error()), static_cast<double>(world_.sum(std::exchange(scored_, 0)))};
+  }
+
+  /// The mean of that. NaN if there were no ratings.
   double take_loss() {
-    return world_.sum(math_.take_squared_error()) / static_cast<double>(world_.sum(std::exchange(scored_, 0)));
+    const auto [sum, ratings] = take_squared_error();
+    return sum / ratings;
   }
 
   double loss_on(const std::vector<rating>& ratings) {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -33,8 +34,10 @@ void require_same_settings(const lockstep::communicator<Transport>& world, const
 
 /// Ranks that read the same ratings in different orders would number their users and items differently.
 template <class Transport>
-data_set agreed_data_set(const lockstep::communicator<Transport>& world, const settings& chosen, split_by split) {
-  data_set data = load_data_set(world.job(), chosen, split);
+std::shared_ptr<const data_set> agreed_data_set(const lockstep::communicator<Transport>& world, const settings& chosen,
+                                                split_by split) {
+  auto loaded = trainer::load_once(world.job(), [&] { return load_data_set(world.job(), chosen, split); });
+  const data_set& data = *loaded;
   const auto bytes_of = [](const std::vector<rating>& rows) {
     return lockstep::host_view(rows.data(), rows.size() * sizeof(rating), lockstep::dtype::u8);
   };
@@ -43,7 +46,7 @@ data_set agreed_data_set(const lockstep::communicator<Transport>& world, const s
   world.require_same("the list of held-out ratings, in its order", bytes_of(data.valid));
   world.require_same("the list of users' ids", view_of(data.all.user_ids));
   world.require_same("the list of items' ids", view_of(data.all.item_ids));
-  return data;
+  return loaded;
 }
 
 /// Takes `origin` by value, so that its copy of the weights is freed before training.
@@ -82,7 +85,8 @@ int train(const lockstep::communicator<Transport>& world, const settings& chosen
   lockstep::checkpoint state = trainer::open_checkpoint(world, shared);
   starting_point origin(world.job(), chosen, shared.checkpoint.empty() ? std::nullopt : state.contents());
   world.require_same("the range of --init", origin.range().text());
-  const data_set data = agreed_data_set(world, chosen, origin.split());
+  const std::shared_ptr<const data_set> ratings = agreed_data_set(world, chosen, origin.split());
+  const data_set& data = *ratings;
   data.require_within(origin.range(), chosen);
   recommender picks(world.job(), chosen, data);
   model<Transport, Math> net(world, chosen, data);
@@ -96,7 +100,6 @@ int train(const lockstep::communicator<Transport>& world, const settings& chosen
       static_cast<double>(shared.epochs) *
       static_cast<double>(lockstep::batch_sampler(world, data.train.size(), shared.batch_size).steps_per_epoch());
   bool trained = false;
-  bool stepped = false;  // since the last line of figures
   double valid_loss = 0;
   trainer::training_hooks hooks;
   hooks.resumed = [&] {
@@ -104,24 +107,24 @@ int train(const lockstep::communicator<Transport>& world, const settings& chosen
     net.set_range(identity.range());
   };
   hooks.step = [&](const lockstep::batch_sampler::batch& batch, std::uint64_t steps_done) {
-    trained = stepped = true;
+    trained = true;
     net.train(data.train, batch,
               adam ? update_rule::one_cycle(shared.learning_rate, chosen.weight_decay, steps_done, total_steps,
                                             !chosen.sparse)
                    : update_rule::sgd(shared.learning_rate, chosen.weight_decay, !chosen.sparse));
   };
   hooks.stop_requested = [&] { return net.stop_requested(); };
-  hooks.wait = [&] { net.wait(); };
+  hooks.take_loss = [&] {
+    net.wait();
+    const auto [sum, samples] = net.take_squared_error();
+    if (!std::isfinite(sum)) throw trainer::diverged("the loss is not finite");
+    return trainer::loss_total{sum, samples};
+  };
   hooks.evaluate = [&] {
-    const double train_loss = net.take_loss();
     valid_loss = net.loss_on(data.valid);
     // A loss over no ratings is NaN too.
-    if ((std::exchange(stepped, false) && !std::isfinite(train_loss)) ||
-        (!data.valid.empty() && !std::isfinite(valid_loss))) {
-      throw trainer::diverged("the loss is not finite");
-    }
-    return trainer::figures{{"train_loss", train_loss},
-                            {"valid_loss", valid_loss},
+    if (!data.valid.empty() && !std::isfinite(valid_loss)) throw trainer::diverged("the loss is not finite");
+    return trainer::figures{{"valid_loss", valid_loss},
                             {"valid_samples", std::uint64_t{data.valid.size()}},
                             {"users", std::uint64_t{data.all.users}},
                             {"items", std::uint64_t{data.all.items}},

@@ -22,7 +22,7 @@ struct flag {
   char letter = 0;
 };
 
-inline constexpr std::array<flag, 29> known_flags{{
+inline constexpr std::array<flag, 30> known_flags{{
     {"help", "", "Print this", 'h'},
     {"nproc-per-node", "N", "Ranks on this host: a number, gpu, cpu, or auto (the default: GPUs if any, else cores)"},
     {"nnodes", "N", "Hosts in the job (1), or MIN:MAX"},
@@ -34,7 +34,8 @@ inline constexpr std::array<flag, 29> known_flags{{
     {"rdzv-id", "NAME", "A name for the job, the same on every host"},
     {"rdzv-conf", "KEY=VALUE,...", "is_host, last_call_timeout, join_timeout (c10d), timeout (static)"},
     {"standalone", "", "One host, whatever the flags for several say"},
-    {"max-restarts", "N", "Start a failed job again, this often (0)"},
+    {"min-ranks", "M", "Go on without lost ranks while M remain, if the program can"},
+    {"max-restarts", "N", "Start a failed job again, this often (0); under --min-ranks, replace a lost rank"},
     {"shutdown-timeout", "SECONDS", "From a forwarded SIGTERM to SIGKILL (30)"},
     {"tag", "WHICH", "Lines to tag with their rank: all, none, or auto (all but rank 0's stdout)"},
     {"log-dir", "FOLDER", "Where --redirects and --tee write (a temporary folder)"},

@@ -56,6 +56,7 @@ launch_plan plan_of(const launcher::command_line& flags) {
   plan.local_size = lockstep::detail::read_ranks_per_host(settings);
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_gpus();
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_cores();
+  plan.hosts.min_ranks = settings.number("min-ranks", 1, lockstep::detail::most_ranks, 0);
   plan.bind = !settings.is_on("no-bind");
   plan.shutdown_seconds = read_shutdown_seconds(settings, plan.shutdown_seconds);
   plan.output = launcher::output_plan(settings, plan.hosts);

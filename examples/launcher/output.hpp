@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/detail/launch/attempt.hpp"
+#include "lockstep/detail/launch/launch_plan.hpp"
 
 namespace launcher {
 
@@ -124,7 +124,7 @@ class output_plan {
   lockstep::detail::unique_fd open_log(const rank_stream& output) {
     std::string path = discard;
     if (root_ != discard) {
-      path = concat(run_folder(), "/attempt_", output.restarts, "/", output.local_rank);
+      path = concat(run_folder(), "/attempt_", output.restarts, "/", output.first_local_rank);
       make_folder(path);
       path += output.stream == STDOUT_FILENO ? "/stdout.log" : "/stderr.log";
     }

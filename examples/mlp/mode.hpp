@@ -93,11 +93,17 @@ inline trainer::diverged gradients_not_finite(std::uint64_t steps_done) {
   return trainer::diverged("the gradients of step " + std::to_string(steps_done + 1) + " are not finite");
 }
 
+/// For `training_hooks::take_loss`.
+template <class Transport>
+trainer::loss_total take_training_loss(const lockstep::communicator<Transport>& world, network& model) {
+  const tally trained = model.take_tally(split::train);
+  return trainer::total_over(world, trained.loss, trained.samples);
+}
+
 /// An epoch's line, once the ranks have scored the test images. Every rank must call it. Throws if training diverged.
 template <class Transport>
 trainer::figures epoch_figures(const lockstep::communicator<Transport>& world, network& model,
-                               const std::vector<lockstep::named_view>& own_weights, const tally& trained,
-                               bool loss_may_overflow = false) {
+                               const std::vector<lockstep::named_view>& own_weights, bool loss_may_overflow = false) {
   const tally tested = model.take_tally(split::test);
   const auto mean = [&](double sum, std::uint64_t samples) {
     lockstep::mean_metric metric;
@@ -108,8 +114,7 @@ trainer::figures epoch_figures(const lockstep::communicator<Transport>& world, n
     throw trainer::diverged(name + " is not finite");
   const double valid_loss = mean(tested.loss, tested.samples);
   if (!loss_may_overflow && !std::isfinite(valid_loss)) throw trainer::diverged("the validation loss is not finite");
-  return {{"train_loss", mean(trained.loss, trained.samples)},
-          {"valid_loss", valid_loss},
+  return {{"valid_loss", valid_loss},
           {"valid_samples", world.sum(tested.samples)},
           {"accuracy", mean(tested.correct, tested.samples)}};
 }

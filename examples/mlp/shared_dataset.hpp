@@ -3,6 +3,9 @@
 
 #include <unistd.h>
 
+#include <memory>
+
+#include "common/launch.hpp"
 #include "common/progress.hpp"
 #include "mlp/dataset.hpp"
 
@@ -19,14 +22,16 @@ inline dataset find_dataset(const lockstep::job& job, const trainer::options& sh
 
 /// The same, and it fails the job unless all ranks have found the same images. Every rank must call it.
 template <class Transport>
-dataset shared_dataset(const lockstep::communicator<Transport>& world, const trainer::options& shared) {
-  dataset data = find_dataset(world.job(), shared);
+std::shared_ptr<const dataset> shared_dataset(const lockstep::communicator<Transport>& world,
+                                              const trainer::options& shared) {
+  auto found = trainer::load_once(world.job(), [&] { return find_dataset(world.job(), shared); });
+  const dataset& data = *found;
   world.require_same("the source of the images", data.generated ? "generated, as Fashion-MNIST is missing" : "files");
   world.require_same("the training images", data.train.images);
   world.require_same("the training labels", data.train.labels);
   world.require_same("the test images", data.test.images);
   world.require_same("the test labels", data.test.labels);
-  return data;
+  return found;
 }
 
 }  // namespace mlp

@@ -28,7 +28,7 @@ class training {
   training(const lockstep::communicator<Transport>& world, const settings& chosen, autograd::device& where)
       : world_(world),
         settings_(chosen),
-        model_(where, architecture(chosen.hidden), shared_dataset(world, chosen.shared), chosen.precision),
+        model_(where, architecture(chosen.hidden), *shared_dataset(world, chosen.shared), chosen.precision),
         mode_(world, chosen, model_),
         optimizer_(make_optimizer(where, chosen.shared, mode_.engine().shard_size())),
         on_gpu_(where.is_gpu()) {}
@@ -42,7 +42,7 @@ class training {
     hooks.stop_requested = [this] { return last_step_ && last_step_->stop_requested(); };
     if (on_gpu_ && !scales_loss())
       hooks.stop_interval = trainer::gpu_stop_interval;  // the loss scaler reads every step anyway
-    hooks.wait = [this] { trained_ = model_.take_tally(split::train); };
+    hooks.take_loss = [this] { return take_training_loss(world_, model_); };
     hooks.evaluate = [this] { return evaluate(); };
     hooks.resumed = [this] { scaler_.restore(scaler_state_); };
     hooks.saves_in_background = true;
@@ -98,7 +98,7 @@ class training {
     const range all{0, model_.samples_in(split::test)};
     mode_.test(all.part(static_cast<std::size_t>(sharers.rank().value()), static_cast<std::size_t>(sharers.size())));
     // In fp16 a loss overflows long before the weights are lost.
-    return epoch_figures(world_, model_, mode_.own_weights(), trained_, /*loss_may_overflow=*/scales_loss());
+    return epoch_figures(world_, model_, mode_.own_weights(), /*loss_may_overflow=*/scales_loss());
   }
 
   const lockstep::communicator<Transport>& world_;
@@ -111,7 +111,6 @@ class training {
   std::uint64_t skipped_steps_ = 0;  ///< In a row.
   lockstep::loss_scaler scaler_;
   lockstep::loss_scaler_state scaler_state_ = scaler_.state();
-  tally trained_;
 };
 
 /// Returns the exit status. Every rank must call it.

@@ -30,7 +30,7 @@ int train(const lockstep::communicator<Transport>& world, const mlp::settings& c
   const auto peers = world.split(is_server ? 0 : 1);  // the server alone, or all workers
 
   // Rank 0 reads --init and writes --save, so it has room for the workers' layers too.
-  mlp::network model(cpu, mlp::architecture(chosen.hidden), mlp::shared_dataset(world, shared), chosen.precision);
+  mlp::network model(cpu, mlp::architecture(chosen.hidden), *mlp::shared_dataset(world, shared), chosen.precision);
   const mlp::range rest{1, model.layers()};
   const auto copy_rest_from = [&](lockstep::global_rank root) {
     for (const lockstep::named_view& each : mlp::weights_of(model, rest)) world.broadcast(each.view, root);
@@ -67,11 +67,12 @@ int train(const lockstep::communicator<Transport>& world, const mlp::settings& c
     stops = on_any_rank[1] != 0;
   };
   hooks.stop_requested = [&] { return stops; };
+  hooks.take_loss = [&] { return mlp::take_training_loss(world, model); };
   hooks.evaluate = [&] {
     const mlp::range all{0, model.samples_in(mlp::split::test)};
     if (work)
       work->test(all.part(static_cast<std::size_t>(peers.rank().value()), static_cast<std::size_t>(peers.size())));
-    return mlp::epoch_figures(world, model, own.weights(), model.take_tally(mlp::split::train));
+    return mlp::epoch_figures(world, model, own.weights());
   };
   const auto sampler = trainer::make_sampler(peers, shared, model.samples_in(mlp::split::train));
   if (!trainer::run_epochs(world.job(), shared, sampler, state, hooks)) return trainer::stopped_status;

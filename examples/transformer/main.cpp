@@ -118,6 +118,7 @@ int main(int argc, char** argv) {
   transformer::settings chosen;
   chosen.data = "/usr/share/common-licenses/GPL-3";
   chosen.device = "cpu";
+  chosen.survives = false;
   chosen.batch_size = 16;
   chosen.learning_rate = 3e-3;
   trainer::command_line flags("transformer", "Trains a small language model on a text file, on the CPU.", chosen);

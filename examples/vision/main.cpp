@@ -61,7 +61,8 @@ trainer::figures validate(const World& world, classifier& model, const image_set
 
 template <class World>
 int train(const World& world, torch::Device device, const settings& chosen) {
-  const mlp::dataset data = mlp::shared_dataset(world, chosen);
+  const auto images = mlp::shared_dataset(world, chosen);
+  const mlp::dataset& data = *images;
   const image_set training_set(data.train, device);
   const image_set test_set(data.test, device);
 

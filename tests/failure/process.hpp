@@ -78,7 +78,7 @@ class process {
 
   explicit process(const words& command, const words& variables = {})
       : pid_(lockstep::detail::start_child(
-            {command.at(0), command, variables, {}, output_.get(), errors_.get(), -1, true})) {}
+            {command.at(0), command, variables, {}, output_.get(), errors_.get(), {-1, -1}, true})) {}
   process(const process&) = delete;
   process& operator=(const process&) = delete;
   ~process() {

@@ -225,7 +225,7 @@ TEST_CASE("1,500 hosts meet, though host 0 must raise its limit on descriptors" 
   plan.least_hosts = plan.most_hosts = hosts;
   plan.address = "127.0.0.2";  // With 127.0.0.1, a slow meeting would listen on every interface.
   plan.port = port.number;
-  const auto hello_of = [](int index) { return host_hello{"", "host", {0, 0, hosts, hosts, 0, index, 2, 0}}; };
+  const auto hello_of = [](int index) { return host_hello{"", "host", {0, 0, hosts, hosts, 0, index, 2, 0, 0}}; };
   const auto addresses = resolve_host(plan.address, plan.port);
   auto first = std::async(std::launch::async, [&, listeners = listen_at(addresses, plan.address, plan.port)]() mutable {
     return host_reception(plan, hello_of(0), std::move(listeners)).admit_all(test::hang_seconds, [] {});

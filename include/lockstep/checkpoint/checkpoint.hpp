@@ -45,7 +45,8 @@ struct checkpoint_options {
 };
 
 struct loaded_checkpoint {
-  int world_size = 0;  ///< Of the communicator that saved it.
+  int world_size = 0;        ///< Of the communicator that saved it.
+  bool from_commit = false;  ///< It came from memory, so the disk may have an older state, or none.
 };
 
 struct checkpoint_contents {
@@ -65,10 +66,11 @@ struct checkpoint_contents {
 /// checkpoint stays, and training may go on. Each first waits for a save in the background, and throws its failure.
 class checkpoint {
  public:
-  /// Local; it touches no file. Throws a usage error if `keep` is 0.
+  /// Local; it touches no file. Throws a usage error if `keep` is 0. Without a folder it can only commit and load.
   template <class Transport>
   checkpoint(const communicator<Transport>& world, std::string folder, const checkpoint_options& options = {})
-      : session_(open(detail::access::state(world), detail::mover_of(world), std::move(folder), options)) {}
+      : session_(open(detail::access::state(world), detail::mover_of(world), detail::commit_calls_of(world),
+                      std::move(folder), options)) {}
 
   /// A tensor that is the same on every rank. Rank 0's is saved, as it is then, with a warning if another rank's
   /// differs. `load` makes an empty one fit, if its traits have `create`.
@@ -147,23 +149,30 @@ class checkpoint {
   /// commits by itself. The destructor or the end of the job waits for it, and fails the job if it failed.
   void save_async(detail::call_site site = detail::call_site::here());
 
+  /// Keeps the state in host memory, for `load` in the next job if this one loses a rank; a partner keeps what only
+  /// this rank has. It does nothing unless `job::can_survive`. Blocks, on a GPU too, but not for a save in the
+  /// background. From then on each save is a commit as well. Throws a usage error unless the communicator has all the
+  /// job's ranks.
+  void commit(detail::call_site site = detail::call_site::here());
+
   /// Blocks until the save in the background, if there is one, is on disk.
   void wait();
 
   /// Fills all that was added, or returns nothing if the folder holds no checkpoint. Blocks. It passes over damaged
   /// saves with a warning. If none is sound, or it does not fit, nothing is changed. It needs no lock and no write
-  /// access, and another job may be saving.
+  /// access, and another job may be saving. After a job has lost a rank, it takes the last commit instead, until this
+  /// job has made one. If that has lost a part and there is no save, it throws a data error.
   std::optional<loaded_checkpoint> load(detail::call_site site = detail::call_site::here());
 
-  /// What the newest complete save holds, or nothing if there is none. Blocks, but reads only the files' headers.
+  /// What that commit or the newest complete save holds, or nothing. Blocks, but reads only the files' headers.
   std::optional<checkpoint_contents> contents(detail::call_site site = detail::call_site::here());
 
  private:
   friend struct detail::checkpoint_extension;
 
   static std::shared_ptr<detail::checkpoint_session> open(std::shared_ptr<detail::any_comm> comm,
-                                                          detail::byte_mover mover, std::string folder,
-                                                          const checkpoint_options& options);
+                                                          detail::byte_mover mover, detail::commit_calls calls,
+                                                          std::string folder, const checkpoint_options& options);
   [[noreturn]] void refuse(const std::string& name, const std::string& why) const;
   void add_flat_state(detail::shard_lister shards, detail::named_source flat);
   void add_listed(const detail::shard_listing& listing, const std::string& prefix);

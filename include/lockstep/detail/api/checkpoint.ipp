@@ -141,17 +141,25 @@ LOCKSTEP_DETAIL_API void checkpoint::save_async(detail::call_site site) {
   });
 }
 
+LOCKSTEP_DETAIL_API void checkpoint::commit(detail::call_site site) {
+  if (!session_->commits().commits()) return;
+  detail::with_brokers(state_, [&] {
+    session_->commits().commit(state_, site);
+    return false;
+  });
+}
+
 LOCKSTEP_DETAIL_API void checkpoint::wait() { session_->wait(); }
 
 LOCKSTEP_DETAIL_API std::optional<loaded_checkpoint> checkpoint::load(detail::call_site site) {
-  std::optional<std::size_t> world_size;
+  std::optional<detail::checkpoint_session::loaded> loaded;
   detail::with_brokers(state_, [&] {
-    world_size = session_->load(state_, site);
-    return world_size.has_value();
+    loaded = session_->load(state_, site);
+    return loaded.has_value();
   });
-  if (!world_size) return std::nullopt;
+  if (!loaded) return std::nullopt;
   detail::load_count(session_->comm().group().job()).add();
-  return loaded_checkpoint{static_cast<int>(*world_size)};
+  return loaded_checkpoint{static_cast<int>(loaded->world_size), loaded->is_commit};
 }
 
 LOCKSTEP_DETAIL_API std::optional<checkpoint_contents> checkpoint::contents(detail::call_site site) {
@@ -168,10 +176,11 @@ LOCKSTEP_DETAIL_API std::optional<checkpoint_contents> checkpoint::contents(deta
 
 LOCKSTEP_DETAIL_API std::shared_ptr<detail::checkpoint_session> checkpoint::open(std::shared_ptr<detail::any_comm> comm,
                                                                                  detail::byte_mover mover,
+                                                                                 detail::commit_calls calls,
                                                                                  std::string folder,
                                                                                  const checkpoint_options& options) {
-  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(mover), std::move(folder),
-                                                      options.keep, options.require_finite);
+  return std::make_shared<detail::checkpoint_session>(std::move(comm), std::move(mover), std::move(calls),
+                                                      std::move(folder), options.keep, options.require_finite);
 }
 
 LOCKSTEP_DETAIL_API void checkpoint::refuse(const std::string& name, const std::string& why) const {

@@ -37,6 +37,7 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   const std::shared_ptr<job> member = access::make_unique<job>(std::in_place, std::move(state));
   runtime.set_handle(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
+  if (const survivor* survival = runtime.survival()) survival->tell(survival_message::kind::joined);
   rank_end end;
   std::string thrown = "threw something that is not a std::exception";
   try {
@@ -189,7 +190,7 @@ LOCKSTEP_DETAIL_COLD inline int run_surviving_rank(const rank_origin& started, c
       end = {1, nullptr, fault_of(failure, -1)};
       started.out.tell(*end.cause, true);
     }
-    if (!end.cause) survival->tell_finished();
+    if (!end.cause) survival->tell(survival_message::kind::finished);
     if (!end.cause || is_beyond_recovery(*end.cause)) return end.status;
   }
 }

@@ -9,6 +9,11 @@ namespace lockstep::mpi {
 
 LOCKSTEP_DETAIL_API communicator connect(job& member, const options& chosen) {
   return detail::connect_job<transport>(member, [&](detail::group& members) {
+    if (member.can_survive()) {
+      members.refuse(
+          "under MPI a job cannot go on without a rank, since MPI's ranks are fixed; leave out --min-ranks, or "
+          "use lockstep::ucx::connect, which needs UCX");
+    }
     const auto session = detail::join_mpi(members, chosen.communicator, chosen.largest_message_bytes);
     const auto open_network = [&] {
       return detail::mpi_network::open(members.monitor(), session, chosen.communicator, chosen.largest_message_bytes);

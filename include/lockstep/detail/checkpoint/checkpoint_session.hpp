@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "lockstep/detail/checkpoint/commit_keeper.hpp"
 #include "lockstep/detail/checkpoint/folder_access.hpp"
 #include "lockstep/detail/checkpoint/save_writer.hpp"
 #include "lockstep/detail/checkpoint/state_loader.hpp"
@@ -18,14 +19,14 @@ namespace lockstep::detail {
 /// Copies of a checkpoint share one.
 class checkpoint_session {
  public:
-  checkpoint_session(std::shared_ptr<any_comm> comm, byte_mover mover, std::string folder, std::size_t keep,
-                     bool require_finite)
-      : comm_(std::move(comm)), mover_(std::move(mover)) {
-    while (folder.size() > 1 && folder.back() == '/') folder.pop_back();
-    if (keep == 0) comm_->refuse("the checkpoint ", folder, " must keep at least 1 save");
-    history_.folder = std::move(folder);
-    history_.keep = keep;
-    history_.require_finite = require_finite;
+  checkpoint_session(std::shared_ptr<any_comm> comm, byte_mover mover, commit_calls calls, std::string folder,
+                     std::size_t keep, bool require_finite)
+      : comm_(std::move(comm)),
+        mover_(std::move(mover)),
+        history_(history_of(std::move(folder), keep, require_finite)),
+        commits_(*comm_, mover_, std::move(calls), history_.folder) {
+    history_.place = job_folders::place_of(comm_->group().job());
+    if (keep == 0) comm_->refuse("the checkpoint ", history_.folder, " must keep at least 1 save");
   }
   checkpoint_session(const checkpoint_session&) = delete;
   checkpoint_session& operator=(const checkpoint_session&) = delete;
@@ -36,6 +37,8 @@ class checkpoint_session {
 
   any_comm& comm() const noexcept { return *comm_; }
 
+  commit_keeper& commits() noexcept { return commits_; }
+
   void wait() {
     if (running_) std::exchange(running_, nullptr)->finish_or_throw();
   }
@@ -43,12 +46,7 @@ class checkpoint_session {
   void prepare(const rank_state& state, call_site site) {
     const file_team team = start(site);
     const save_plan plan = plan_save(team, state);
-    const std::vector<std::string> parts = plan.gather_parts(team);
-    team.ask_first([&] {
-      manifest trial;
-      plan.list_tensors(trial, parts, team);
-      return std::string();
-    });
+    plan.require_tiling(team);
     folder_access(team, history_).rehearse(plan.bytes(false), plan.bytes(true));
   }
 
@@ -57,7 +55,9 @@ class checkpoint_session {
     save_plan plan = plan_save(team, state);
     warn_of_late_entries(team, state, plan);
     team.all_do([&] { plan.inspect(team.gpu()); });
+    commits_.before_save(state, site);
     save_writer(team, plan, history_).run();
+    commits_.note_progress();
   }
 
   void save_async(const rank_state& state, call_site site) {
@@ -68,6 +68,7 @@ class checkpoint_session {
       plan.inspect(team.gpu());
       plan.detach(copy_, team.gpu());
     });
+    commits_.before_save(state, site);
     if (!background_group_) background_group_ = comm_->group().split(0, 0, site);
     try {
       running_ = std::make_shared<background_save>(place_of(history_.folder), [this, plan = std::move(plan), site] {
@@ -79,35 +80,58 @@ class checkpoint_session {
     job_folders::of(comm_->group().job())->add(running_);
   }
 
-  /// Gives the world size of the save, or nothing if there is none.
-  std::optional<std::size_t> load(rank_state& state, call_site site) {
+  struct loaded {
+    std::size_t world_size;
+    bool is_commit;
+  };
+
+  /// Nothing if there is neither a commit nor a save.
+  std::optional<loaded> load(rank_state& state, call_site site) {
     const file_team team = start(site);
     warn_of_changed_handles(team, state);
-    std::optional<std::size_t> world_size;
-    save_finder finder(team, history_, /*reads_all=*/true);
-    finder.run([&](found_save& found) {
+    std::optional<loaded> result;
+    const auto fill = [&](found_save& found, bool is_commit) {
       missing_ = state_loader(team, state, found, history_, comm_->memory(), mover_).run();
-      world_size = found.saved.world_size();
-      remember(found, finder);
-      if (team.rank() == 0) announce(found, finder);
-    });
-    if (world_size) shard_digests_.clear();
+      result = {found.saved.world_size(), is_commit};
+    };
+    if (!commits_.offer(team, /*reads_values=*/true, [&](found_save& found) { fill(found, true); })) {
+      save_finder finder(team, history_, /*reads_all=*/true);
+      const auto use = [&](found_save& found) {
+        fill(found, false);
+        remember(found, finder);
+        if (team.rank() == 0) announce(found, finder);
+      };
+      if (!history_.folder.empty()) finder.run(use);
+      commits_.judge_fallback(result.has_value());
+      if (result) commits_.note_progress();
+      history_.newest_at_load = finder.newest_of_first();
+    }
+    if (result) shard_digests_.clear();
     changed_shards(state);
-    history_.newest_at_load = finder.newest_of_first();
-    for (state_entry& entry : state.entries) entry.was_asked_for = world_size.has_value();
-    for (auto& blob : state.blobs) blob.second.was_asked_for = world_size.has_value();
-    return world_size;
+    for (state_entry& entry : state.entries) entry.was_asked_for = result.has_value();
+    for (auto& blob : state.blobs) blob.second.was_asked_for = result.has_value();
+    return result;
   }
 
   bool was_missing(const std::string& name) const { return missing_.count(name) != 0; }
 
-  /// Calls `use` with the newest save that has all its files, if there is one.
+  /// Calls `use` with the commit that `load` would take, or else the newest save that has all its files, if any.
   void look(call_site site, const std::function<void(found_save&)>& use) {
     const file_team team = start(site);
+    if (commits_.offer(team, /*reads_values=*/false, use) || history_.folder.empty()) return;
     save_finder(team, history_, /*reads_all=*/false).run(use);
   }
 
  private:
+  static folder_history history_of(std::string folder, std::size_t keep, bool require_finite) {
+    while (folder.size() > 1 && folder.back() == '/') folder.pop_back();
+    folder_history history;
+    history.folder = std::move(folder);
+    history.keep = keep;
+    history.require_finite = require_finite;
+    return history;
+  }
+
   file_team start(call_site site) {
     wait();
     const std::string place = place_of(history_.folder);
@@ -218,6 +242,7 @@ class checkpoint_session {
   std::shared_ptr<any_comm> comm_;
   byte_mover mover_;
   folder_history history_;
+  commit_keeper commits_;
   std::set<std::string> missing_;
   std::string place_;
   std::map<std::string, std::uint64_t> shard_digests_;

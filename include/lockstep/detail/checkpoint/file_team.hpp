@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lockstep/detail/base/shard_listing.hpp"
+#include "lockstep/detail/checkpoint/byte_mover.hpp"
 #include "lockstep/detail/checkpoint/tensor_bytes.hpp"
 #include "lockstep/detail/group/any_comm.hpp"
 
@@ -44,19 +45,28 @@ inline void require_all_stages(const group& members, const shard_listing& model)
   }
 }
 
+inline gpu_copies gpu_copies_of(any_comm& comm) {
+  if (comm.memory() == memory_kind::host) return {};
+  return {[&comm](const void* data) { return comm.misplacement(data); },
+          [&comm](void* host_to, const void* from, std::size_t bytes) { comm.download(host_to, from, bytes); },
+          [&comm](void* to, const void* host_from, std::size_t bytes) { comm.upload(to, host_from, bytes); }};
+}
+
+/// A GPU's communicator stages the bytes, so they go in chunks.
+inline void move_in_chunks(const byte_mover& mover, void* bytes, std::size_t size, int from, int to) {
+  for (std::size_t done = 0; done < size; done += file_chunk_bytes)
+    mover(host_view(static_cast<std::byte*>(bytes) + done, std::min(file_chunk_bytes, size - done), dtype::u8), from,
+          to);
+}
+
 class file_team {
  public:
   /// Collective. Waits until every call so far is done and known to have matched, so that no file gets undefined
   /// values.
-  file_team(any_comm& comm, call_site site) : group_(comm.group()), context_{purpose::checkpoint, site} {
+  file_team(any_comm& comm, call_site site)
+      : group_(comm.group()), context_{purpose::checkpoint, site}, gpu_(gpu_copies_of(comm)) {
     comm.check(site);
     all_do([] {});
-    if (comm.memory() == memory_kind::host) return;
-    gpu_.misplacement = [&comm](const void* data) { return comm.misplacement(data); };
-    gpu_.download = [&comm](void* host_to, const void* from, std::size_t bytes) {
-      comm.download(host_to, from, bytes);
-    };
-    gpu_.upload = [&comm](void* to, const void* host_from, std::size_t bytes) { comm.upload(to, host_from, bytes); };
   }
 
   /// Local. For host memory, on a group that nothing else uses.

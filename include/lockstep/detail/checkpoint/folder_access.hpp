@@ -39,6 +39,11 @@ class folder_access {
       if (own->holds(folder())) return own->own_name();
       make_folder(folder());
       lock.emplace(folder());
+      history_.place.require_no_successor(folder());
+      if (const std::uint64_t job = history_.place.job_of(lock->holder()); job != 0 && job < history_.place.job) {
+        folder_lock::take_away(folder());
+        lock.emplace(folder());
+      }
       return try_to_take() ? own->own_name() : busy_mark + lock->holder();
     });
     if (holder.front() != busy_mark) return own->note_holder(holder);
@@ -95,7 +100,7 @@ class folder_access {
                                 largest_file_allowed());
       if (team_.rank() != 0) return;
       const kept_saves kept(folder());
-      remove_leftovers(folder(), kept);
+      remove_leftovers(folder(), kept, history_.place);
       const std::string trial = concat(folder(), "/", probe_prefix, random_word());
       try {
         replace_file(trial, "\n");
@@ -130,7 +135,7 @@ class folder_access {
     }
     const kept_saves kept(folder());
     for (const std::uint64_t save : saves_in(folder())) history_.highest_save = std::max(history_.highest_save, save);
-    remove_leftovers(folder(), kept);
+    remove_leftovers(folder(), kept, history_.place);
     const std::optional<std::uint64_t> at_load = std::exchange(history_.newest_at_load, std::nullopt);
     const std::uint64_t newest = kept.newest();
     if (!at_load || newest <= *at_load) return;

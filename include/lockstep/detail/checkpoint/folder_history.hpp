@@ -27,6 +27,7 @@ struct folder_history {
   std::string folder;
   std::size_t keep = 1;
   bool require_finite = false;
+  succession place;
 
   /// The newest save in rank 0's folder at the last load, or 0 for none. It is dropped once a save has looked at it.
   std::optional<std::uint64_t> newest_at_load;

@@ -18,8 +18,16 @@ namespace lockstep::detail {
 /// Thread-safe.
 class job_folders {
  public:
+  explicit job_folders(succession place) : place_(place) {}
+
+  static succession place_of(const job_runtime& job) noexcept {
+    const survivor* const survival = job.survival();
+    return survival == nullptr ? succession()
+                               : succession{survival->place().facts.launch, survival->place().facts.number};
+  }
+
   static std::shared_ptr<job_folders> of(job_runtime& job) {
-    auto found = job.shared<job_folders>("checkpoint folders");
+    auto found = job.shared<job_folders>("checkpoint folders", place_of(job));
     if (!found->is_kept_.exchange(true)) {
       job.exit_hooks().keep(found);
       // A checkpoint object may outlive the job, and then its destructor would wait too late.
@@ -86,7 +94,9 @@ class job_folders {
   /// Each takes a descriptor, and a program may save to a new folder each time.
   static constexpr std::size_t most_locks = 32;
 
-  const std::string own_name_ = concat("process ", ::getpid(), " on ", this_host_name(), "\n", random_word(), "\n");
+  const succession place_;
+  const std::string own_name_ =
+      concat("process ", ::getpid(), " on ", this_host_name(), "\n", random_word(), "\n", place_.line());
   std::atomic<bool> is_kept_{false};
   mutable std::mutex mutex_;
   std::list<folder_lock> locks_;  // the last used first

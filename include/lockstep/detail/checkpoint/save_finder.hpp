@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -13,7 +14,7 @@
 
 namespace lockstep::detail {
 
-/// A save that is ready to be read. All but `files` and `pin` is the same on every rank.
+/// A save that is ready to be read. All but `values` and `pin` is the same on every rank.
 struct found_save {
   manifest saved;           ///< Only the source has every file's length and checksum.
   std::size_t source = 0;   ///< The rank in whose folder it lies.
@@ -22,7 +23,7 @@ struct found_save {
   std::set<std::string> flat_parts;
   std::set<std::string> flat_wholes;
   std::set<std::string> blob_keys;
-  std::optional<saved_state> files;  ///< On the ranks that read.
+  std::unique_ptr<stored_values> values;  ///< On the ranks that read.
   unique_fd pin;
 };
 
@@ -245,18 +246,20 @@ class save_finder {
   }
 
   void index(found_save& found) const {
+    std::unique_ptr<saved_state> files;
     team_.all_do([&] {
       if (is_source() || (reads_all_ && !found.is_relayed))
-        found.files.emplace(found.saved, folder_, team_.rank(), team_.size());
-      if (is_source()) found.files->check_all();
+        files = std::make_unique<saved_state>(found.saved, folder_, team_.rank(), team_.size());
+      if (is_source()) files->check_all();
     });
     const std::string facts = team_.ask(source_, [&] {
       wire_writer out;
-      for (const bool as_parts : {true, false}) out.put_text(encode_names(found.files->flat_tensors(as_parts)));
-      out.put_text(encode_names(found.files->blob_keys()));
+      for (const bool as_parts : {true, false}) out.put_text(encode_names(files->flat_tensors(as_parts)));
+      out.put_text(encode_names(files->blob_keys()));
       for (const auto& each : found.layouts) out.put_text(each.first).put_list(each.second);
       return out.bytes();
     });
+    found.values = std::move(files);
     wire_reader in(facts);
     found.flat_parts = decode_names(in.get_text());
     found.flat_wholes = decode_names(in.get_text());

@@ -6,12 +6,14 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <set>
 #include <string>
 #include <system_error>
 #include <vector>
 
+#include "lockstep/detail/checkpoint/folder_lock.hpp"
 #include "lockstep/detail/checkpoint/manifest.hpp"
 
 namespace lockstep::detail {
@@ -163,17 +165,20 @@ inline void remove_save(const std::string& folder, std::uint64_t save) {
   ::rmdir(save_folder.c_str());
 }
 
-inline void remove_saves_but(const std::string& folder, const std::vector<std::uint64_t>& staying) {
+inline void remove_saves_but(const std::string& folder, const std::vector<std::uint64_t>& staying,
+                             const succession& place) {
   const std::set<std::uint64_t> stays(staying.begin(), staying.end());
-  for (const std::uint64_t save : saves_in(folder)) {
+  const std::vector<std::uint64_t> present = saves_in(folder);
+  place.require_no_successor(folder);
+  for (const std::uint64_t save : present) {
     if (stays.count(save) == 0) remove_save(folder, save);
   }
 }
 
 /// Removes the saves that were never committed, or not fully removed. Without a sound manifest nobody can tell which
 /// those are, and without any manifest they must not be replaced either.
-inline void remove_leftovers(const std::string& folder, const kept_saves& kept) {
-  if (kept.manifest_damage().empty()) return remove_saves_but(folder, kept.numbers());
+inline void remove_leftovers(const std::string& folder, const kept_saves& kept, const succession& place) {
+  if (kept.manifest_damage().empty()) return remove_saves_but(folder, kept.numbers(), place);
   if (!kept.has_manifest() && kept.numbers().empty()) throw damage(kept.manifest_damage() + damage_advice);
 }
 
@@ -184,13 +189,24 @@ inline std::uint64_t free_bytes_in(const std::string& folder) noexcept {
   return std::uint64_t{::geteuid() == 0 ? disk.f_bfree : disk.f_bavail} * disk.f_frsize;
 }
 
+/// This is what commits a save. A successor removes the file that is about to be renamed.
+inline void replace_manifest(const std::string& folder, const std::string& text, const succession& place,
+                             const std::function<void()>& before_renaming = {}) {
+  atomic_file file(manifest::path_in(folder));
+  file.append(text);
+  file.commit([&] {
+    place.require_no_successor(folder);
+    if (before_renaming) before_renaming();
+  });
+}
+
 /// Makes the folder of a new save, and returns its number, which is above `above`.
-inline std::uint64_t begin_save(const std::string& folder, std::uint64_t above) {
+inline std::uint64_t begin_save(const std::string& folder, std::uint64_t above, const succession& place) {
   const kept_saves kept(folder);
   const std::vector<std::uint64_t> present = saves_in(folder);
   const std::uint64_t save = 1 + std::max({above, kept.newest(), present.empty() ? 0 : present.front()});
-  remove_leftovers(folder, kept);
-  if (!kept.has_manifest() && present.empty()) replace_file(manifest::path_in(folder), manifest().text());
+  remove_leftovers(folder, kept, place);
+  if (!kept.has_manifest() && present.empty()) replace_manifest(folder, manifest().text(), place);
   make_folder(manifest::save_folder(folder, save));
   return save;
 }

@@ -160,6 +160,16 @@ class save_plan {
     return team.gather(out.bytes());
   }
 
+  /// Collective. Throws what `list_tensors` would.
+  void require_tiling(const file_team& team) const {
+    const std::vector<std::string> parts = gather_parts(team);
+    team.ask_first([&] {
+      manifest trial;
+      list_tensors(trial, parts, team);
+      return std::string();
+    });
+  }
+
   /// On rank 0. Lists the tensors in the manifest, and throws unless the parts of each sharded one tile it.
   void list_tensors(manifest& next, const std::vector<std::string>& parts, const file_team& team) const {
     for (const state_item& item : written_) {

@@ -22,7 +22,7 @@ class save_writer {
     const std::uint64_t bytes = team_.sum_on_first(plan_.bytes(false) + plan_.bytes(true));
     next_.save = std::stoull(team_.ask_first([&] {
       make_room(bytes + (team_.size() + 4) * room_for_each_file);
-      return std::to_string(begin_save(folder_, history_.highest_save));
+      return std::to_string(begin_save(folder_, history_.highest_save, history_.place));
     }));
     try {
       team_.all_do([&] { write_files(); });
@@ -57,7 +57,7 @@ class save_writer {
   void make_room(std::uint64_t bytes) {
     if (free_bytes_in(folder_) >= bytes) return;
     const kept_saves kept(folder_);
-    remove_leftovers(folder_, kept);
+    remove_leftovers(folder_, kept, history_.place);
     const std::vector<std::uint64_t>& saves = kept.numbers();
     if (std::count(saves.begin(), saves.end(), history_.sound_save) == 0) return;
     for (auto save = saves.rbegin(); save != saves.rend() && free_bytes_in(folder_) < bytes; ++save) {
@@ -173,14 +173,11 @@ class save_writer {
     sealed_json::require_size(text.size(), path);
     require_json_limits(text, path);
     if (history_.keep > 1) replace_file(kept.own_manifest(next_.save), text);
-    atomic_file file(path);
-    file.append(text);
-    is_committing_ = true;
-    file.commit();
+    replace_manifest(folder_, text, history_.place, [&] { is_committing_ = true; });
     if (next_.non_finite.empty()) history_.sound_save = next_.save;
     std::vector<std::uint64_t> staying = next_.older;
     staying.push_back(next_.save);
-    remove_saves_but(folder_, staying);
+    remove_saves_but(folder_, staying, history_.place);
     history_.warn_once(
         out(), "non-finite", next_.non_finite, concat("the checkpoint ", folder_, " now holds NaN or infinity in "),
         chosen.more_finite == 0 ? "" : concat("; save-", chosen.more_finite, ", from before that, stays beside it"));

@@ -12,14 +12,14 @@
 #include <vector>
 
 #include "lockstep/detail/checkpoint/manifest.hpp"
-#include "lockstep/detail/checkpoint/part_layout.hpp"
 #include "lockstep/detail/checkpoint/safetensors_format.hpp"
+#include "lockstep/detail/checkpoint/stored_values.hpp"
 
 namespace lockstep::detail {
 
 /// It has one file open at a time: a job may have almost as many ranks as rank 0 may have descriptors. It reads only
 /// the headers that it needs, or N ranks would open N files each.
-class saved_state {
+class saved_state final : public stored_values {
  public:
   /// For one of `ranks` ranks, whose parts most likely lie as far through the files as it does through the ranks.
   saved_state(const manifest& saved, std::string folder, std::size_t rank, std::size_t ranks)
@@ -56,8 +56,7 @@ class saved_state {
     return keys;
   }
 
-  /// Those of `keys` that a rank saved.
-  std::map<std::string, std::string> blobs_of(std::size_t rank, const std::set<std::string>& keys) {
+  std::map<std::string, std::string> blobs_of(std::size_t rank, const std::set<std::string>& keys) override {
     std::map<std::string, std::string> found;
     if (keys.empty()) return found;
     index(rank + 1);
@@ -68,8 +67,11 @@ class saved_state {
     return found;
   }
 
-  /// Copies elements [first, first + count) of the part `wanted` into `to`.
-  void read(const std::string& name, const part_layout& wanted, std::byte* to, std::size_t first, std::size_t count) {
+  /// Files can be read at any time.
+  void announce(const std::vector<wanted_part>& /*parts*/) override {}
+
+  void read(const std::string& name, const part_layout& wanted, std::byte* to, std::size_t first,
+            std::size_t count) override {
     const std::size_t width = saved_.tensors.at(name).width();
     const std::vector<piece>& known = pieces_[name];
     for (std::size_t next = 0, copied = 0; copied < count; ++next) {
@@ -80,7 +82,7 @@ class saved_state {
     }
   }
 
-  std::string read_whole(const std::string& name) {
+  std::string read_whole(const std::string& name) override {
     const tensor_form& form = saved_.tensors.at(name);
     std::string bytes(form.size() * form.width(), '\0');
     read(name, part_layout::range(0, form.size()), reinterpret_cast<std::byte*>(bytes.data()), 0, form.size());

@@ -1,4 +1,5 @@
-// Fills a rank's state from a save: all is checked first, then empty tensors are made, and then everything is read.
+// Fills a rank's state from a save or a commit: all is checked first, then empty tensors are made, and then everything
+// is read.
 #pragma once
 
 #include <algorithm>
@@ -56,7 +57,8 @@ class state_loader {
     if (found_.is_relayed) {
       fill_through_source();
     } else {
-      team_.all_do([&] { fill_from_files(); });
+      found_.values->announce(wanted_parts());
+      team_.all_do([&] { fill_directly(); });
     }
     team_.all_do([&] { check_overlaps(); });
     for (const state_entry& entry : state_.entries) {
@@ -96,12 +98,9 @@ class state_loader {
     history_.warn_once(team_.members().monitor(), topic, names, description() + " loads ", text);
   }
 
-  /// From the source. A GPU's communicator stages the bytes, so they go in chunks.
+  /// From the source.
   void move(void* bytes, std::size_t size, int to) const {
-    for (std::size_t done = 0; done < size; done += file_chunk_bytes) {
-      mover_(host_view(static_cast<std::byte*>(bytes) + done, std::min(file_chunk_bytes, size - done), dtype::u8),
-             static_cast<int>(found_.source), to);
-    }
+    move_in_chunks(mover_, bytes, size, static_cast<int>(found_.source), to);
   }
 
   /// Gives every rank the bytes that `read` gives on the source.
@@ -122,7 +121,7 @@ class state_loader {
     const std::size_t ranks = std::min(team_.size(), saved_.world_size());
     if (!found_.is_relayed) {
       return team_.all_do([&] {
-        if (team_.rank() < ranks) blobs_ = found_.files->blobs_of(team_.rank(), keys);
+        if (team_.rank() < ranks) blobs_ = found_.values->blobs_of(team_.rank(), keys);
       });
     }
     const std::set<std::string> wanted = team_.unite(keys);
@@ -144,7 +143,7 @@ class state_loader {
       if (!is_source && team_.rank() != rank) continue;
       std::string bytes;
       try {
-        if (is_source && !failure) bytes = encode_blobs(found_.files->blobs_of(rank, wanted));
+        if (is_source && !failure) bytes = encode_blobs(found_.values->blobs_of(rank, wanted));
       } catch (const std::exception&) {
         failure = std::current_exception();
       }
@@ -374,7 +373,17 @@ class state_loader {
     });
   }
 
-  void fill_from_files() {
+  std::vector<wanted_part> wanted_parts() const {
+    std::vector<wanted_part> parts;
+    for (const target& each : targets_) {
+      const std::string& name = each.item.name;
+      const bool is_reordered = strides_in(saved_.part_strides, name) != each.strides;
+      parts.push_back({name, is_reordered ? part_layout::range(0, saved_.tensors.at(name).size()) : each.item.place});
+    }
+    return parts;
+  }
+
+  void fill_directly() {
     const target* reordered_for = nullptr;
     std::string reordered;
     for (target& each : targets_) {
@@ -382,12 +391,12 @@ class state_loader {
       const tensor_shape stored = strides_in(saved_.part_strides, name);
       if (stored == each.strides) {
         fill(each, [&](std::byte* to, std::size_t first, std::size_t count) {
-          found_.files->read(name, each.item.place, to, first, count);
+          found_.values->read(name, each.item.place, to, first, count);
         });
         continue;
       }
       if (reordered_for == nullptr || reordered_for->item.name != name || reordered_for->strides != each.strides) {
-        reordered = reorder(found_.files->read_whole(name), saved_.tensors.at(name), stored, each.strides);
+        reordered = reorder(found_.values->read_whole(name), saved_.tensors.at(name), stored, each.strides);
         reordered_for = &each;
       }
       fill_from_memory(each, reordered);
@@ -403,7 +412,7 @@ class state_loader {
       own.insert(each.item.name);
     }
     for (const std::string& name : team_.unite(own)) {
-      std::string whole = fetch([&] { return found_.files->read_whole(name); });
+      std::string whole = fetch([&] { return found_.values->read_whole(name); });
       team_.all_do([&] {
         tensor_shape layout = strides_in(saved_.part_strides, name);
         for (target* each : by_name[name]) {

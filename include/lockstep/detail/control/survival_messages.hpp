@@ -18,6 +18,7 @@ struct survival_message {
   enum class kind : std::uint8_t {
     // From a rank.
     waiting,   ///< For a job. The body is the number of its call of `run`, from 1.
+    joined,    ///< The ranks of its job have met.
     failed,    ///< The body is its job's fault. The rank may still be far from the end of its body.
     finished,  ///< Every rank's body has returned. The launcher also says this, to a rank that has not heard it.
     // From the launcher.
@@ -62,7 +63,9 @@ inline bool is_beyond_recovery(const fault& cause) noexcept {
 /// A rank's place in one job of those that a call of `run` goes through.
 struct job_place {
   struct numbers {
-    std::uint64_t job = 0;  ///< The same on every rank, and different in each job.
+    std::uint64_t job = 0;     ///< The same on every rank, and different in each job.
+    std::uint64_t number = 0;  ///< From 1; a later job has a higher one.
+    std::uint64_t launch = 0;  ///< The same in all the jobs that these launchers start.
     int rank = 0;
     int size = 1;
     int local_rank = 0;

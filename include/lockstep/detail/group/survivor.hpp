@@ -51,7 +51,7 @@ class survivor {
     if (word.revents != 0) throw error(error_kind::rank_lost, "a rank was lost while the job was starting");
   }
 
-  void tell_finished() const { survival_message{survival_message::kind::finished, {}}.send(socket_); }
+  void tell(survival_message::kind what) const { survival_message{what, {}}.send(socket_); }
 
   /// The object of this name that outlives this rank's jobs. It is made if there is none. Thread-safe.
   template <class Kept>

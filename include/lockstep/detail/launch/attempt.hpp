@@ -1,8 +1,8 @@
-// Starts one host's ranks once, watches them, and ends them all when one fails.
+// Starts one host's ranks once, watches them, and ends them all when the job fails.
 #pragma once
 
 #include <cstring>
-#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,44 +13,9 @@
 #include "lockstep/detail/launch/descendants.hpp"
 #include "lockstep/detail/launch/other_hosts.hpp"
 #include "lockstep/detail/launch/outcome.hpp"
-#include "lockstep/detail/launch/relay.hpp"
-#include "lockstep/detail/launch/run_calls.hpp"
-#include "lockstep/detail/rendezvous/host_meeting.hpp"
-#include "lockstep/detail/rendezvous/taken_ranks.hpp"
+#include "lockstep/detail/launch/regrouping.hpp"
 
 namespace lockstep::detail {
-
-struct rank_stream {
-  int stream;  ///< STDOUT_FILENO or STDERR_FILENO.
-  int rank;
-  int local_rank;
-  int restarts;
-};
-
-/// Nothing for a stream that the rank is to inherit.
-using output_router = std::function<std::optional<output_route>(const rank_stream&)>;
-
-struct launch_plan {
-  std::string program;
-  std::vector<std::string> arguments;  ///< From argv[0].
-  int local_size = 1;
-  host_plan hosts;
-  bool bind = true;
-  output_router output;          ///< Without one, ranks write straight to ours, and stay in our process group.
-  double timeout_seconds = 0;    ///< As in `job_options`.
-  double shutdown_seconds = 30;  ///< Between a forwarded SIGTERM or SIGHUP and SIGKILL.
-  std::string run_calls;         ///< Only where `run` starts the ranks: the value of `run_calls_variable`.
-};
-
-struct launch_result {
-  int status = 0;  ///< To exit with.
-  bool may_restart = false;
-  std::vector<int> calls;  ///< Where `run` starts the ranks: the status of each call of it that all of them made.
-  int interruption = 0;    ///< The signal that stopped the launcher, if one did.
-  std::string failure;     ///< Why the job failed, if it did.
-  /// The job's last rank 0 was on this host, and no job of other hosts is known to go on.
-  bool had_first_rank = false;
-};
 
 /// One start of the ranks.
 class launch_attempt {
@@ -58,13 +23,14 @@ class launch_attempt {
   LOCKSTEP_DETAIL_COLD launch_attempt(const launch_plan& plan, const signal_inbox& signals, int restarts, met_hosts met)
       : plan_(plan),
         place_(met.place),
-        master_address_(std::move(met.master_address)),
+        master_address_(met.master_address),
+        restarts_(restarts),
         signals_(signals),
         causes_(make_socket_pair(SOCK_SEQPACKET)),
+        regrouping_(regrouping_for(met)),
         others_(std::move(met.links), met.place.index == 0) {
-    const auto places = place_ranks(read_topology(cpus_), quota_cores(), plan.local_size);
     try {
-      for (const rank_place& place : places) start_rank(place, restarts);
+      for (std::size_t local = 0; local < places_.size(); ++local) ranks_.push_back(start_rank(local, rank_of(local)));
     } catch (const std::exception& failure) {
       tell_other_hosts(failure.what());
       signal_all(SIGKILL);
@@ -73,14 +39,22 @@ class launch_attempt {
     }
   }
 
+  launch_attempt(const launch_attempt&) = delete;
+  launch_attempt& operator=(const launch_attempt&) = delete;
+
   /// Blocks until every rank has ended and its output has been passed on.
   LOCKSTEP_DETAIL_COLD launch_result wait() {
-    while (running_ > 0 || is_busy_behind_scripts()) attend();
+    while (running_ > 0 || is_busy_behind_scripts() || (regrouping_ && regrouping_->must_stay())) attend();
+    if (regrouping_) {
+      regrouping_->conclude();
+      heed_regrouping();
+    }
     kill_at_.reset();
     deal_with_descendants();
     for (line_relay& relay : relays_) relay.finish(out_);
     hear_ranks();
-    if (!failed_ && !interrupted()) wait_for_other_hosts();
+    const bool restarts_whole = !regrouping_ || !regrouping_->has_begun();
+    if (!failed_ && !interrupted() && restarts_whole) wait_for_other_hosts();
     if (failed_ && (!interrupted() || expects_saving())) {
       if (!told_) tell();
       const std::string explanation = outcome_.explanation();
@@ -88,12 +62,14 @@ class launch_attempt {
     }
     while (!out_.empty() && !interrupted()) attend();
     handle_signals();
-    launch_result result{outcome_.status(), false, call_statuses_, interruption_, {}, place_.index == 0};
+    launch_result result{outcome_.status(), false, call_statuses_,
+                         interruption_,     {},    regrouping_ ? regrouping_->speaks_for_job() : place_.index == 0};
     if (failed_ && (!interrupted() || expects_saving())) result.failure = outcome_.explanation();
     for (const rank_process& rank : ranks_) result.calls.resize(std::min(result.calls.size(), rank.run_calls));
     if (!interrupted()) {
       if (failed_ || out_.has_lost_output()) result.status = std::max(result.status, 1);
-      result.may_restart = failed_ && place_.may_restart != 0 && out_.has_reader(STDOUT_FILENO);
+      result.may_restart = failed_ && restarts_whole && place_.may_restart != 0 &&
+                           restarts_ < plan_.hosts.max_restarts && out_.has_reader(STDOUT_FILENO);
       return result;
     }
     out_.notice(concat("stopped by ", signal_text(interruption_)));
@@ -108,14 +84,18 @@ class launch_attempt {
   static constexpr double short_grace_seconds = 2;
 
   struct rank_process {
+    int number;  ///< Its rank, in the last job that it was given.
+    int first_local_rank;
+    int restarts;
     pid_t pid = 0;  ///< 0 once ended.
     double stopped_since = 0;
     int joins = 0;  ///< How many jobs it has begun to join.
     bool waits_to_join = false;
     bool is_rank_itself = false;  ///< Known not to be a script with the rank behind it.
-    pid_t session = pid;          ///< If it has its own.
+    pid_t session = 0;            ///< If it has its own.
     int status = 0;
     std::size_t run_calls = 0;
+    std::vector<std::size_t> relays = {};  // NOLINT(readability-redundant-member-init): it is left out of a list
   };
 
   bool interrupted() const noexcept { return interruption_ != 0; }
@@ -161,52 +141,72 @@ class launch_attempt {
     }
   }
 
-  LOCKSTEP_DETAIL_COLD std::vector<std::string> variables_for(std::size_t local, const launcher_share& share,
-                                                              int restarts) const {
-    std::vector<std::string> variables{concat("RANK=", rank_of(local)),
-                                       concat("WORLD_SIZE=", place_.size),
-                                       concat("LOCAL_RANK=", local),
-                                       concat("LOCAL_WORLD_SIZE=", plan_.local_size),
-                                       concat("GROUP_RANK=", place_.index),
-                                       concat("GROUP_WORLD_SIZE=", place_.hosts),
-                                       concat("ROLE_NAME=", plan_.hosts.role),
-                                       concat("ROLE_RANK=", place_.first_role_rank + static_cast<int>(local)),
-                                       concat("ROLE_WORLD_SIZE=", place_.role_size),
-                                       concat("MASTER_ADDR=", master_address_),
-                                       concat("MASTER_PORT=", plan_.hosts.port),
-                                       concat("TORCHELASTIC_RESTART_COUNT=", restarts),
-                                       concat("TORCHELASTIC_MAX_RESTARTS=", plan_.hosts.max_restarts),
-                                       concat("TORCHELASTIC_RUN_ID=", plan_.hosts.run_id),
-                                       "TORCHELASTIC_USE_AGENT_STORE=False",
-                                       concat(taken_ranks_variable, "="),
-                                       concat(run_calls_variable, "=", plan_.run_calls),
-                                       concat(launcher_share_variable, "=", share.encode()),
-                                       socket_setting()};
-    if (!plan_.bind) variables.push_back(concat(no_bind_variable, "=1"));
-    // OpenBLAS and MKL follow this too, unless the user has set their own variables.
-    if (share.threads != 0) variables.push_back(concat("OMP_NUM_THREADS=", share.threads));
-    return variables;
+  std::optional<output_route> route_of(int stream, const rank_process& rank, int local_rank) const {
+    return plan_.output ? plan_.output({stream, rank.number, local_rank, rank.restarts, rank.first_local_rank})
+                        : std::nullopt;
   }
 
   /// The pipe's end for the rank, or nothing if it is to write to `stream` itself.
-  LOCKSTEP_DETAIL_COLD unique_fd relay(int stream, std::size_t local, int restarts) {
-    auto route =
-        plan_.output ? plan_.output({stream, rank_of(local), static_cast<int>(local), restarts}) : std::nullopt;
+  LOCKSTEP_DETAIL_COLD unique_fd relay(int stream, rank_process& rank) {
+    auto route = route_of(stream, rank, rank.first_local_rank);
     if (!route) return {};
     fd_pair pipe = make_pipe();
+    rank.relays.push_back(relays_.size());
     relays_.emplace_back(std::move(pipe.first), stream, std::move(*route));
     return std::move(pipe.second);
   }
 
-  LOCKSTEP_DETAIL_COLD void start_rank(const rank_place& place, int restarts) {
-    const std::size_t local = ranks_.size();
-    const unique_fd output = relay(STDOUT_FILENO, local, restarts);
-    const unique_fd errors = relay(STDERR_FILENO, local, restarts);
-    const launcher_share share{plan_.bind && may_bind() ? place.cpus : std::vector<int>(), cpus_,
-                               environment_reader().text("OMP_NUM_THREADS").empty() ? place.threads : 0};
-    ranks_.push_back({start_child({plan_.program, plan_.arguments, variables_for(local, share, restarts), share.cpus,
-                                   output.get(), errors.get(), causes_.second.get(), own_sessions()})});
+  LOCKSTEP_DETAIL_COLD rank_process start_rank(std::size_t local, int number) {
+    rank_process rank{number, static_cast<int>(local), restarts_};
+    const unique_fd output = relay(STDOUT_FILENO, rank);
+    const unique_fd errors = relay(STDERR_FILENO, rank);
+    const unique_fd survival = regrouping_ ? regrouping_->slots().open_socket(local) : unique_fd();
+    const launcher_share share{plan_.bind && may_bind() ? places_[local].cpus : std::vector<int>(), cpus_,
+                               environment_reader().text("OMP_NUM_THREADS").empty() ? places_[local].threads : 0};
+    auto variables = rank_variables(plan_, place_, master_address_, rank.first_local_rank, share, restarts_);
+    variables.push_back(socket_setting());
+    variables.push_back(concat(survival_socket_variable, "=", name_launcher_socket(survival.get())));
+    rank.session = rank.pid = start_child({plan_.program,
+                                           plan_.arguments,
+                                           std::move(variables),
+                                           share.cpus,
+                                           output.get(),
+                                           errors.get(),
+                                           {causes_.second.get(), survival.get()},
+                                           own_sessions()});
     ++running_;
+    return rank;
+  }
+
+  LOCKSTEP_DETAIL_COLD std::unique_ptr<regrouping> regrouping_for(met_hosts& met) {
+    if (plan_.hosts.min_ranks == 0) return nullptr;
+    process_controls controls;
+    controls.kill = [this](std::size_t local) { ::kill(-ranks_[local].pid, SIGKILL); };
+    controls.replace = [this](std::size_t local) {
+      if (restarts_ >= plan_.hosts.max_restarts) return 0;
+      ++restarts_;
+      ranks_[local] = start_rank(local, ranks_[local].number);
+      return restarts_;
+    };
+    controls.renumber = [this](std::size_t local, int number, int local_rank) {
+      rank_process& rank = ranks_[local];
+      rank.number = number;
+      for (const std::size_t at : rank.relays)
+        relays_[at].reroute(route_of(relays_[at].stream(), rank, local_rank).value_or(output_route()), out_);
+    };
+    return std::make_unique<regrouping>(plan_, met, std::move(controls),
+                                        [this](std::string_view text) { out_.notice(text); });
+  }
+
+  bool can_lose_rank() const noexcept { return regrouping_ && regrouping_->goes_on() && !has_plain_job_; }
+
+  LOCKSTEP_DETAIL_COLD void heed_regrouping() {
+    regrouping_->attend();
+    const std::vector<process_end> lost = regrouping_->slots().lost_ends();
+    if (failed_ || (regrouping_->failure().empty() && (!has_plain_job_ || lost.empty()))) return;
+    if (!regrouping_->failure().empty()) outcome_.note_cause(regrouping_->failure());
+    for (const process_end& end : lost) outcome_.note_end(end);
+    begin_failure();
   }
 
   LOCKSTEP_DETAIL_COLD void attend() {
@@ -216,6 +216,7 @@ class launch_attempt {
     watched.push_back({signals_.descriptor(), POLLIN, 0});
     watched.push_back({causes_.first.get(), POLLIN, 0});
     watched.push_back(out_.interest());
+    if (regrouping_) regrouping_->add_interest(watched);
     others_.add_interest(watched);
     poll_for(watched.data(), watched.size(), 0.05);
     out_.flush();
@@ -224,11 +225,12 @@ class launch_attempt {
     }
     handle_signals();
     others_.hear(watched);
-    if (!others_.interruption().empty()) outcome_.note_cause(others_.interruption());
+    if (!others_.interruption().empty() && !can_lose_rank()) outcome_.note_cause(others_.interruption());
     reap();
     hear_ranks();
     heed_other_hosts();
     watch_stops();
+    if (regrouping_) heed_regrouping();
     find_absentee();
     escalate();
   }
@@ -266,6 +268,7 @@ class launch_attempt {
     }
     if (failed_ && !told_) tell();
     interruption_ = signal.number;
+    if (regrouping_) regrouping_->withdraw();
     terminate_at_.reset();
     // After a failure there is nothing to save, and the ranks may have been given less.
     if (!kill_at_) kill_at_ = clock_.now() + (patient ? plan_.shutdown_seconds : short_grace_seconds);
@@ -278,7 +281,12 @@ class launch_attempt {
   }
 
   std::string own_host() const { return concat("host ", place_.index, " (", this_host_name(), ")"); }
-  void tell_other_hosts(const std::string& cause) { others_.tell_failure(concat(own_host(), " reports: ", cause)); }
+
+  /// Where hosts may be put out, only those that are still in must be heard.
+  void tell_other_hosts(const std::string& cause) {
+    const std::string text = concat(own_host(), " reports: ", cause);
+    regrouping_ ? regrouping_->fail(cause, text) : others_.tell_failure(text);
+  }
 
   LOCKSTEP_DETAIL_COLD void heed_other_hosts() {
     if (failed_ || interrupted()) return;
@@ -310,6 +318,7 @@ class launch_attempt {
       if (rank_notice notice; got == sizeof notice && text[0] == 0) {
         std::memcpy(&notice, text.data(), sizeof notice);
         const auto local = static_cast<std::size_t>(notice.rank - rank_of(0));
+        if (notice.what == rank_notice::kind::catches_sigterm) ranks_catch_sigterm_ = true;
         if (local < ranks_.size()) note(notice, ranks_[local]);
         continue;
       }
@@ -327,8 +336,13 @@ class launch_attempt {
         rank.waits_to_join = notice.waiting != 0;
         rank.joins += notice.waiting;
         rank.is_rank_itself = notice.value != 0;
+        if (regrouping_ && rank.waits_to_join && !std::exchange(has_plain_job_, true)) {
+          out_.notice(
+              "warning: --min-ranks has no effect, and the job stops if it loses a rank: this program does not "
+              "set job_options::survive for lockstep::run");
+        }
         break;
-      case rank_notice::kind::catches_sigterm: ranks_catch_sigterm_ = true; break;
+      case rank_notice::kind::catches_sigterm: break;
       case rank_notice::kind::calls_run:
         if (rank.run_calls > 0 && call_statuses_[rank.run_calls - 1] == 0) {
           call_statuses_[rank.run_calls - 1] = notice.value;
@@ -348,13 +362,14 @@ class launch_attempt {
       // What it said comes before its end. So does a signal that reached it too, as from a scheduler.
       hear_ranks();
       handle_signals();
-      const process_end end{rank_of(local), facts.si_code == CLD_EXITED, facts.si_status};
+      const process_end end{rank.number, facts.si_code == CLD_EXITED, facts.si_status};
       const bool may_be_script = interrupted() && !rank.is_rank_itself;
       // While the rank is a zombie its id cannot be reused, so this reaches only what it started.
       if (own_sessions() && !may_be_script && (!end.is_clean() || failed_ || interrupted())) ::kill(-rank.pid, SIGKILL);
       ::waitpid(std::exchange(rank.pid, 0), nullptr, 0);
       rank.status = end.status();
       --running_;
+      if (regrouping_ && regrouping_->slots().note_end(local, end) && can_lose_rank()) continue;
       others_.tell_absence(rank.joins, absence_of(local));
       if (may_be_script && end.status() == 128 + interruption_) continue;
       // Those that we have ended say nothing about the cause, but the rank at fault may have been slow to exit.
@@ -373,9 +388,13 @@ class launch_attempt {
       siginfo_t change{};
       ::waitid(P_PID, static_cast<id_t>(rank.pid), &change, WSTOPPED | WNOHANG | WNOWAIT);
       if (change.si_pid == 0) rank.stopped_since = now;
-      if (now - rank.stopped_since < plan_.timeout_seconds + short_grace_seconds) continue;
-      outcome_.note_finding(concat("rank ", rank_of(local), " has been stopped for ",
-                                   seconds_text(now - rank.stopped_since), deadline_hint));
+      if (now - rank.stopped_since < plan_.timeout_seconds + (can_lose_rank() ? 0 : short_grace_seconds)) continue;
+      const std::string text = concat("has been stopped for ", seconds_text(now - rank.stopped_since), deadline_hint);
+      if (can_lose_rank()) {
+        regrouping_->put_out(local, text);
+        continue;
+      }
+      outcome_.note_finding(concat("rank ", rank.number, " ", text));
       begin_failure();
     }
   }
@@ -433,9 +452,12 @@ class launch_attempt {
   const launch_plan& plan_;
   const host_place place_;
   const std::string master_address_;
+  int restarts_;  ///< Of the whole job, and of single ranks.
   const std::vector<int> cpus_ = cpu_mask::allowed();
+  const std::vector<rank_place> places_ = place_ranks(read_topology(cpus_), quota_cores(), plan_.local_size);
   const signal_inbox& signals_;
   fd_pair causes_;
+  std::unique_ptr<regrouping> regrouping_;  ///< Only under --min-ranks.
   other_hosts others_;
   std::vector<rank_process> ranks_;
   std::size_t running_ = 0;
@@ -448,6 +470,7 @@ class launch_attempt {
   launch_outcome outcome_;
   std::vector<int> call_statuses_;
   bool ranks_catch_sigterm_ = false;
+  bool has_plain_job_ = false;  ///< Under --min-ranks, a rank has joined a job that cannot go on without another.
   int interruption_ = 0;
   bool failed_ = false;
   bool failed_elsewhere_ = false;

@@ -19,7 +19,7 @@ struct child_plan {
   std::vector<int> cpus;
   int output = -1;  ///< -1 inherits.
   int errors = -1;
-  int inherited = -1;  ///< A descriptor that stays open.
+  std::array<int, 2> inherited{-1, -1};  ///< Descriptors that stay open.
   bool own_session = false;
 };
 
@@ -54,7 +54,9 @@ LOCKSTEP_DETAIL_COLD inline pid_t start_child(child_plan plan) {
     if (!plan.cpus.empty()) mask.apply();
     if (plan.output >= 0) ::dup2(plan.output, STDOUT_FILENO);
     if (plan.errors >= 0) ::dup2(plan.errors, STDERR_FILENO);
-    if (plan.inherited >= 0) ::fcntl(plan.inherited, F_SETFD, 0);
+    for (const int kept : plan.inherited) {
+      if (kept >= 0) ::fcntl(kept, F_SETFD, 0);
+    }
     ::execvpe(plan.program.c_str(), arguments.data(), variables.data());
     failure = errno;
     ::_exit(::write(excuse.second.get(), &failure, sizeof failure) < 0 ? 126 : 127);

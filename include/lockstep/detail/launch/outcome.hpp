@@ -55,6 +55,7 @@ class launch_outcome {
     std::string text = cause_.empty() ? finding_ : cause_;
     // Another host's word of a death may come first, but only this one knows the signal.
     if (end.status() <= 1 || (cause_.empty() && end.exited)) return text;
+    if (text.find(end.text()) != std::string::npos) return text;
     return text.insert(std::min(text.find('\n'), text.size()), concat("; ", end.text()));
   }
 

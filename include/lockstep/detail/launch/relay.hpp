@@ -116,13 +116,25 @@ class line_relay {
     return true;
   }
 
-  /// Passes on what is left, even if something that the rank started keeps the pipe open and busy.
+  int stream() const noexcept { return to_; }
+
+  /// What the rank has written so far still goes the old way.
+  void reroute(output_route route, output_queue& out) {
+    drain(out);
+    route_ = std::move(route);
+  }
+
   void finish(output_queue& out) {
-    for (int blocks = 0; blocks < 64 && pump(out);) ++blocks;
+    drain(out);
     close(out);
   }
 
  private:
+  /// It returns even if something that the rank started keeps the pipe open and busy.
+  void drain(output_queue& out) {
+    for (int blocks = 0; blocks < 64 && pump(out);) ++blocks;
+  }
+
   void close(output_queue& out) {
     if (!partial_.empty()) out.push(to_, concat(route_.tag, std::exchange(partial_, {}), "\n"));
     from_.reset();

@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
+#include <functional>
 #include <string>
 
 #include "lockstep/detail/os/posix.hpp"
@@ -99,7 +100,8 @@ class atomic_file {
     if (!write_fully(descriptor_.get(), bytes)) throw_file_error("write", path_);
   }
 
-  LOCKSTEP_DETAIL_COLD void commit() {
+  /// `last_check` runs once the file is whole under its temporary name, and may throw.
+  LOCKSTEP_DETAIL_COLD void commit(const std::function<void()>& last_check = {}) {
     if (::fsync(descriptor_.get()) != 0) throw_file_error("write", path_);
     if (!has_name_) {
       const std::string open_file = concat("/proc/self/fd/", descriptor_.get());
@@ -108,6 +110,7 @@ class atomic_file {
       }
       has_name_ = true;
     }
+    if (last_check) last_check();
     if (std::rename(temporary_.c_str(), target_.c_str()) != 0) throw_file_error("write", path_);
     has_name_ = false;
     sync_folder(folder_of(target_));

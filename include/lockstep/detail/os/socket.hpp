@@ -117,14 +117,25 @@ inline socket_address local_address_of(int socket) noexcept {
   return address;
 }
 
-/// The address of this end of a connection, as `device_addresses` gives it. Empty unless it leads to another host.
-LOCKSTEP_DETAIL_COLD inline std::string outward_address_of(int socket) {
+/// An IPv4 address that came through an IPv6 socket, as it is usually written.
+inline std::string without_ipv4_prefix(const std::string& host) {
+  constexpr std::string_view prefix = "::ffff:";
+  return host.rfind(prefix, 0) == 0 ? host.substr(prefix.size()) : host;
+}
+
+/// The address of the other end of a connection. Empty if that is loopback.
+LOCKSTEP_DETAIL_COLD inline std::string remote_peer_of(int socket) {
   socket_address peer;
   if (::getpeername(socket, peer.raw(), &peer.length) != 0 || peer.family() == AF_UNIX || peer.loopback()) return {};
-  const std::string own = local_address_of(socket).host();
-  if (own == peer.host()) return {};
-  const std::string ipv4_prefix = "::ffff:";
-  return own.rfind(ipv4_prefix, 0) == 0 ? own.substr(ipv4_prefix.size()) : own;
+  return without_ipv4_prefix(peer.host());
+}
+
+/// The address of this end of a connection, as `device_addresses` gives it. Empty unless it leads to another host.
+LOCKSTEP_DETAIL_COLD inline std::string outward_address_of(int socket) {
+  const std::string peer = remote_peer_of(socket);
+  if (peer.empty()) return {};
+  const std::string own = without_ipv4_prefix(local_address_of(socket).host());
+  return own == peer ? "" : own;
 }
 
 inline void set_socket_option(int socket, int level, int option, int value) noexcept {

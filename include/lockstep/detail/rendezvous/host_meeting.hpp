@@ -15,7 +15,7 @@
 namespace lockstep::detail {
 
 /// Changes whenever a message between hosts does.
-constexpr std::string_view host_greeting = "lockstep hosts 2";
+constexpr std::string_view host_greeting = "lockstep hosts 3";
 
 /// Plain data, which travels as it is.
 struct host_place {
@@ -44,6 +44,7 @@ struct host_hello {
     int index;
     int ranks;
     int may_restart;
+    std::int64_t min_ranks;
   };
 
   std::string token;
@@ -191,6 +192,7 @@ class host_reception {
     if (hello.range() != own.range())
       return concat("its --nnodes is ", hello.range(), " and host 0's is ", own.range());
     if (hello.facts.assigns != own.facts.assigns) return "its --rdzv-backend is not host 0's";
+    if (hello.facts.min_ranks != own.facts.min_ranks) return "its --min-ranks is not host 0's";
     if (count() == plan_.most_hosts) return concat("the job already has ", counted(count(), "host"));
     const auto index = static_cast<std::size_t>(hello.facts.index);
     if (plan_.assigns || !lobby_.is_taken(index)) return {};
@@ -265,7 +267,7 @@ class host_meeting {
         own_{plan.token,
              this_host_name(),
              {fold_text(0, plan.run_id.empty() ? "none" : plan.run_id), fold_text(0, plan.role), plan.least_hosts,
-              plan.most_hosts, plan.assigns ? 1 : 0, plan.index, ranks, may_restart ? 1 : 0}},
+              plan.most_hosts, plan.assigns ? 1 : 0, plan.index, ranks, may_restart ? 1 : 0, plan.min_ranks}},
         timeout_(plan.join_seconds > 0 ? plan.join_seconds : timeout),
         check_(std::move(check)) {}
 

@@ -73,6 +73,7 @@ struct host_plan {
   std::string role = "default";
   std::string token;
   int max_restarts = 0;
+  int min_ranks = 0;              ///< 0 unless the job is to go on without ranks that it loses.
   double last_call_seconds = 30;  ///< How long `least_hosts` wait for more.
   double join_seconds = 0;        ///< 0 for the job's timeout.
 };
