@@ -91,9 +91,6 @@ class future {
     if (call_) service_->abandon(*call_);
   }
 
-  /// Whether it has a call, whose outcome `get` has not taken.
-  bool valid() const noexcept { return call_ != nullptr; }
-
   /// Whether `get` would not wait for the callee. It does not block.
   bool ready() const noexcept { return !call_ || call_->is_done.load(std::memory_order_acquire); }
 
