@@ -43,6 +43,15 @@ trainer_dep = declare_dependency(link_with: trainer_common, dependencies: exampl
 # The smallest trainer.
 minimal = executable('minimal', 'minimal/main.cpp', dependencies: lockstep_compiled_dep)
 
+# The program of docs/tutorial.md. It is too small to need optimising.
+tutorial = executable(
+  'tutorial',
+  'tutorial/main.cpp',
+  cpp_args: have_ucx ? '-DWITH_UCX' : [],
+  dependencies: [lockstep_checkpoint_compiled_dep, lockstep_ucx_compiled_dep],
+  override_options: ['optimization=0'],
+)
+
 # The autograd. Its CPU kernels are the only code here whose speed matters.
 autograd = static_library(
   'autograd',
