@@ -59,7 +59,7 @@ int train_until(std::uint64_t epochs, lockstep::job& job) {
       position = batch.next_position();
     }
     scaler_state = scaler.state();
-    state.save_async();  // or save(), and after any step
+    state.save_async();  // or save(); either may follow any step
   }
   state.wait();
   CHECK(w[0] == static_cast<float>(10 * epochs));
