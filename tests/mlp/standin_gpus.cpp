@@ -60,6 +60,7 @@ TEST_CASE("ranks that seldom ask about SIGTERM stop together at the next interva
         asked.push_back(steps);
         return last.value().stop_requested();
       };
+      hooks.take_loss = [] { return trainer::loss_total(); };
       hooks.evaluate = [] { return trainer::figures(); };
       CHECK_FALSE(trainer::run_epochs(world.job(), shared, 200, state, hooks));
       CHECK(asked == each.asked);
