@@ -28,6 +28,21 @@ if not have_launcher
   subdir_done()
 endif
 
+survivor = []
+survivor_settings = {}
+if json_dep.found()
+  survivor = executable(
+    'survivor',
+    'survivor.cpp',
+    cpp_args: have_ucx ? '-DTEST_HAS_UCX' : [],
+    dependencies: [test_dep, lockstep_checkpoint_compiled_dep, have_ucx ? lockstep_ucx_compiled_dep : []],
+    override_options: unoptimized,
+  )
+  survivor_settings = {'SURVIVOR': survivor.full_path()} + (have_ucx ? {'SURVIVOR_HAS_UCX': '1'} : {})
+else
+  left_out += {'failure survival': 'no nlohmann/json'}
+endif
+
 failure_tests = executable(
   'failure_tests',
   'rows.cpp',
@@ -36,6 +51,7 @@ failure_tests = executable(
   'children.cpp',
   'soak.cpp',
   'remote_calls.cpp',
+  json_dep.found() ? ['survival.cpp', 'survival_soak.cpp'] : [],
   dependencies: suite_dep,
   override_options: unity,
 )
@@ -43,8 +59,8 @@ remote_programs = {'REMOTE_SCENARIO': remote_scenario.full_path(), 'LOCKSTEP_RUN
 test(
   'failure',
   failure_tests,
-  env: remote_programs + {'SCENARIO': scenario.full_path()},
-  depends: [scenario, remote_scenario, lockstep_run],
+  env: remote_programs + survivor_settings + {'SCENARIO': scenario.full_path()},
+  depends: [scenario, remote_scenario, survivor, lockstep_run],
   suite: 'failure',
   priority: 1,
 )
