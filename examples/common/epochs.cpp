@@ -42,7 +42,9 @@ class epoch_loop {
     if (sampler_.samples() == 0) throw std::runtime_error("the data set has no training samples");
     if (!options_.checkpoint.empty() || job_.can_survive()) resume();
     // A job that was cut short between a commit and its epoch's line still owes that line.
-    const bool owes_line = loss_.samples != 0 && (finished() || position_.samples_consumed == 0);
+    const bool is_at_line = finished() || position_.samples_consumed == 0;
+    if (is_at_line && !has_recovered_) loss_ = {};
+    const bool owes_line = is_at_line && loss_.samples != 0;
     if (owes_line || (finished() && !has_recovered_))
       report(position_.epoch + (position_.samples_consumed == 0 ? 0 : 1), 0);
     while (!finished() && !stopped_) train_epoch();

@@ -50,9 +50,24 @@ TEST_CASE("a rank may be lost before, in and after its job, and the last rank go
     INFO(std::string(fault));
     check_finished({surviving(2, 1), faults(fault)}, 1);
   }
-  const survived late(surviving(2, 2), faults("1 1 after kill"));
+  const survived late(surviving(2, 1), faults("1 1 after kill"));
   check_finished(late, 2);
-  CHECK(lacks(late.errors, {"warning: rank 1 was killed by signal 9 (Killed), after the job had finished"}) == "");
+  CHECK(lacks(late.errors, {"warning: rank 1 was killed by signal 9 (Killed) after the job had finished"}) == "");
+}
+
+TEST_CASE("a crash after run, or the loss of too many ranks there, is a failure") {
+  CHECK(survived(surviving(2, 1), faults("0 1 after abort")).status == 128 + SIGABRT);
+  CHECK(survived(surviving(2, 1), faults("0 1 after kill,1 1 after kill")).status == 128 + SIGKILL);
+}
+
+TEST_CASE("a rank behind a script is put out with it") {
+  with_deadline([](const std::string& deadline, bool is_last) {
+    const words script = shell("timeout 600 \"$SURVIVOR\"; exit $?");
+    const survived run(lockstep_run(2, words{"--min-ranks=1"} + script), faults("1 1 12 hang") + words{deadline});
+    if (!is_last && occurrences(run.errors, "rank 1 was put out") != 1) return false;
+    check_finished(run, 1);
+    return true;
+  });
 }
 
 TEST_CASE("a rank that is stopped, or that hangs in the program's code, is put out at the deadline") {
@@ -86,6 +101,7 @@ TEST_CASE("a second call of run has the ranks that are left, and a replacement s
   const survived replaced(surviving(2, 2, {"--max-restarts=1"}), faults("1 2 12 kill") + twice);
   check_finished(replaced, 2);
   CHECK(occurrences(replaced.output, "result ") == 4);
+  CHECK(lacks(replaced.errors, {"skips a call of run that is over"}) == "");
 }
 
 TEST_CASE("a part that is lost with its partner comes from the disk, or the job stops and says so") {
@@ -101,6 +117,10 @@ TEST_CASE("a part that is lost with its partner comes from the disk, or the job 
   const survived saved(surviving(4, 1), both + words{"SURVIVOR_FOLDER=" + folder.path()});
   check_finished(saved, 2);
   CHECK(lacks(saved.errors + saved.output, {"it comes from the disk", " from disk"}) == "");
+
+  const survived replaced(surviving(1, 1, {"--max-restarts=1"}), faults("0 1 17 kill"));
+  CHECK(replaced.status == 1);
+  CHECK(lacks(replaced.errors, {"no rank that remains has a commit"}) == "");
 
   check_finished({surviving(4, 1), both + words{"SURVIVOR_OPTIONS=replicated"}}, 2, "replicated");
 }
@@ -141,7 +161,7 @@ TEST_CASE("the program's own faults, and too few ranks, still fail the job") {
            row{faults("1 1 12 kill") + words{"SURVIVOR_OPTIONS=plain"}, 137, "does not set job_options::survive"},
            row{faults("1 0 start kill") + words{"SURVIVOR_OPTIONS=plain"}, 137, "rank 1 was killed"},
            row{{"SURVIVOR_OPTIONS=group"}, 1, "a communicator of all the job's ranks"},
-           row{{"SURVIVOR_OPTIONS=two-checkpoints"}, 1, "would commit over each other"},
+           row{{"SURVIVOR_OPTIONS=two-checkpoints"}, 1, "a second training would commit over the checkpoint"},
        }) {
     CAPTURE(each.variables[0]);
     const survived run(surviving(3, 2), each.variables);
@@ -150,6 +170,7 @@ TEST_CASE("the program's own faults, and too few ranks, still fail the job") {
     CHECK(results_in(run.output).empty());
     CHECK(run.job.ranks_are_gone());
   }
+  CHECK(survived(surviving(1, 1), faults("0 1 12 return")).status == 3);
   const survived greedy(surviving(2, 3), {});
   CHECK(greedy.status == 2);
   CHECK(lacks(greedy.errors, {"--min-ranks is 3, but the job has only 2 ranks"}) == "");

@@ -112,7 +112,7 @@ std::string ending_of(const survival_round& round, const survival_record& record
     if (occurrences(record.output, " on rank ") == 0) return "WRONG: it succeeded without finishing";
     return says("goes on with") ? "recovered" : "struck too late or too briefly to matter";
   }
-  if (record.finished != 0) return "WRONG: the launchers disagree";
+  if (record.finished != 0 && !says("after the job had finished")) return "WRONG: the launchers disagree";
   if (says("and --min-ranks is")) return round.ranks - round.victims < round.least ? "too few ranks" : unfounded;
   if (says("cannot come back from memory")) return round.victims >= 2 ? "a part lost with its partner" : unfounded;
   // The ranks that the other hosts have lost by then no longer count.

@@ -63,7 +63,8 @@ struct checkpoint_contents {
 /// that is taken or a part that does not fit. A tensor may be saved whole and loaded in parts, or the reverse.
 ///
 /// Every rank must make each of the calls from `prepare` on, between steps. If one fails, every rank throws, the last
-/// checkpoint stays, and training may go on. Each first waits for a save in the background, and throws its failure.
+/// checkpoint stays, and training may go on. All but `commit` first wait for a save in the background, and throw its
+/// failure.
 class checkpoint {
  public:
   /// Local; it touches no file. Throws a usage error if `keep` is 0. Without a folder it can only commit and load.
@@ -146,7 +147,7 @@ class checkpoint {
   void save(detail::call_site site = detail::call_site::here());
 
   /// The same, but it blocks only to copy the state to host memory, which it keeps for the next time. The save then
-  /// commits by itself. The destructor or the end of the job waits for it, and fails the job if it failed.
+  /// completes by itself. The destructor or the end of the job waits for it, and fails the job if it failed.
   void save_async(detail::call_site site = detail::call_site::here());
 
   /// Keeps the state in host memory, for `load` in the next job if this one loses a rank; a partner keeps what only

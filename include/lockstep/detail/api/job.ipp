@@ -37,7 +37,6 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   const std::shared_ptr<job> member = access::make_unique<job>(std::in_place, std::move(state));
   runtime.set_handle(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
-  if (const survivor* survival = runtime.survival()) survival->tell(survival_message::kind::joined);
   rank_end end;
   std::string thrown = "threw something that is not a std::exception";
   try {
@@ -180,6 +179,11 @@ LOCKSTEP_DETAIL_COLD inline int run_surviving_rank(const rank_origin& started, c
   started.out.tell_joining(started.launch.rank, false);
   for (rank_end end;;) {
     const survival_message::kind word = survival->await_job();
+    if (word == survival_message::kind::finished && survival->place().facts.number == 0) {
+      print_notice(
+          "warning: this process replaces a lost rank, so it skips a call of run that is over, and lacks whatever that "
+          "body left in memory");
+    }
     if (word == survival_message::kind::finished) return end.returned;
     if (word != survival_message::kind::placed) return 1;
     try {
@@ -190,7 +194,7 @@ LOCKSTEP_DETAIL_COLD inline int run_surviving_rank(const rank_origin& started, c
       end = {1, nullptr, fault_of(failure, -1)};
       started.out.tell(*end.cause, true);
     }
-    if (!end.cause) survival->tell(survival_message::kind::finished);
+    if (!end.cause) survival->tell_finished();
     if (!end.cause || is_beyond_recovery(*end.cause)) return end.status;
   }
 }

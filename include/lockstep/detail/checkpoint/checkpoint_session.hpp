@@ -40,7 +40,9 @@ class checkpoint_session {
   commit_keeper& commits() noexcept { return commits_; }
 
   void wait() {
-    if (running_) std::exchange(running_, nullptr)->finish_or_throw();
+    if (!running_) return;
+    std::exchange(running_, nullptr)->finish_or_throw();
+    commits_.note_progress();
   }
 
   void prepare(const rank_state& state, call_site site) {

@@ -36,8 +36,8 @@ struct found_commit {
 class commit_finder {
  public:
   /// Collective.
-  static found_commit find(const file_team& team, const commit_store& store, std::uint64_t job) {
-    const std::string verdict = team.decide([&] { return inventory(store, job); }, judge);
+  static found_commit find(const file_team& team, const commit_store& store, bool has_progress) {
+    const std::string verdict = team.decide([&] { return inventory(store, has_progress); }, judge);
     wire_reader in(verdict);
     return {in.get<commit_name>(),
             in.get_list<std::uint64_t>(),
@@ -49,9 +49,9 @@ class commit_finder {
 
  private:
   /// All that a rank holds. It does not grow with the ranks.
-  static std::string inventory(const commit_store& store, std::uint64_t job) {
+  static std::string inventory(const commit_store& store, bool has_progress) {
     wire_writer out;
-    out.put(store.progress_since != 0 && store.progress_since < job);
+    out.put(has_progress);
     for (const held_commit& each : store.commits) {
       if (each.name.job == 0) continue;
       const std::vector<std::uint64_t>& bytes = each.part_bytes;

@@ -21,6 +21,7 @@ class commit_keeper {
     if (survival == nullptr || !has_all_ranks()) return;
     job_ = survival->place().facts.number;
     store_ = survival->kept<commit_store>("commits of " + folder);
+    object_ = ++store_->objects;
   }
 
   /// Local. Whether `commit` has anything to do. It refuses alike in every job, so that a mistake shows at once.
@@ -32,27 +33,29 @@ class commit_keeper {
   }
 
   void commit(const rank_state& state, call_site site) {
-    if (const auto other = store_->committer.lock(); folder_.empty() && other && other != own_mark_) {
-      comm_.refuse("two checkpoints without a folder would commit over each other; add all the state to one");
+    if (store_->newest.job == job_ && store_->committer != object_ && (folder_.empty() || began_afresh_)) {
+      comm_.refuse("a second training would commit over ", description(),
+                   ", and after a loss the first would load its state; give each checkpoint a folder name of its own");
     }
-    store_->committer = own_mark_;
+    const std::size_t entries = state.entries.size() + state.blobs.size();
     // So that what a load would refuse is found now.
-    if (checked_entries_ != state.entries.size() + state.blobs.size()) {
+    const auto check_entries = [&] {
       const file_team team(comm_, site);
       save_plan(team, state).require_tiling(team);
-      checked_entries_ = state.entries.size() + state.blobs.size();
-    }
-    commit_writer(comm_, calls_, *store_, site).run(state);
+      checked_entries_ = entries;
+    };
+    store_->committer = object_;
+    commit_writer(comm_, calls_, *store_, site).run(state, checked_entries_ != entries, check_entries);
     note_progress();
   }
 
   void before_save(const rank_state& state, call_site site) {
-    if (store_ && store_->used_in_job == job_) commit_writer(comm_, calls_, *store_, site).run(state);
+    if (store_ && store_->used_in_job == job_) commit(state, site);
   }
 
   /// Local. This job has stored or loaded the state.
-  void note_progress() noexcept {
-    if (store_ && store_->progress_since == 0) store_->progress_since = job_;
+  void note_progress() {
+    if (store_ && !std::exchange(has_told_, true)) comm_.group().job().survival()->tell_stored(folder_);
   }
 
   /// Calls `use` with the newest whole commit of an earlier job, and says whether there was one. Once this job has
@@ -60,7 +63,7 @@ class commit_keeper {
   bool offer(const file_team& team, bool reads_values, const std::function<void(found_save&)>& use) {
     lost_.clear();
     if (!store_ || store_->newest.job == job_) return false;
-    found_commit found = commit_finder::find(team, *store_, job_);
+    found_commit found = commit_finder::find(team, *store_, comm_.group().job().survival()->was_stored(folder_));
     if (!found.exists()) {
       if (found.has_progress) lost_ = found.loss.empty() ? no_commit : "its last commit is broken: " + found.loss;
       if (reads_values) store_->commits = {};
@@ -80,7 +83,9 @@ class commit_keeper {
   }
 
   /// After an `offer` that had none. Throws if training would silently begin again.
-  void judge_fallback(bool has_save) const {
+  void judge_fallback(bool has_save) {
+    began_afresh_ = !has_save;
+    // A program need not commit at all.
     if (lost_.empty() || (has_save && lost_ == no_commit)) return;
     const std::string trouble = concat("the state of ", description(), " cannot come back from memory: ", lost_);
     if (has_save && comm_.rank() == 0) comm_.monitor().warn(concat("warning: ", trouble, "; it comes from the disk"));
@@ -92,7 +97,7 @@ class commit_keeper {
   }
 
  private:
-  static constexpr const char* no_commit = "it has made no commit";
+  static constexpr const char* no_commit = "no rank that remains has a commit";
 
   bool has_all_ranks() const noexcept { return comm_.size() == comm_.group().membership().size(); }
   std::string description() const { return folder_.empty() ? "the checkpoint" : "the checkpoint " + folder_; }
@@ -120,7 +125,9 @@ class commit_keeper {
   const std::string& folder_;
   std::shared_ptr<commit_store> store_;
   std::uint64_t job_ = 0;
-  std::shared_ptr<void> own_mark_ = std::make_shared<char>();
+  std::uint64_t object_ = 0;
+  bool began_afresh_ = false;  ///< Its load found nothing.
+  bool has_told_ = false;
   std::size_t checked_entries_ = 0;
   std::string lost_;  ///< Why the last `offer` had nothing, if earlier jobs had come some way.
 };

@@ -130,10 +130,8 @@ struct commit_store {
   std::size_t last = 0;           ///< The one that all ranks were last known to have.
   commit_name newest;             ///< That this rank has begun to make.
   std::uint64_t used_in_job = 0;  ///< The last job that made a commit, or loaded one.
-  /// The first job that stored or loaded the state, or 0. In a later one, a load that finds nothing must not let
-  /// training begin again.
-  std::uint64_t progress_since = 0;
-  std::weak_ptr<void> committer;
+  std::uint64_t committer = 0;    ///< The checkpoint object that began `newest`.
+  std::uint64_t objects = 0;      ///< So far.
 
   held_commit& spare() noexcept { return commits[1 - last]; }
 };

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -42,8 +43,9 @@ class commit_writer {
   commit_writer(any_comm& comm, const commit_calls& calls, commit_store& store, call_site site)
       : comm_(comm), calls_(calls), store_(store), next_(store.spare()), site_(site) {}
 
-  /// Collective. If it fails anywhere, all throw, and the last commit stays.
-  void run(const rank_state& state) {
+  /// Collective. If it fails anywhere, all throw, and the last commit stays. If any rank `wants_check`, all call
+  /// `check`.
+  void run(const rank_state& state, bool wants_check, const std::function<void()>& check) {
     const std::uint64_t job = comm_.group().job().survival()->place().facts.number;
     store_.newest = {job, store_.newest.job == job ? store_.newest.count + 1 : 1};
     next_.name = {};
@@ -56,24 +58,26 @@ class commit_writer {
       failure = std::current_exception();
     }
     // On a GPU this also shows that the collectives which made the copied values were not aborted.
-    next_.part_bytes = calls_.all_gather(failure ? failed : own_bytes, site_);
+    next_.part_bytes = calls_.all_gather(failure ? failed : own_bytes | (wants_check ? check_bit : 0), site_);
     if (std::count(next_.part_bytes.begin(), next_.part_bytes.end(), failed) != 0) {
       file_team(comm_, site_).all_do([&] {
         if (failure) std::rethrow_exception(failure);
       });
     }
+    for (std::uint64_t& bytes : next_.part_bytes)
+      wants_check |= (std::exchange(bytes, bytes & ~check_bit) & check_bit) != 0;
+    if (wants_check) check();
     next_.name = store_.newest;
-    if (std::any_of(next_.part_bytes.begin(), next_.part_bytes.end(), [](std::uint64_t bytes) { return bytes != 0; }) &&
-        comm_.size() > 1) {
-      swap_parts();
-      calls_.all_gather(0, site_);
-    }
+    if (comm_.size() > 1) swap_parts();
+    // Only now may the last commit be written over, or anyone be told of this one.
+    calls_.all_gather(0, site_);
     store_.last = 1 - store_.last;
     store_.used_in_job = job;
   }
 
  private:
   static constexpr std::uint64_t failed = UINT64_MAX;
+  static constexpr std::uint64_t check_bit = std::uint64_t{1} << 62U;
 
   std::size_t own() const noexcept { return static_cast<std::size_t>(comm_.rank()); }
 

@@ -88,8 +88,8 @@ class output_file {
     digest_.add(data, bytes);
   }
 
-  file_digest commit() {
-    file_.commit();
+  file_digest commit(const std::function<void()>& last_check = {}) {
+    file_.commit(last_check);
     return digest_;
   }
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "lockstep/detail/checkpoint/background_save.hpp"
-#include "lockstep/detail/checkpoint/folder_lock.hpp"
+#include "lockstep/detail/checkpoint/succession.hpp"
 #include "lockstep/detail/group/job_runtime.hpp"
 
 namespace lockstep::detail {

@@ -1,4 +1,4 @@
-// checkpoint.json, which names the files of the last complete save. Replacing it is what commits a save.
+// checkpoint.json, which names the files of the last complete save. Replacing it is what completes a save.
 #pragma once
 
 #include <cstdint>

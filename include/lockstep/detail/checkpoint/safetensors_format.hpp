@@ -204,14 +204,15 @@ inline std::string safetensors_header(const std::string& path, const std::vector
 }
 
 inline file_digest write_safetensors(const std::string& path, std::vector<named_view> tensors,
-                                     const file_metadata& metadata, const gpu_copies& gpu) {
+                                     const file_metadata& metadata, const gpu_copies& gpu,
+                                     const std::function<void()>& last_check = {}) {
   std::sort(tensors.begin(), tensors.end(), is_stored_before);
   for (const named_view& tensor : tensors) require_reachable(tensor.name, tensor.view, gpu, /*written=*/false);
   const std::string header = safetensors_header(path, tensors, metadata);
   output_file file(path);
   file.append(header.data(), header.size());
   for (const named_view& tensor : tensors) append_tensor(file, tensor.view, gpu);
-  return file.commit();
+  return file.commit(last_check);
 }
 
 }  // namespace lockstep::detail

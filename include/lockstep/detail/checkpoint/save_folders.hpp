@@ -6,15 +6,14 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <functional>
 #include <optional>
 #include <set>
 #include <string>
 #include <system_error>
 #include <vector>
 
-#include "lockstep/detail/checkpoint/folder_lock.hpp"
 #include "lockstep/detail/checkpoint/manifest.hpp"
+#include "lockstep/detail/checkpoint/succession.hpp"
 
 namespace lockstep::detail {
 
@@ -47,7 +46,7 @@ inline std::string stamp_of(const std::string& path, bool with_inode = true) {
                 with_inode ? status.st_ino : 0);
 }
 
-/// The committed saves of a folder. Each but the newest has its manifest in its own folder.
+/// The complete saves of a folder. Each but the newest has its manifest in its own folder.
 class kept_saves {
  public:
   /// Throws if the folder's manifest cannot be read for another reason than damage.
@@ -175,7 +174,7 @@ inline void remove_saves_but(const std::string& folder, const std::vector<std::u
   }
 }
 
-/// Removes the saves that were never committed, or not fully removed. Without a sound manifest nobody can tell which
+/// Removes the saves that were never completed, or not fully removed. Without a sound manifest nobody can tell which
 /// those are, and without any manifest they must not be replaced either.
 inline void remove_leftovers(const std::string& folder, const kept_saves& kept, const succession& place) {
   if (kept.manifest_damage().empty()) return remove_saves_but(folder, kept.numbers(), place);
@@ -189,24 +188,14 @@ inline std::uint64_t free_bytes_in(const std::string& folder) noexcept {
   return std::uint64_t{::geteuid() == 0 ? disk.f_bfree : disk.f_bavail} * disk.f_frsize;
 }
 
-/// This is what commits a save. A successor removes the file that is about to be renamed.
-inline void replace_manifest(const std::string& folder, const std::string& text, const succession& place,
-                             const std::function<void()>& before_renaming = {}) {
-  atomic_file file(manifest::path_in(folder));
-  file.append(text);
-  file.commit([&] {
-    place.require_no_successor(folder);
-    if (before_renaming) before_renaming();
-  });
-}
-
 /// Makes the folder of a new save, and returns its number, which is above `above`.
 inline std::uint64_t begin_save(const std::string& folder, std::uint64_t above, const succession& place) {
   const kept_saves kept(folder);
   const std::vector<std::uint64_t> present = saves_in(folder);
   const std::uint64_t save = 1 + std::max({above, kept.newest(), present.empty() ? 0 : present.front()});
   remove_leftovers(folder, kept, place);
-  if (!kept.has_manifest() && present.empty()) replace_manifest(folder, manifest().text(), place);
+  if (!kept.has_manifest() && present.empty())
+    replace_file(manifest::path_in(folder), manifest().text(), [&] { place.require_no_successor(folder); });
   make_folder(manifest::save_folder(folder, save));
   return save;
 }

@@ -1,4 +1,4 @@
-// Writes the files of one save and commits them, on the caller's thread or in the background.
+// Writes the files of one save and then its manifest, on the caller's thread or in the background.
 #pragma once
 
 #include <map>
@@ -32,12 +32,13 @@ class save_writer {
       team_.ask_first([&] {
         plan_.list_tensors(next_, parts, team_);
         read_reports(reports);
-        commit();
+        publish();
         return std::string();
       });
     } catch (const error&) {
-      // Once the manifest may have been replaced, its files must stay.
-      if (team_.rank() == 0 && !is_committing_) remove_save(folder_, next_.save);
+      // Once the manifest may have been replaced, its files must stay. After a loss, they are the next job's to remove.
+      const bool may_have_successor = history_.place.job != 0 && out().failed();
+      if (team_.rank() == 0 && !is_publishing_ && !may_have_successor) remove_save(folder_, next_.save);
       throw;
     }
     history_.loaded_names.clear();
@@ -88,7 +89,7 @@ class save_writer {
       }
     }
     const auto write = [&](std::size_t file, const std::vector<named_view>& tensors, const file_metadata& metadata) {
-      return write_safetensors(next_.file_path(folder_, file), tensors, metadata, team_.gpu());
+      return write_safetensors(next_.file_path(folder_, file), tensors, metadata, team_.gpu(), last_check_);
     };
     if (!is_cut_off(team_.rank())) own_file_ = write(team_.rank() + 1, own, places);
     if (team_.rank() != 0) return;
@@ -97,7 +98,7 @@ class save_writer {
     for (std::size_t rank = 0; rank < team_.size(); ++rank) {
       if (is_cut_off(rank)) next_.files[rank + 1] = write(rank + 1, {}, {});
     }
-    if (!layouts.empty()) replace_file(next_.layouts_path(folder_), sealed_json::text_of(layouts));
+    if (!layouts.empty()) replace_file(next_.layouts_path(folder_), sealed_json::text_of(layouts), last_check_);
   }
 
   std::string encode_digests() const {
@@ -152,7 +153,7 @@ class save_writer {
                               "add_rank_state, and with shard_optimizer call gather_weights before saving"));
   }
 
-  void commit() {
+  void publish() {
     const kept_saves kept(folder_);
     if (history_.require_finite && !next_.non_finite.empty()) {
       throw error(error_kind::data,
@@ -166,14 +167,17 @@ class save_writer {
       next_.older.push_back(old.save);
       // The folder's own manifest is about to be replaced, and a copy from the time of the save may have been damaged.
       if (old.save == kept.newest() && !has_sound_copy(kept, old))
-        replace_file(kept.own_manifest(old.save), old.text());
+        replace_file(kept.own_manifest(old.save), old.text(), last_check_);
     }
     const std::string path = manifest::path_in(folder_);
     const std::string text = next_.text();
     sealed_json::require_size(text.size(), path);
     require_json_limits(text, path);
-    if (history_.keep > 1) replace_file(kept.own_manifest(next_.save), text);
-    replace_manifest(folder_, text, history_.place, [&] { is_committing_ = true; });
+    if (history_.keep > 1) replace_file(kept.own_manifest(next_.save), text, last_check_);
+    replace_file(path, text, [&] {
+      last_check_();
+      is_publishing_ = true;
+    });
     if (next_.non_finite.empty()) history_.sound_save = next_.save;
     std::vector<std::uint64_t> staying = next_.older;
     staying.push_back(next_.save);
@@ -214,7 +218,9 @@ class save_writer {
   file_digest own_file_;
   std::map<std::string, copy_digest> digests_;
   std::set<std::string> blob_keys_;
-  bool is_committing_ = false;
+  /// A successor removes the files that are about to be renamed.
+  const std::function<void()> last_check_ = [this] { history_.place.require_no_successor(folder_); };
+  bool is_publishing_ = false;
 };
 
 }  // namespace lockstep::detail

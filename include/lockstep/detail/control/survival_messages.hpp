@@ -18,7 +18,7 @@ struct survival_message {
   enum class kind : std::uint8_t {
     // From a rank.
     waiting,   ///< For a job. The body is the number of its call of `run`, from 1.
-    joined,    ///< The ranks of its job have met.
+    stored,    ///< It has stored or loaded a checkpoint. The body is a hash of that one's name.
     failed,    ///< The body is its job's fault. The rank may still be far from the end of its body.
     finished,  ///< Every rank's body has returned. The launcher also says this, to a rank that has not heard it.
     // From the launcher.
@@ -56,7 +56,8 @@ struct survival_message {
 
 /// Whether the job fails even if it has also lost a rank: the program is at fault, and would be so again.
 inline bool is_beyond_recovery(const fault& cause) noexcept {
-  if (cause.kind == error_kind::rank_lost) return !cause.gone && cause.thrown_on >= 0 && cause.rank == cause.thrown_on;
+  if (cause.kind == error_kind::rank_lost)
+    return !cause.gone && cause.thrown_on >= 0 && (cause.rank < 0 || cause.rank == cause.thrown_on);
   return cause.kind == error_kind::usage || cause.kind == error_kind::mismatch || cause.kind == error_kind::data;
 }
 
@@ -81,18 +82,19 @@ struct job_place {
 
   numbers facts;
   std::string master_address;
-  std::vector<std::string> causes;  ///< Of the last recoveries, oldest first. Each is a line for the user.
+  std::vector<std::uint64_t> stored;  ///< All that ranks have said they stored, in the earlier jobs of this call.
+  std::vector<std::string> causes;    ///< Of the last recoveries, oldest first. Each is a line for the user.
 
   LOCKSTEP_DETAIL_COLD std::string encode() const {
     wire_writer out;
-    out.put(facts).put_text(master_address);
+    out.put(facts).put_text(master_address).put_list(stored);
     for (const std::string& cause : causes) out.put_text(cause);
     return out.bytes();
   }
 
   LOCKSTEP_DETAIL_COLD static job_place decode(std::string_view bytes) {
     wire_reader in(bytes);
-    job_place place{in.get<numbers>(), std::string(in.get_text()), {}};
+    job_place place{in.get<numbers>(), std::string(in.get_text()), in.get_list<std::uint64_t>(), {}};
     while (!in.done()) place.causes.emplace_back(in.get_text());
     return place;
   }

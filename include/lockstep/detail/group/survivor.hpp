@@ -1,6 +1,7 @@
 // A rank of a program that can go on without others: what it has from one job to the next, within one call of `run`.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -51,7 +52,17 @@ class survivor {
     if (word.revents != 0) throw error(error_kind::rank_lost, "a rank was lost while the job was starting");
   }
 
-  void tell(survival_message::kind what) const { survival_message{what, {}}.send(socket_); }
+  void tell_finished() const { survival_message{survival_message::kind::finished, {}}.send(socket_); }
+
+  /// The launchers remember it, in case every rank that knows is lost.
+  void tell_stored(std::string_view checkpoint) const {
+    survival_message{survival_message::kind::stored, wire_writer().put(fold_text(0, checkpoint)).bytes()}.send(socket_);
+  }
+
+  /// Whether a rank of an earlier job has told that.
+  bool was_stored(std::string_view checkpoint) const noexcept {
+    return std::count(place_.stored.begin(), place_.stored.end(), fold_text(0, checkpoint)) != 0;
+  }
 
   /// The object of this name that outlives this rank's jobs. It is made if there is none. Thread-safe.
   template <class Kept>

@@ -53,7 +53,7 @@ class launch_attempt {
     deal_with_descendants();
     for (line_relay& relay : relays_) relay.finish(out_);
     hear_ranks();
-    const bool restarts_whole = !regrouping_ || !regrouping_->has_begun();
+    const bool restarts_whole = !regrouping_ || regrouping_->allows_restart();
     if (!failed_ && !interrupted() && restarts_whole) wait_for_other_hosts();
     if (failed_ && (!interrupted() || expects_saving())) {
       if (!told_) tell();
@@ -181,7 +181,7 @@ class launch_attempt {
   LOCKSTEP_DETAIL_COLD std::unique_ptr<regrouping> regrouping_for(met_hosts& met) {
     if (plan_.hosts.min_ranks == 0) return nullptr;
     process_controls controls;
-    controls.kill = [this](std::size_t local) { ::kill(-ranks_[local].pid, SIGKILL); };
+    controls.kill = [this](std::size_t local) { kill_with_script(ranks_[local]); };
     controls.replace = [this](std::size_t local) {
       if (restarts_ >= plan_.hosts.max_restarts) return 0;
       ++restarts_;
@@ -191,11 +191,19 @@ class launch_attempt {
     controls.renumber = [this](std::size_t local, int number, int local_rank) {
       rank_process& rank = ranks_[local];
       rank.number = number;
+      has_plain_job_ = false;
       for (const std::size_t at : rank.relays)
         relays_[at].reroute(route_of(relays_[at].stream(), rank, local_rank).value_or(output_route()), out_);
     };
     return std::make_unique<regrouping>(plan_, met, std::move(controls),
                                         [this](std::string_view text) { out_.notice(text); });
+  }
+
+  /// A script may have put the rank in a process group of its own, as `timeout` does.
+  LOCKSTEP_DETAIL_COLD void kill_with_script(const rank_process& rank) const {
+    if (rank.pid != 0) ::kill(-rank.pid, SIGKILL);
+    if (rank.is_rank_itself) return;
+    for (const pid_t pid : find_descendants({rank.session}, socket_setting())) ::kill(pid, SIGKILL);
   }
 
   bool can_lose_rank() const noexcept { return regrouping_ && regrouping_->goes_on() && !has_plain_job_; }
@@ -369,12 +377,16 @@ class launch_attempt {
       ::waitpid(std::exchange(rank.pid, 0), nullptr, 0);
       rank.status = end.status();
       --running_;
-      if (regrouping_ && regrouping_->slots().note_end(local, end) && can_lose_rank()) continue;
+      if (regrouping_ && regrouping_->slots().note_end(local, end) && can_lose_rank()) {
+        kill_with_script(rank);
+        continue;
+      }
       others_.tell_absence(rank.joins, absence_of(local));
       if (may_be_script && end.status() == 128 + interruption_) continue;
       // Those that we have ended say nothing about the cause, but the rank at fault may have been slow to exit.
       if (!told_ || (end.exited && outcome_.blames(end.rank) && !end.is_stop())) outcome_.note_end(end);
-      if (end.is_stop() && rank.joins == 0 && !give_up_at_) give_up_at_ = clock_.now() + plan_.shutdown_seconds;
+      const bool has_joined = rank.joins != 0 || (regrouping_ && regrouping_->has_begun());
+      if (end.is_stop() && !has_joined && !give_up_at_) give_up_at_ = clock_.now() + plan_.shutdown_seconds;
       if (!end.is_clean() && !end.is_stop()) begin_failure();
     }
   }

@@ -1,6 +1,7 @@
 // Who is in a job that can lose ranks, and what each launcher tells the others. It touches no socket.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <tuple>
@@ -23,6 +24,7 @@ struct job_roll {
   int leader = 0;
   int call = 0;  ///< Of `run`.
   std::vector<host> hosts;
+  std::vector<std::uint64_t> stored;  ///< As in `job_place`.
   std::string news;  ///< What was lost since the last roll, and what follows. Empty unless this is a recovery.
 
   /// A higher leader has seen the lower one go.
@@ -64,27 +66,40 @@ struct job_roll {
 /// All that is said of ranks is about the job of `roll`.
 struct host_status {
   struct flags {
-    bool has_started = false;  ///< Its ranks have met, so every host in the roll has taken the roll.
-    bool is_broken = false;    ///< One of its members here is lost, or could not be placed.
-    bool is_settled = false;   ///< Every rank here waits for the next job, or is lost for good.
-    bool is_done = false;      ///< No process runs here.
+    bool is_broken = false;   ///< One of its members here is lost, or could not be placed.
+    bool is_settled = false;  ///< Every rank here waits for the next job, or is lost for good.
+    bool is_done = false;     ///< No process runs here.
   };
 
   job_roll roll;
   flags facts;
   int finished_call = 0;
+  int lost_ranks = 0;
   int wanted_call = 0;       ///< The call for which ranks here need a job, or 0.
   std::vector<int> waiting;  ///< Their slots.
   std::vector<int> accused;  ///< Ranks that have kept others waiting until the deadline.
+  std::vector<std::uint64_t> stored;
   std::string losses;
   std::string cause;    ///< The first that a rank here has given.
   std::string failure;  ///< Why no job follows, on any host.
 
   LOCKSTEP_DETAIL_COLD std::string encode() const {
     wire_writer out;
-    out.put(roll.number).put(roll.id).put(roll.launch).put(roll.leader).put(roll.call).put_text(roll.news);
+    out.put(roll.number)
+        .put(roll.id)
+        .put(roll.launch)
+        .put(roll.leader)
+        .put(roll.call)
+        .put_text(roll.news)
+        .put_list(roll.stored);
     for (const job_roll::host& each : roll.hosts) out.put(each.is_in).put_list(each.slots);
-    out.put(facts).put(finished_call).put(wanted_call).put_list(waiting).put_list(accused);
+    out.put(facts)
+        .put(finished_call)
+        .put(lost_ranks)
+        .put(wanted_call)
+        .put_list(waiting)
+        .put_list(accused)
+        .put_list(stored);
     return out.put_text(losses).put_text(cause).put_text(failure).bytes();
   }
 
@@ -93,15 +108,27 @@ struct host_status {
     host_status status;
     job_roll& roll = status.roll;
     roll.news = in.read(roll.number).read(roll.id).read(roll.launch).read(roll.leader).read(roll.call).get_text();
+    roll.stored = in.get_list<std::uint64_t>();
     while (roll.hosts.size() < hosts) roll.hosts.push_back({in.get<bool>(), in.get_list<int>()});
-    status.waiting = in.read(status.facts).read(status.finished_call).read(status.wanted_call).get_list<int>();
+    status.waiting = in.read(status.facts)
+                         .read(status.finished_call)
+                         .read(status.lost_ranks)
+                         .read(status.wanted_call)
+                         .get_list<int>();
     status.accused = in.get_list<int>();
+    status.stored = in.get_list<std::uint64_t>();
     status.losses = in.get_text();
     status.cause = in.get_text();
     status.failure = in.get_text();
     return status;
   }
 };
+
+/// The list travels in every status, and a program may save to a new folder each time. Its first are those to keep.
+inline void note_stored(std::vector<std::uint64_t>& stored, std::uint64_t checkpoint) {
+  constexpr std::size_t most = 256;
+  if (stored.size() < most && std::count(stored.begin(), stored.end(), checkpoint) == 0) stored.push_back(checkpoint);
+}
 
 inline void append_clause(std::string& text, std::string_view clause) {
   if (!clause.empty()) text += concat(text.empty() ? "" : "; ", clause);

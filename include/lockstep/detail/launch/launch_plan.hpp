@@ -43,7 +43,7 @@ struct launch_result {
   std::vector<int> calls;  ///< Where `run` starts the ranks: the status of each call of it that all of them made.
   int interruption = 0;    ///< The signal that stopped the launcher, if one did.
   std::string failure;     ///< Why the job failed, if it did.
-  /// The job's last rank 0 was on this host, and no job of other hosts is known to go on.
+  /// This launcher has the last word on the job: it is the lowest that is left, and no others can have gone on.
   bool had_first_rank = false;
 };
 

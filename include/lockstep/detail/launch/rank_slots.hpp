@@ -43,7 +43,6 @@ class rank_slots {
     for (const slot& each : slots_) watched.push_back({each.socket.get(), POLLIN, 0});
   }
 
-  bool has_opted_in() const noexcept { return has_opted_in_; }
   /// The first cause that no recovery can mend, or nothing.
   const std::string& fatal_cause() const noexcept { return fatal_cause_; }
 
@@ -82,10 +81,10 @@ class rank_slots {
     each.is_running = false;
     if (each.stage == stages::out) return true;
     each.end = end;
-    // A script passes a signal on as a status.
-    const bool was_killed = !end.exited || (end.code > 128 && !end.is_stop());
-    const bool is_outside = each.stage == stages::outside && !each.is_newcomer;
-    if (is_outside && !was_killed) {
+    // A script passes a signal on as a status. A crash in what follows `run` is the program's failure.
+    const int signal = end.is_stop() ? 0 : end.status() - 128;
+    const bool was_killed = each.call == 0 ? signal > 0 : signal == SIGKILL || signal == SIGTERM;
+    if (each.stage == stages::outside && !each.is_newcomer && !was_killed) {
       each.stage = stages::left;
       return false;
     }
@@ -153,7 +152,7 @@ class rank_slots {
   LOCKSTEP_DETAIL_COLD void describe() {
     status_.waiting.clear();
     status_.losses.clear();
-    status_.wanted_call = 0;
+    status_.wanted_call = status_.lost_ranks = 0;
     status_.facts.is_settled = status_.facts.is_done = true;
     bool are_all_lost = true;
     for (std::size_t at = 0; at < slots_.size(); ++at) {
@@ -161,6 +160,7 @@ class rank_slots {
       append_clause(status_.losses, each.loss);
       const bool is_lost = each.stage == stages::lost || each.stage == stages::out;
       are_all_lost = are_all_lost && (is_lost || each.is_newcomer);
+      if (each.stage == stages::lost) ++status_.lost_ranks;
       if (each.is_running) status_.facts.is_done = false;
       if (each.stage != stages::waiting && !is_lost) status_.facts.is_settled = false;
       if (each.stage != stages::waiting) continue;
@@ -182,7 +182,8 @@ class rank_slots {
     for (std::size_t at = 0; at < slots_.size(); ++at) {
       slot& each = slots_[at];
       const auto member = std::find(members.begin(), members.end(), static_cast<int>(at));
-      if (member == members.end()) each.stage = stages::out;
+      if (member == members.end() && std::exchange(each.stage, stages::out) != stages::out && each.is_running)
+        controls_.kill(at);
       if (each.stage == stages::out || each.stage == stages::waiting) each.loss.clear();
       if (each.stage != stages::waiting || status_.facts.is_broken) continue;
       place.facts = status_.roll.place_of(host, static_cast<int>(member - members.begin()));
@@ -234,9 +235,8 @@ class rank_slots {
     if (message.what == survival_message::kind::waiting) {
       from.call = wire_reader(message.body).get<int>();
       from.stage = stages::waiting;
-      has_opted_in_ = true;
-    } else if (message.what == survival_message::kind::joined && is_of_roll) {
-      status_.facts.has_started = true;
+    } else if (message.what == survival_message::kind::stored) {
+      note_stored(status_.stored, wire_reader(message.body).get<std::uint64_t>());
     } else if (message.what == survival_message::kind::failed) {
       const fault cause = decode_fault(message.body);
       if (is_beyond_recovery(cause) && fatal_cause_.empty()) fatal_cause_ = cause.as_error().what();
@@ -246,7 +246,8 @@ class rank_slots {
 
   void note_cause(const fault& cause) {
     std::vector<int>& accused = status_.accused;
-    const bool accuses = cause.kind == error_kind::timeout && cause.rank >= 0;
+    // A deadline that the program has let out of its body, such as a remote call's, would pass again.
+    const bool accuses = cause.kind == error_kind::timeout && cause.rank >= 0 && cause.thrown_on < 0;
     if (status_.cause.empty() || (accuses && accused.empty())) status_.cause = cause.as_error().what();
     if (accuses && std::find(accused.begin(), accused.end(), cause.rank) == accused.end())
       accused.push_back(cause.rank);
@@ -276,7 +277,6 @@ class rank_slots {
   process_controls controls_;
   double timeout_;
   std::vector<slot> slots_;
-  bool has_opted_in_ = false;
   std::string fatal_cause_;
 };
 

@@ -51,11 +51,12 @@ class regrouping {
     if (!slots_.fatal_cause().empty()) fail(slots_.fatal_cause());
     if (is_withdrawn_ && !own().cause.empty()) fail(own().cause);
     slots_.release(!goes_on());
-    slots_.describe();
-    if (goes_on()) advance();
+    describe();
+    if (goes_on() && !is_placing_) advance();
+    if (goes_on() && is_placing_) place_once_all_agree();
     if (!goes_on() || is_job_broken()) slots_.abandon_job();
     slots_.release(!goes_on());
-    slots_.describe();
+    describe();
     mesh_.tell(now_, own().encode());
   }
 
@@ -78,8 +79,11 @@ class regrouping {
   /// This host takes part in no further job. The others may go on without it.
   void withdraw() {
     is_withdrawn_ = true;
-    for (std::size_t host = 0; host < mesh_.size(); ++host) mesh_.put_out(host, "this host has left it");
+    leave_mesh();
   }
+
+  /// Whether a whole job may be started again. It would be the second one, if other hosts have gone on.
+  bool allows_restart() const noexcept { return !has_begun() && !lacks_majority_; }
 
   /// Whether a launcher whose processes have all ended is still needed, or has yet to learn how the job ends.
   LOCKSTEP_DETAIL_COLD bool must_stay() const {
@@ -87,18 +91,23 @@ class regrouping {
     if (wanted_call() != 0) return true;
     bool is_any_running = false;
     for_each_in([&](const host_status& each) { is_any_running = is_any_running || !each.facts.is_done; });
-    return is_any_running && own().finished_call < own().roll.call;
+    return is_any_running && (own().finished_call < own().roll.call || (has_begun() && own().lost_ranks != 0));
   }
 
   /// Once it need not: fails unless the last job has ended well.
   LOCKSTEP_DETAIL_COLD void conclude() {
     if (!goes_on()) return;
-    const bool is_finished = has_begun() && own().finished_call >= own().roll.call;
-    if (is_finished && !own().losses.empty())
-      notice_(concat("warning: ", own().losses, ", after the job had finished"));
-    if (is_finished || (!has_begun() && own().losses.empty())) return;
-    is_cut_off_ = true;
-    fail(losses().empty() ? "the job has ended on the other hosts without finishing" : losses());
+    if (!has_begun() && own().losses.empty()) return;
+    if (!has_begun() || own().finished_call < own().roll.call) {
+      is_cut_off_ = true;
+      return fail(losses().empty() ? "the job has ended on the other hosts without finishing" : losses());
+    }
+    if (own().losses.empty()) return;
+    int left = own().roll.size();
+    for (const host_status& each : statuses_) left -= each.roll.id == own().roll.id ? each.lost_ranks : 0;
+    const std::string text =
+        own().losses + " after the job had finished, and what follows lockstep::run is not done there";
+    left < least_ranks_ ? fail(concat(text, "; ", too_few(left))) : notice_("warning: " + text);
   }
 
   /// Whether this is the lowest host that is still in, and no others can have gone on without it.
@@ -108,6 +117,19 @@ class regrouping {
   host_status& own() noexcept { return statuses_[mesh_.own()]; }
   const host_status& own() const noexcept { return statuses_[mesh_.own()]; }
   bool has_first_rank() const noexcept { return own().roll.first_host() == mesh_.own(); }
+
+  std::string too_few(int left) const {
+    return concat("that leaves ", counted(left, "rank"), ", and --min-ranks is ", least_ranks_);
+  }
+
+  void leave_mesh() {
+    for (std::size_t host = 0; host < mesh_.size(); ++host) mesh_.put_out(host, "this host has left it");
+  }
+
+  void describe() {
+    slots_.describe();
+    if (is_placing_) own().facts.is_settled = false;
+  }
 
   bool leads() const noexcept {
     for (std::size_t host = 0; host < mesh_.own(); ++host) {
@@ -182,10 +204,6 @@ class regrouping {
     for (std::size_t host = 0; host < mesh_.size() && goes_on(); ++host) {
       if (mesh_.is_in(host) && statuses_[host].roll.follows(own().roll)) take(statuses_[host].roll);
     }
-    for_each_in_job([&](const host_status& each) {
-      if (each.facts.has_started) own().facts.has_started = true;
-    });
-    if (own().facts.has_started) unsure_rolls_.erase(unsure_rolls_.begin(), unsure_rolls_.end() - 1);
   }
 
   LOCKSTEP_DETAIL_COLD void advance() {
@@ -206,14 +224,16 @@ class regrouping {
     if (is_settled && leads()) decide();
   }
 
-  /// A rank may be lost before the others have said that they can do without it. If they never do, they cannot.
+  /// A rank may be lost before the others have said that they can do without it. They may be loading data.
   void await_opting_in() {
     if (has_begun() || own().losses.empty()) whole_at_ = now_;
-    if (now_ - whole_at_ >= timeout_) fail(own().losses);
+    if (now_ - whole_at_ < patience_for(timeout_) || std::exchange(has_warned_, true)) return;
+    notice_(concat("warning: ", own().losses,
+                   "; the others have yet to call lockstep::run, which shows whether they can go on"));
   }
 
-  /// Two sets of hosts that cannot hear each other must not both go on. Any roll since the last job that is known to
-  /// have started may be the one that the others count by.
+  /// Two sets of hosts that cannot hear each other must not both go on. Any roll since the last that all
+  /// its hosts are known to have taken may be the one that the others count by.
   LOCKSTEP_DETAIL_COLD bool require_majority() {
     for (const job_roll& roll : unsure_rolls_) {
       std::size_t present = 0;
@@ -225,8 +245,8 @@ class regrouping {
                                      counted(roll.size(), "rank"), ", and only a majority goes on"));
       is_cut_off_ = 2 * static_cast<int>(present) < roll.size() || !leads();
       // Without a word of the failure: a host that hears both sides belongs with the other.
-      withdraw();
-      is_withdrawn_ = false;
+      leave_mesh();
+      lacks_majority_ = true;
       return false;
     }
     return true;
@@ -235,21 +255,25 @@ class regrouping {
   LOCKSTEP_DETAIL_COLD void decide() {
     const job_roll& last = own().roll;
     const std::uint64_t id = random_word();
-    job_roll next{last.number + 1, id, has_begun() ? last.launch : id, static_cast<int>(mesh_.own()), wanted_call(), {},
-                  losses()};
+    job_roll next{
+        last.number + 1, id, has_begun() ? last.launch : id, static_cast<int>(mesh_.own()), wanted_call(), {}, {},
+        losses()};
+    if (last.call == next.call) next.stored = last.stored;
     std::string cause;
     bool has_culprit = !next.news.empty();
     for (std::size_t host = 0; host < mesh_.size(); ++host) {
       const host_status& each = statuses_[host];
       next.hosts.push_back({mesh_.is_in(host), mesh_.is_in(host) ? each.waiting : std::vector<int>()});
+      for (const std::uint64_t checkpoint : each.stored) {
+        if (each.roll.call == next.call) note_stored(next.stored, checkpoint);
+      }
       if (!mesh_.is_in(host)) continue;
       has_culprit = has_culprit || each.facts.is_broken || !each.accused.empty();
       if (cause.empty() && last.call == next.call) cause = each.cause;
     }
     if (!cause.empty() && !has_culprit) return fail(cause);
     if (next.size() < least_ranks_) {
-      append_clause(next.news,
-                    concat("that leaves ", counted(next.size(), "rank"), ", and --min-ranks is ", least_ranks_));
+      append_clause(next.news, too_few(next.size()));
       return fail(next.news + cause.substr(first_line_of(cause).size()));
     }
     if (next.news.empty()) next.news = first_line_of(cause).substr(0, longest_losses);
@@ -265,7 +289,10 @@ class regrouping {
       if (!roll.hosts[host].is_in || !roll.hosts[mesh_.own()].is_in) mesh_.put_out(host, "the job has been cut in two");
     }
     if (!require_majority()) return;
-    if (roll.call != own().roll.call) place_ = {};
+    if (roll.call != own().roll.call) {
+      place_ = {};
+      own().stored.clear();
+    }
     own().roll = roll;
     own().facts = {};
     own().accused.clear();
@@ -280,8 +307,24 @@ class regrouping {
     }
     place_.master_address = mesh_[roll.first_host()].address;
     place_.facts.master_port = mesh_[roll.first_host()].master_port;
+    place_.stored = roll.stored;
+    is_placing_ = true;
+  }
+
+  /// A host that two leaders count on takes one roll, and leaves the other leader. So a majority is only sure once its
+  /// hosts have shown the roll.
+  LOCKSTEP_DETAIL_COLD void place_once_all_agree() {
+    const job_roll& roll = own().roll;
+    bool have_all_taken_it = true;
+    for (std::size_t host = 0; host < mesh_.size(); ++host) {
+      if (!roll.hosts[host].is_in || statuses_[host].roll.id == roll.id) continue;
+      if (mesh_.is_in(host)) return;
+      have_all_taken_it = false;
+    }
+    if (have_all_taken_it) unsure_rolls_.erase(unsure_rolls_.begin(), unsure_rolls_.end() - 1);
+    if (!have_all_taken_it && !require_majority()) return;
+    is_placing_ = false;
     slots_.start_job(mesh_.own(), place_);
-    slots_.describe();
   }
 
   static constexpr std::size_t longest_losses = job_place::longest_cause - 100;
@@ -299,8 +342,11 @@ class regrouping {
   double whole_at_ = 0;
   std::optional<double> wanted_since_;
   std::string failure_;
+  bool is_placing_ = false;  ///< It has taken a roll, and its ranks do not know yet.
+  bool has_warned_ = false;
+  bool lacks_majority_ = false;
   bool is_withdrawn_ = false;
-  bool is_cut_off_ = false;
+  bool is_cut_off_ = false;  ///< Other hosts may have gone on.
 };
 
 }  // namespace lockstep::detail

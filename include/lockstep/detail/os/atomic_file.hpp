@@ -126,10 +126,11 @@ class atomic_file {
   bool has_name_ = false;
 };
 
-LOCKSTEP_DETAIL_COLD inline void replace_file(const std::string& path, std::string_view contents) {
+LOCKSTEP_DETAIL_COLD inline void replace_file(const std::string& path, std::string_view contents,
+                                              const std::function<void()>& last_check = {}) {
   atomic_file file(path);
   file.append(contents);
-  file.commit();
+  file.commit(last_check);
 }
 
 }  // namespace lockstep::detail
