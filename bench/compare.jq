@@ -32,6 +32,8 @@ def target:
       "pipeline step / PyTorch 1F1B": 1,
       "remote call, 4 B / PyTorch RPC": 30,
       "remote call, 1 MiB / PyTorch RPC": 4,
+      "MLP epoch with commits / without": 0.971,
+      "MLP epoch with commits, sharded optimizer / without": 0.971,
       "ratings epoch / fastai": 30,
       "ratings epoch, with a range / fastai": 30,
       "ResNet step / PyTorch DDP": 1,

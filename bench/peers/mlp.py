@@ -55,6 +55,8 @@ def main() -> None:
         dist.init_process_group("gloo")
         trained = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3, fused=True)
+    if rank == 0 and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0":
+        print("training again", flush=True)
 
     for epoch in range(1, args.epochs + 1):
         if ranks > 1:

@@ -167,6 +167,7 @@ void resumable(lockstep::job& job, const points& data, std::uint64_t epochs) {
       replica.finish();
       model.update(0.3F);
       position = batch.next_position();
+      state.commit();  // for stage 6; it does nothing without --min-ranks
     }
     state.save();
     if (job.rank() == 0) model.print_loss(epoch, data);
@@ -188,5 +189,7 @@ int main(int argc, char** argv) {
   }
 
   const points data = make_data();
-  return lockstep::run(argc, argv, [&](lockstep::job& job) { stage->second(job, data, std::uint64_t(epochs)); });
+  lockstep::job_options options;
+  options.survive = stage->second == resumable;
+  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { stage->second(job, data, std::uint64_t(epochs)); });
 }

@@ -19,6 +19,26 @@ TEST_CASE_FIXTURE(workplace, "a job whose rank is killed is restarted, and ends 
   CHECK(test::read_file(*this / "stderr").find("resumed from state after step 2") != std::string::npos);
 }
 
+TEST_CASE_FIXTURE(workplace, "five ranks lose rank 0 and then another, and end with an undisturbed run's bits") {
+  const std::string recipe = "--reproducible --shard-optimizer --hidden 16 --epochs 8 --commit-every 2";
+  const outcome whole = mlp(recipe + " --save whole");
+  CHECK(whole.mentions("--commit-every has no effect") == 1);
+  // Each rank 0 dies as it prints an epoch's line, and the next prints that line from the last commit.
+  const std::string launcher =
+      "LD_PRELOAD=\"$DISK_FAULTS\" DISK_FAULT=kill-at-line DISK_FAULT_AT=3 \"$LOCKSTEP_RUN\" --nproc-per-node 5 --min-ranks 3";
+  const outcome struck = mlp(recipe + " --save struck", launcher);
+  REQUIRE_MESSAGE(struck.status == 0, struck.err);
+  CHECK(same_bits(weights_in("struck"), weights_in("whole")));
+  CHECK(struck.mentions("rank 0 was killed") == 2);
+  CHECK(struck.mentions("resumed from memory") == 2);
+  const auto lines = struck.lines();
+  REQUIRE(lines.size() == 8);
+  CHECK(lines.back()["world_size"] == 3);
+  for (std::size_t epoch = 0; epoch < lines.size(); ++epoch) {
+    CHECK(lines[epoch]["train_loss"].get<double>() == doctest::Approx(whole.lines()[epoch]["train_loss"].get<double>()).epsilon(1e-9));
+  }
+}
+
 TEST_CASE_FIXTURE(workplace, "a kill or a full disk at any point of a save leaves a checkpoint that resumes") {
   const std::string recipe = "--optimizer sgd --checkpoint state --keep-checkpoints 1 ";
   const weights before = train(recipe + "--max-steps 1");

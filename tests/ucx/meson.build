@@ -31,4 +31,4 @@ test(
   suite: ['ucx', 'plain'],
 )
 
-test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, remote_scenario, short_training], suite: ['ucx', 'plain'], priority: 1)
+test('ucx two hosts', find_program('two_hosts.sh'), args: [lockstep_run, ucx_scenario, remote_scenario, short_training], env: survivor_settings, depends: survivor, suite: ['ucx', 'plain'], priority: 1)

@@ -146,5 +146,20 @@ if (($#)); then
   all_end 0
   expect 0 "6 ranks on 3 hosts"
   cmp "$work/one" "$work/three"
+
+  echo "the majority goes on when host 0 is cut off, and host 0 does not"
+  result=$("$SURVIVOR" | grep -o 'result [0-9]*')
+  SURVIVOR_FAULTS="0 1 12 stop" LOCKSTEP_TIMEOUT=4 start "1 1 2" --min-ranks 1 "$SURVIVOR"
+  expect 0 "joined 0"
+  stopped=$(sed -n 's/^joined 0 as process //p' "$work/0")
+  until grep -q '^State:.T' "/proc/$stopped/status"; do sleep 0.02; done
+  on_other ip route add blackhole 192.0.2.1
+  on_host "${hosts[2]}" ip route add blackhole 192.0.2.1
+  kill -CONT "$stopped"
+  wait "${launchers[0]}" && fail "host 0 went on alone"
+  expect 0 "only a majority goes on"
+  launchers=("${launchers[@]:1}")
+  all_end 0
+  expect 1 "host 0 (first) is lost" "resumes after 10 from memory" "$result on rank 0 of 3"
 fi
 echo passed

@@ -230,7 +230,7 @@ class host_reception {
     }
     if (plan_.least_hosts != plan_.most_hosts) {
       print_notice(
-          concat("the job starts on ", counted(count(), "host"), "; it does not grow or shrink while it runs"));
+          concat("the job starts on ", counted(count(), "host"), "; no further host joins while it runs"));
     }
     met_hosts met{{}, master_address_, {}};
     for (const std::size_t slot : slots) {
