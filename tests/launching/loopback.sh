@@ -40,7 +40,7 @@ a_range_of_hosts_starts_at_its_top_or_after_the_last_call() {
   start a "${full[@]}" "$scenario" meet
   comes_to_say a "1 host of at most 2; waiting 500 s for more"
   start b "${full[@]}" "$scenario" meet
-  ends a 0 "joined 0 of 2" "starts on 2 hosts; it does not grow or shrink"
+  ends a 0 "joined 0 of 2" "starts on 2 hosts; no further host joins"
   ends b 0 "joined 1 of 2"
   start c "${line[@]}" --nnodes=1:4 --rdzv-endpoint="$head:$(free_port)" --rdzv-conf=last_call_timeout=0 "$scenario" sound
   ends c 0 "joined 0 of 1" "starts on 1 host" "done 0"
