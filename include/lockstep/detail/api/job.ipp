@@ -180,6 +180,11 @@ LOCKSTEP_DETAIL_COLD inline int run_surviving_rank(const rank_origin& started, c
   started.out.tell_joining(started.launch.rank, false);
   for (rank_end end;;) {
     const survival_message::kind word = survival->await_job();
+    if (word == survival_message::kind::finished && survival->place().facts.number == 0) {
+      print_notice(
+          "warning: this process replaces a lost rank, so it skips a call of run that is over, and lacks whatever that "
+          "body left in memory");
+    }
     if (word == survival_message::kind::finished) return end.returned;
     if (word != survival_message::kind::placed) return 1;
     try {

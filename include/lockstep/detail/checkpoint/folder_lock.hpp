@@ -27,11 +27,16 @@ class folder_lock {
 
   /// `holder` says who has the lock to those that find it busy.
   outcome try_to_take(const std::string& holder) const {
-    if (::flock(file_.get(), LOCK_EX | LOCK_NB) != 0)
-      return errno == EWOULDBLOCK ? outcome::busy : outcome::unsupported;
+    const bool is_taken = ::flock(file_.get(), LOCK_EX | LOCK_NB) == 0;
+    if (!is_taken && errno == EWOULDBLOCK) return outcome::busy;
     if (::ftruncate(file_.get(), 0) == 0 && holder.size() <= largest_file_allowed()) write_fully(file_.get(), holder);
-    return outcome::taken;
+    return is_taken ? outcome::taken : outcome::unsupported;
   }
+
+  /// For a holder that has been put out of its job, and may never wake to let go. See `succession`.
+  static void take_away(const std::string& folder) noexcept { ::unlink(path_in(folder).c_str()); }
+
+  static std::string holder_of(const std::string& folder) { return read_system_file(path_in(folder)); }
 
   std::string holder() const {
     std::string text(400, '\0');

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "lockstep/detail/checkpoint/manifest.hpp"
+#include "lockstep/detail/checkpoint/succession.hpp"
 
 namespace lockstep::detail {
 
@@ -45,7 +46,7 @@ inline std::string stamp_of(const std::string& path, bool with_inode = true) {
                 with_inode ? status.st_ino : 0);
 }
 
-/// The committed saves of a folder. Each but the newest has its manifest in its own folder.
+/// The complete saves of a folder. Each but the newest has its manifest in its own folder.
 class kept_saves {
  public:
   /// Throws if the folder's manifest cannot be read for another reason than damage.
@@ -163,17 +164,20 @@ inline void remove_save(const std::string& folder, std::uint64_t save) {
   ::rmdir(save_folder.c_str());
 }
 
-inline void remove_saves_but(const std::string& folder, const std::vector<std::uint64_t>& staying) {
+inline void remove_saves_but(const std::string& folder, const std::vector<std::uint64_t>& staying,
+                             const succession& place) {
   const std::set<std::uint64_t> stays(staying.begin(), staying.end());
-  for (const std::uint64_t save : saves_in(folder)) {
+  const std::vector<std::uint64_t> present = saves_in(folder);
+  place.require_no_successor(folder);
+  for (const std::uint64_t save : present) {
     if (stays.count(save) == 0) remove_save(folder, save);
   }
 }
 
-/// Removes the saves that were never committed, or not fully removed. Without a sound manifest nobody can tell which
+/// Removes the saves that were never completed, or not fully removed. Without a sound manifest nobody can tell which
 /// those are, and without any manifest they must not be replaced either.
-inline void remove_leftovers(const std::string& folder, const kept_saves& kept) {
-  if (kept.manifest_damage().empty()) return remove_saves_but(folder, kept.numbers());
+inline void remove_leftovers(const std::string& folder, const kept_saves& kept, const succession& place) {
+  if (kept.manifest_damage().empty()) return remove_saves_but(folder, kept.numbers(), place);
   if (!kept.has_manifest() && kept.numbers().empty()) throw damage(kept.manifest_damage() + damage_advice);
 }
 
@@ -185,12 +189,13 @@ inline std::uint64_t free_bytes_in(const std::string& folder) noexcept {
 }
 
 /// Makes the folder of a new save, and returns its number, which is above `above`.
-inline std::uint64_t begin_save(const std::string& folder, std::uint64_t above) {
+inline std::uint64_t begin_save(const std::string& folder, std::uint64_t above, const succession& place) {
   const kept_saves kept(folder);
   const std::vector<std::uint64_t> present = saves_in(folder);
   const std::uint64_t save = 1 + std::max({above, kept.newest(), present.empty() ? 0 : present.front()});
-  remove_leftovers(folder, kept);
-  if (!kept.has_manifest() && present.empty()) replace_file(manifest::path_in(folder), manifest().text());
+  remove_leftovers(folder, kept, place);
+  if (!kept.has_manifest() && present.empty())
+    replace_file(manifest::path_in(folder), manifest().text(), [&] { place.require_no_successor(folder); });
   make_folder(manifest::save_folder(folder, save));
   return save;
 }
