@@ -36,7 +36,11 @@ void with_deadline(const std::function<bool(const std::string& variable, bool is
 }  // namespace
 
 TEST_CASE("a job that loses rank 0 and then its partner ends with an undisturbed run's bits, with nothing on disk") {
-  const survived run(surviving(5, 3), faults("0 1 12 kill,1 2 loaded kill"));
+  const scratch_folder report;
+  const survived run(surviving(5, 3),
+                     faults("0 1 12 kill,1 2 loaded kill") + words{"LOCKSTEP_REPORT=" + report.path()});
+  CHECK(lacks(read_file(report / "report.json"),
+              {R"("state": "finished")", R"("recoveries": 2)", "rank 0 was killed"}) == "");
   check_finished(run, 3);
   CHECK(lacks(run.errors, {"rank 0 was killed by signal 9 (Killed); the job goes on with 4 ranks, numbered anew",
                            "goes on with 3 ranks"}) == "");

@@ -95,6 +95,19 @@ stops_without_our_launcher() {
   ends_as stopped '"stopped in good order'
 }
 
+# The process still dies of the signal.
+is_terminated_without_a_launcher() {
+  local status=0
+  "$planted" loader-starved 1 1000000 >output &
+  started+=($!)
+  await '"state": "running", .*"timed_steps": [1-9]'
+  kill -TERM "${started[0]}"
+  wait "${started[0]}" || status=$?
+  started=()
+  ((status == 143))
+  has '"state": "stopped", .*"cause": "stopped by signal 15.*"timed_steps": [1-9]'
+}
+
 returns_a_status_without_our_launcher() {
   start_by_hand returns-3
   ends_as failed '"rank 2 ended with status 3'
@@ -132,7 +145,7 @@ run_case() {
 
 cases=(finishes hangs_and_is_interrupted 'falls_silent_and_is_killed 0' 'falls_silent_and_is_killed 2'
   'is_terminated hangs' 'is_terminated stops' stops_without_our_launcher returns_a_status_without_our_launcher
-  loses_rank_0_without_our_launcher keeps_the_cause_when_rank_0_wakes)
+  is_terminated_without_a_launcher loses_rank_0_without_our_launcher keeps_the_cause_when_rank_0_wakes)
 runners=()
 for each in "${cases[@]}"; do
   # shellcheck disable=SC2086  # a case and its argument

@@ -66,7 +66,8 @@ inline constexpr const char* partial_prefix = ".partial-";
 /// Replaces `path` at `commit`, and otherwise leaves it as it was.
 class atomic_file {
  public:
-  LOCKSTEP_DETAIL_COLD explicit atomic_file(std::string path) : path_(std::move(path)), target_(path_) {
+  LOCKSTEP_DETAIL_COLD explicit atomic_file(std::string path, std::string_view prefix = partial_prefix)
+      : path_(std::move(path)), target_(path_) {
     struct stat status{};
     const bool exists = ::stat(path_.c_str(), &status) == 0;
     if (exists) {
@@ -75,7 +76,7 @@ class atomic_file {
       if (::realpath(path_.c_str(), resolved.data()) == nullptr) throw_file_error("write", path_);
       target_ = resolved.data();
     }
-    temporary_ = concat(folder_of(target_), "/", partial_prefix, random_word());
+    temporary_ = concat(folder_of(target_), "/", prefix, random_word());
     // A file with no name vanishes with a killed process. NFS has no such files.
     if (::access("/proc/self/fd", X_OK) == 0) {
       descriptor_ = unique_fd(::open(folder_of(target_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
@@ -115,6 +116,9 @@ class atomic_file {
     has_name_ = false;
     sync_folder(folder_of(target_));
   }
+
+  /// After a `commit` that has thrown: whether another process had removed the file under its temporary name.
+  bool was_removed() const noexcept { return has_name_ && ::access(temporary_.c_str(), F_OK) != 0 && errno == ENOENT; }
 
  private:
   std::string path_;

@@ -17,7 +17,7 @@
 namespace lockstep::detail {
 
 /// Changes whenever a control message does.
-constexpr std::string_view protocol_greeting = "lockstep control 3";
+constexpr std::string_view protocol_greeting = "lockstep control 4";
 
 struct meeting {
   std::vector<control_link> links;  ///< As `monitor::start` takes them.

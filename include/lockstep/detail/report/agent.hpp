@@ -93,6 +93,7 @@ class rank_agent final : public report_agent {
       story.earlier = *history();
     }
     writer_ = std::make_shared<report_writer>(folder_, ranks_, timeout_, survival_ != nullptr, std::move(story), own_);
+    if (out_.launcher_socket < 0) writer_->hold_interruptions();
     write_in_background([writer = writer_, out = out_] { writer->run(out); });
   }
 

@@ -40,24 +40,17 @@ LOCKSTEP_DETAIL_COLD inline void remove_drafts(const std::string& folder) {
 /// Replaces the file whole or not at all. A symbolic link stays one, and the file keeps its mode.
 LOCKSTEP_DETAIL_COLD inline void publish(const std::string& path, std::string_view contents,
                                          const write_permit& permit) {
-  require_file_size_allowed(path, contents.size(), largest_file_allowed());
-  struct stat earlier{};
-  std::array<char, PATH_MAX> resolved{};
-  const bool exists = ::stat(path.c_str(), &earlier) == 0;
-  if (exists && !S_ISREG(earlier.st_mode))
-    throw error(error_kind::data, concat("cannot write ", path, ": it is not a file"));
-  const std::string target = exists && ::realpath(path.c_str(), resolved.data()) != nullptr ? resolved.data() : path;
-  const std::string draft = concat(folder_of(target), "/", draft_prefix, random_word());
-  const unique_fd file(::open(draft.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
-  if (!file) throw_file_error("write", path);
-  if (exists) ::fchmod(file.get(), earlier.st_mode & 0777U);
-  int failure = write_fully(file.get(), contents) && ::fsync(file.get()) == 0 ? 0 : errno;
-  if (failure == 0 && (!permit || permit())) {
-    if (std::rename(draft.c_str(), target.c_str()) == 0 || errno == ENOENT) return;
-    failure = errno;
+  struct overtaken {};
+  atomic_file file(path, draft_prefix);
+  file.append(contents);
+  try {
+    file.commit([&] {
+      if (permit && !permit()) throw overtaken();
+    });
+  } catch (const overtaken&) {  // NOLINT(bugprone-empty-catch): the later writer's file stands
+  } catch (const error&) {
+    if (!file.was_removed()) throw;
   }
-  ::unlink(draft.c_str());
-  if (failure != 0) throw_file_error("write", path, failure);
 }
 
 }  // namespace lockstep::detail::reporting

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "lockstep/detail/control/coordinator.hpp"
+#include "lockstep/detail/launch/outcome.hpp"
+#include "lockstep/detail/os/interruption.hpp"
 #include "lockstep/detail/report/disk_thread.hpp"
 #include "lockstep/detail/report/files.hpp"
 
@@ -52,7 +54,27 @@ class report_writer {
   /// Nothing more is written.
   void abandon() { end(order::abandon, {}); }
 
+  /// Before `run`, where no launcher of ours would write that the job was interrupted.
+  void hold_interruptions() { interruption_.emplace(); }
+
   LOCKSTEP_DETAIL_COLD void run(const notifier& out) {
+    try {
+      write_until_end(out);
+    } catch (const std::exception& failure) {
+      warn_of_unwritten_report(out, failure.what());
+    }
+    interruption_.reset();
+  }
+
+ private:
+  enum class order : std::uint8_t { go_on, finish, fail, abandon };
+
+  /// How long the ranks get to send their records. Late ones are in the next rewrite.
+  static constexpr double answer_seconds = 3 * heartbeat_seconds;
+
+  int held_signal() const noexcept { return interruption_ ? interruption_->held_signal() : 0; }
+
+  LOCKSTEP_DETAIL_COLD void write_until_end(const notifier& out) {
     const double start = monotonic_seconds();
     for (bool has_warned = false;;) {
       const double begun = monotonic_seconds();
@@ -69,12 +91,6 @@ class report_writer {
     }
     write_last();
   }
-
- private:
-  enum class order : std::uint8_t { go_on, finish, fail, abandon };
-
-  /// How long the ranks get to send their records. Late ones are in the next rewrite.
-  static constexpr double answer_seconds = 3 * heartbeat_seconds;
 
   LOCKSTEP_DETAIL_COLD void end(order given, std::string cause) {
     const std::lock_guard lock(mutex_);
@@ -95,8 +111,13 @@ class report_writer {
   /// Whether the job still runs afterwards.
   bool pause(double seconds) {
     std::unique_lock lock(mutex_);
-    const std::chrono::milliseconds length(timeout_milliseconds(seconds));
-    return !ordered_.wait_for(lock, length, [this] { return order_ != order::go_on; });
+    const auto has_ended = [this] { return order_ != order::go_on || held_signal() != 0; };
+    // A signal's handler cannot wake this thread.
+    for (const double end = monotonic_seconds() + seconds; !has_ended() && monotonic_seconds() < end;) {
+      const double left = std::min(end - monotonic_seconds(), heartbeat_seconds);
+      ordered_.wait_for(lock, std::chrono::milliseconds(timeout_milliseconds(left)));
+    }
+    return !has_ended();
   }
 
   /// The others give rank 0 up only after a whole timeout of silence. Within half of one, none of them writes here.
@@ -114,7 +135,15 @@ class report_writer {
 
   LOCKSTEP_DETAIL_COLD void write_last() {
     if (order_ == order::abandon) return;
+    if (held_signal() != 0) {
+      const std::lock_guard lock(mutex_);
+      glance_at_own();
+    }
     take_news();
+    if (held_signal() != 0) {
+      story_.cause = "stopped by " + signal_text(held_signal());
+      return write(job_state::stopped, {});
+    }
     if (order_ == order::fail) {
       // A rank 0 that wakes from a stall finds the others gone, but they knew better why.
       if (const written_report found(folder_); found.is_of(story_.run) && !found.says(job_state::running)) return;
@@ -129,7 +158,7 @@ class report_writer {
       state = stops ? job_state::stopped : job_state::failed;
       story_.cause = stops ? orderly_stop : concat("rank ", rank, " ended with status ", statuses_[rank]);
     }
-    write(state, [] { return true; });
+    write(state, {});
   }
 
   LOCKSTEP_DETAIL_COLD void take_news() {
@@ -144,7 +173,7 @@ class report_writer {
   }
 
   LOCKSTEP_DETAIL_COLD void write(job_state state, const write_permit& permit) {
-    if (!permit()) return;
+    if (permit && !permit()) return;
     if (!std::exchange(has_taken_over_, true)) remove_drafts(folder_);
     std::vector<breakdown> groups = break_down_groups(records_);
     if (groups.empty()) groups = without_steps(static_cast<int>(records_.size()));
@@ -163,6 +192,7 @@ class report_writer {
   std::vector<std::string> records_;
   std::vector<int> statuses_;
   bool has_taken_over_ = false;
+  std::optional<interruption_delay> interruption_;
 
   std::mutex mutex_;
   std::condition_variable ordered_;
