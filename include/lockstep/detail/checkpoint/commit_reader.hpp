@@ -91,7 +91,7 @@ class commit_reader final : public stored_values {
       if (holders.count == 0) continue;
       bundle& part = holders.first == own() ? kept.parts.at(rank) : passing;
       part.resize(found_.part_bytes[rank]);
-      move_in_chunks(mover_, part.data(), part.size(), holders.first, to_all_members);
+      broadcast(part.data(), part.size(), holders.first);
       stage(part);
       if (holders.count == 1 && holders.first != own() && ring.keeper_for(holders.first) == own())
         kept.parts[rank] = std::exchange(passing, {});
@@ -121,6 +121,13 @@ class commit_reader final : public stored_values {
   };
 
   int own() const noexcept { return static_cast<int>(team_.rank()); }
+
+  /// What arrives may replace a sound copy, and on a GPU it is garbage if any rank has aborted. That rank would not
+  /// join the exchange.
+  void broadcast(void* bytes, std::size_t size, int from) const {
+    move_in_chunks(mover_, bytes, size, from, to_all_members);
+    if (team_.gpu().download) team_.all_do([] {});
+  }
 
   held_commit* held() const noexcept {
     for (held_commit& each : store_.commits) {
@@ -184,10 +191,10 @@ class commit_reader final : public stored_values {
   void take_shared(held_commit& kept) {
     const int source = found_.of_shared.first;
     std::uint64_t size = kept.shared.size();
-    move_in_chunks(mover_, &size, sizeof size, source, to_all_members);
+    broadcast(&size, sizeof size, source);
     bundle arriving;
     if (source != own()) arriving.resize(size);
-    move_in_chunks(mover_, source == own() ? kept.shared.data() : arriving.data(), size, source, to_all_members);
+    broadcast(source == own() ? kept.shared.data() : arriving.data(), size, source);
     if (source != own()) {
       if (kept.shared.size() != 0) compare(kept.shared, arriving);
       kept.shared = std::move(arriving);

@@ -37,7 +37,8 @@ class partners {
   int distance_ = 1;
 };
 
-/// Unless something is wrong it uses only the transport, since the control connections would cost more than the copies.
+/// On CPUs it uses only the transport unless something is wrong, since the control connections would cost more than the
+/// copies.
 class commit_writer {
  public:
   commit_writer(any_comm& comm, const commit_calls& calls, commit_store& store, call_site site)
@@ -57,8 +58,8 @@ class commit_writer {
     } catch (const std::exception&) {
       failure = std::current_exception();
     }
-    // On a GPU this also shows that the collectives which made the copied values were not aborted.
     next_.part_bytes = calls_.all_gather(failure ? failed : own_bytes | (wants_check ? check_bit : 0), site_);
+    require_no_abort();
     if (std::count(next_.part_bytes.begin(), next_.part_bytes.end(), failed) != 0) {
       file_team(comm_, site_).all_do([&] {
         if (failure) std::rethrow_exception(failure);
@@ -70,7 +71,7 @@ class commit_writer {
     next_.name = store_.newest;
     if (comm_.size() > 1) swap_parts();
     // Only now may the last commit be written over, or anyone be told of this one.
-    calls_.all_gather(0, site_);
+    is_on_gpu() ? comm_.check(site_) : void(calls_.all_gather(0, site_));
     store_.last = 1 - store_.last;
     store_.used_in_job = job;
   }
@@ -80,6 +81,14 @@ class commit_writer {
   static constexpr std::uint64_t check_bit = std::uint64_t{1} << 62U;
 
   std::size_t own() const noexcept { return static_cast<std::size_t>(comm_.rank()); }
+
+  bool is_on_gpu() const noexcept { return comm_.memory() != memory_kind::host; }
+
+  /// A peer's abort can end this rank's calls of NCCL with garbage, before this rank has heard of any failure. Only the
+  /// control connections can show that every rank got this far without one.
+  void require_no_abort() {
+    if (is_on_gpu()) comm_.check(site_);
+  }
 
   /// Gives the size of this rank's own bundle.
   std::uint64_t copy(const rank_state& state) {
@@ -114,6 +123,7 @@ class commit_writer {
       };
       calls_.swap(chunk_of(out), ring.keeper_for(comm_.rank()), chunk_of(in), from, site_);
     }
+    require_no_abort();
     if (in.size() != 0) next_.parts[static_cast<std::size_t>(from)] = std::move(in);
   }
 
