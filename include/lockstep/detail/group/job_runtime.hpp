@@ -157,6 +157,7 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
       return concat("; a rank of another job started it, so it ignores that launcher unless ", taken_ranks_variable,
                     " is unset");
     }
+    if (survival_ && survival_->place().facts.recoveries != 0) return {};
     const int devices = gpus_present > 0 ? gpus_present : membership_.host_cores();
     if (gpus_present > 0 ? devices <= membership_.local_size() : launch.size > 1 || devices == 1) return {};
     return concat("; this host has ", counted(devices, gpus_present > 0 ? "GPU" : "core"),
