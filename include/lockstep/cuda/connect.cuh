@@ -15,12 +15,15 @@ namespace lockstep::cuda {
 /// A job's first call moves the rank's threads to cores of its GPU's NUMA node until it leaves the job, within what its
 /// affinity allows. LOCKSTEP_NO_BIND=1 prevents that.
 ///
+/// After a job has lost a rank, the next one's first call waits for all of the GPU's work. If the GPU has faulted, the
+/// process exits, and the job goes on without it too.
+///
 /// A GPU runs the calls of all its communicators in the order in which they were made. Ranks that share two
 /// communicators must therefore make their calls in the same order, also from different threads. Where ranks are
 /// threads, a call returns only once the ranks that it needs have queued theirs.
 inline communicator connect(job& ranks, const options& settings = {}) {
   communicator world = detail::connect_job<transport>(ranks, [&](detail::group& members) {
-    detail::move_near_gpu(members, detail::choose_gpu(members, settings));
+    detail::move_near_gpu(members, detail::take_gpu(members, settings));
     return std::make_unique<detail::nccl_transport>(members, settings);
   });
   world.set_stream(settings.stream);

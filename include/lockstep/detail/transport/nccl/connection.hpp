@@ -41,7 +41,7 @@ class nccl_connection {
     handle_.emplace(gpu, start, options.on_abort);
     try {
       if (may_abort_) failure_ = monitor_.on_failure([this] { handle_->end(ending::abort); });
-      wait_for_start();
+      wait_for_start(members.job().survival() != nullptr);
       // The owner of a borrowed one may be using it, and NCCL allows one thread at a time.
       if (owned_) tick_ = monitor_.on_tick([this] { look_for_errors(); });
     } catch (...) {
@@ -123,10 +123,11 @@ class nccl_connection {
     return std::chrono::duration_cast<std::chrono::nanoseconds>(std::chrono::duration<double>(std::min(seconds, 1e9)));
   }
 
-  void wait_for_start() {
+  /// A launcher that can go on puts out the rank that a timeout names, and this one only tells of the trouble.
+  void wait_for_start(bool can_survive) {
     const double limit = monitor_.timeout_seconds();
     if (!poll_until([&] { return handle_->has_reached(stage::running) || monitor_.failed(); }, duration_of(limit))) {
-      monitor_.raise(error(error_kind::timeout, rank_,
+      monitor_.raise(error(can_survive ? error_kind::system : error_kind::timeout, rank_,
                            concat("NCCL did not connect the ranks within ", limit,
                                   " s; see what NCCL_DEBUG=INFO prints, and check NCCL_SOCKET_IFNAME")));
     }

@@ -13,6 +13,7 @@
 #include "lockstep/detail/group/group.hpp"
 #include "lockstep/detail/launch/gpu_placement.hpp"
 #include "lockstep/detail/launch/rank_affinity.hpp"
+#include "lockstep/detail/transport/nccl/gpu_survivor.hpp"
 
 namespace lockstep::detail {
 
@@ -60,6 +61,21 @@ inline int choose_gpu(const group& ranks, const cuda::options& options) {
       error_kind::launch, ranks.job_rank(),
       concat("needs GPU ", gpu, " but sees ", counted(visible, "GPU"),
              options.device >= 0 ? "; lower options.device" : "; start at most one rank for each GPU of a host"));
+}
+
+/// `choose_gpu` for a job's own communicator, in a process that may have been in other jobs.
+LOCKSTEP_DETAIL_COLD inline int take_gpu(const group& ranks, const cuda::options& options) {
+  const auto survival = gpu_survivor::of(ranks);
+  if (!survival) return choose_gpu(ranks, options);
+  if (options.nccl != nullptr) {
+    ranks.refuse(
+        "a job with a borrowed NCCL communicator cannot go on without a rank, since the ranks that remain need a new "
+        "one; leave options.nccl unset, or leave out --min-ranks");
+  }
+  survival->clear_last_job(ranks);
+  const int gpu = choose_gpu(ranks, options);
+  survival->note_choice(ranks, gpu);
+  return gpu;
 }
 
 /// By its PCI address, which neither CUDA_VISIBLE_DEVICES nor CUDA's order of GPUs changes. -1 if unknown.

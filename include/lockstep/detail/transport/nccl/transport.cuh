@@ -48,6 +48,7 @@ class nccl_transport final : public transport<cuda_device>, public grouped_colle
       }
       connection_ = std::make_shared<nccl_connection>(members, options);
       members.job().exit_hooks().keep(connection_);
+      if (survivor_) members.job().exit_hooks().keep(order);  // The same, once an abort has let the queue run out.
       if (connection_->must_keep_queue_short()) window_.emplace(monitor_);
     }
     announce(members);
@@ -61,6 +62,10 @@ class nccl_transport final : public transport<cuda_device>, public grouped_colle
     cudaError_t status = cudaErrorNotReady;
     poll_until([&] { return !is_pending(status = query_streams()) || monitor_.failed(); },
                unwinding ? std::chrono::milliseconds(250) : std::chrono::nanoseconds::max());
+    if (survivor_ && monitor_.failed()) {
+      survivor_->keep(pool_);
+      survivor_->keep(device_.heap());
+    }
     if (!connection_) return;
     const bool complete = status == cudaSuccess && !(unwinding && connection_->owned());
     if (complete) connection_->retire();
@@ -274,6 +279,7 @@ class nccl_transport final : public transport<cuda_device>, public grouped_colle
   int size_;
   int exceptions_at_start_ = std::uncaught_exceptions();
   bool ends_with_job_ = false;
+  std::shared_ptr<gpu_survivor> survivor_ = gpu_survivor::of(group_);
   cuda_device device_;
   std::shared_ptr<memory_pool> pool_;
   std::set<std::size_t> registered_;
