@@ -1,4 +1,5 @@
 // One rank of a job on the stand-ins, in which rank 1 commits the fault that the argument names.
+// With `survive MISHAP`, it is a rank under lockstep-run --min-ranks instead.
 #define DOCTEST_CONFIG_DISABLE
 #include <sys/wait.h>
 #include <unistd.h>
@@ -9,6 +10,9 @@
 #include <string>
 
 #include "cuda/support.hpp"
+#ifdef TEST_HAS_CHECKPOINTS
+#include "cuda/standin_mishaps.hpp"
+#endif
 
 namespace {
 
@@ -53,5 +57,8 @@ int run_rank(lockstep::job& job, const std::string& fault) {
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef TEST_HAS_CHECKPOINTS
+  if (argc == 3 && std::string(argv[1]) == "survive") return test::survive_on_standins(argc, argv, argv[2]);
+#endif
   return lockstep::run(argc, argv, [&](lockstep::job& job) { return run_rank(job, argc > 1 ? argv[1] : ""); });
 }

@@ -22,7 +22,13 @@ cuda_suite = executable(
 test('cuda on stand-ins', cuda_suite, suite: 'cuda', priority: 1)
 test('cuda in a group', cuda_suite, args: ['--test-suite=shared', '--minimal'], env: in_group, suite: ['cuda', 'plain'])
 
-faulty_rank = executable('faulty_rank', 'faulty_rank.cpp', dependencies: [test_dep, standin_backend_dep], override_options: unoptimized)
+faulty_rank = executable(
+  'faulty_rank',
+  'faulty_rank.cpp',
+  cpp_args: json_dep.found() ? '-DTEST_HAS_CHECKPOINTS' : [],
+  dependencies: [test_dep, standin_backend_dep, json_dep.found() ? lockstep_checkpoint_compiled_dep : []],
+  override_options: unoptimized,
+)
 placed_rank = executable(
   'placed_rank',
   'placed_rank.cpp',
@@ -40,12 +46,17 @@ test(
     'placement.cpp',
     'processes.cpp',
     'step_cost.cpp',
+    json_dep.found() and have_launcher ? 'surviving.cpp' : [],
     'wire.cpp',
     dependencies: [json_dep.found() ? checkpoint_suite_dep : suite_dep, standin_backend_dep],
     override_options: unity,
   ),
-  env: {'FAULTY_RANK': faulty_rank.full_path(), 'PLACED_RANK': placed_rank.full_path()},
-  depends: [faulty_rank, placed_rank],
+  env: {
+    'FAULTY_RANK': faulty_rank.full_path(),
+    'PLACED_RANK': placed_rank.full_path(),
+    'LOCKSTEP_RUN': have_launcher ? lockstep_run.full_path() : '',
+  },
+  depends: [faulty_rank, placed_rank, have_launcher ? lockstep_run : []],
   suite: 'cuda',
   priority: 1,
 )

@@ -1,5 +1,6 @@
 // Two processes on stand-in GPUs, which print where they run before, during and after their job. See placement.cpp.
-// With an argument, each first confines itself to that processor.
+// With an argument, each first confines itself to that processor. Under --min-ranks, rank 0 of the two is killed.
+#include <csignal>
 #include <cstdio>
 #include <future>
 
@@ -25,6 +26,7 @@ int main(int argc, char** argv) {
   const standin::scoped_machine machine(gpus);
   lockstep::job_options options;
   options.ranks = 2;
+  options.survive = true;
   std::string text;
   const int status = lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     if (argc > 1) lockstep::detail::cpu_mask(lockstep::detail::parse_cpu_list(argv[1])).apply();
@@ -38,6 +40,7 @@ int main(int argc, char** argv) {
     connected.set_value();
     text += concat(" > ", own_cpus(), ", helper ", helper.get(), ", OpenMP ", openmp_threads);
     world.barrier();
+    if (job.can_survive() && job.size() == 2 && job.rank() == 0) std::raise(SIGKILL);
   });
   if (!text.empty()) std::printf("%s > %s;\n", text.c_str(), own_cpus().c_str());
   return status;

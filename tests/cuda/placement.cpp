@@ -108,6 +108,14 @@ TEST_CASE("a process that the launcher pinned far from its GPU moves, with its t
                     {course(0, cpus.first, cpus.second, 8)}) == "");
 }
 
+TEST_CASE("a process that gets a lost rank's number stays near its own GPU" * doctest::skip(is_too_small())) {
+  if (test::program("LOCKSTEP_RUN").empty()) return;
+  const two_nodes cpus;
+  const test::words command = test::lockstep_run(2, {"--min-ranks=1", test::program("PLACED_RANK")});
+  CHECK(test::lacks(output_of(test::process(command, {"OMP_NUM_THREADS="})), {course(0, cpus.second, cpus.first, 1)}) ==
+        "");
+}
+
 TEST_CASE("the start-up line says that the ranks have moved" * doctest::skip(is_too_small())) {
   const two_nodes cpus;
   test::process job({test::program("PLACED_RANK")}, {"OMP_NUM_THREADS="});

@@ -1,5 +1,6 @@
 // gpu_faults SCENARIO, under a launcher: the job goes wrong while a rank waits for its GPU. A rank that is left exits
 // with 0 if it was told the right cause, got through its destructors, and has an idle GPU again.
+// gpu_faults survive kills|stall, under lockstep-run --min-ranks: see surviving_rank.hpp.
 #define DOCTEST_CONFIG_DISABLE
 #include <chrono>
 #include <csignal>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "cuda/model.hpp"
+#include "cuda/surviving_rank.hpp"
 
 namespace fault_scenarios {
 
@@ -111,16 +113,23 @@ std::string judge(const scenario& chosen, int argc, char** argv) {
 }  // namespace fault_scenarios
 
 int main(int argc, char** argv) {
+  // CUDA starts here, so that a short deadline does not have to cover that.
+  int gpus = 0;
+  cudaGetDeviceCount(&gpus);
+  if (argc == 3 && std::string(argv[1]) == "survive") {
+    test::surviving_rank process(argv[2]);
+    return lockstep::run(argc, argv, test::surviving_rank::options(), [&](lockstep::job& job) {
+      test::gpu_world world = lockstep::cuda::connect(job);
+      process.train(world);
+    });
+  }
   for (const fault_scenarios::scenario& each : fault_scenarios::scenarios) {
     if (argc != 2 || each.name != argv[1]) continue;
-    // CUDA starts here, so that a short deadline does not have to cover that.
-    int gpus = 0;
-    cudaGetDeviceCount(&gpus);
     const std::string wrong = fault_scenarios::judge(each, argc, argv);
     if (!wrong.empty()) std::printf("ERROR: %s: a rank ended wrongly; %s\n", argv[1], wrong.c_str());
     return wrong.empty() ? 0 : 1;
   }
-  std::fputs("usage: gpu_faults SCENARIO, which is one of:", stderr);
+  std::fputs("usage: gpu_faults survive kills|stall, or gpu_faults SCENARIO, which is one of:", stderr);
   for (const auto& each : fault_scenarios::scenarios) std::fprintf(stderr, " %s", each.name.c_str());
   std::fputs("\n", stderr);
   return 2;

@@ -9,7 +9,9 @@ test('the runner of tests/run-gpu', find_program('runner_test.sh'), args: print_
 
 rehearsal_dep = declare_dependency(compile_args: '-DTEST_REHEARSAL', dependencies: [test_dep, standin_backend_dep])
 executable('rehearsed_tests', 'backend.cpp', 'step_cases.cpp', 'device_cases.cpp', '../shared_suites.cpp', link_with: gpu_tests_main, dependencies: rehearsal_dep, override_options: unity)
-executable('rehearsed_faults', 'faults.cpp', dependencies: rehearsal_dep, override_options: unoptimized)
+if json_dep.found()
+  executable('rehearsed_faults', 'faults.cpp', dependencies: [rehearsal_dep, lockstep_checkpoint_compiled_dep], override_options: unoptimized)
+endif
 # Optimised, and the stand-ins with it, since a step goes over a hundred million elements.
 executable(
   'rehearsed_step',
@@ -47,11 +49,13 @@ executable(
   dependencies: gpu_test_dep,
 )
 # With a flag that programs on libtorch need, so that the library is known to compile under it.
-executable(
-  'gpu_faults',
-  cuda_objects.process('faults.cpp', extra_args: as_cuda + '--expt-relaxed-constexpr'),
-  dependencies: gpu_test_dep,
-)
+if json_dep.found()
+  executable(
+    'gpu_faults',
+    cuda_objects.process('faults.cpp', extra_args: as_cuda + '--expt-relaxed-constexpr'),
+    dependencies: [gpu_test_dep, lockstep_checkpoint_compiled_dep],
+  )
+endif
 
 gpu_library_code = static_library('gpu_library_code', cuda_objects.process('../libraries/library.cpp', extra_args: ['-x', 'cu']))
 foreach name : ['gpu_first', 'gpu_second']

@@ -19,6 +19,7 @@ two_libraries   tests/cuda/gpu/gpu_two_libraries   tests/cuda/two_libraries
 first_library   tests/cuda/gpu/libgpu_first.so     tests/cuda/libfirst.so
 second_library  tests/cuda/gpu/libgpu_second.so    tests/cuda/libsecond.so
 print_stack     tests/cuda/gpu/libprint_stack.so   tests/cuda/gpu/libprint_stack.so
+launcher        examples/lockstep-run              examples/lockstep-run
 fused_kernels   bench/fused_kernels
 libtorch        tests/cuda/gpu/gpu_libtorch_tests
 END
@@ -63,6 +64,24 @@ free_port() {
   echo "$port"
 }
 
+# nccl_variables RANK RANKS: prints one on each line.
+nccl_variables() {
+  echo NCCL_SOCKET_IFNAME=lo
+  (($2 > ${#cards[@]})) || return 0
+  # NCCL refuses two ranks on one card of one host, so each claims a host of its own, and they talk over loopback.
+  printf '%s\n' "CUDA_VISIBLE_DEVICES=${cards[$1 % ${#cards[@]}]}" "NCCL_HOSTID=rank-$1" NCCL_NET=Socket \
+    NCCL_IB_DISABLE=1 NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 NCCL_MAX_CTAS=2
+}
+
+# on_surviving_ranks RANKS COMMAND...: under the launcher, which goes on while two remain.
+on_surviving_ranks() {
+  local rank
+  for ((rank = 0; rank < $1; ++rank)); do nccl_variables "$rank" "$1" >"$scratch/variables-$rank"; done
+  # shellcheck disable=SC2016  # each rank's shell expands these
+  "${program[launcher]}" --standalone --nproc-per-node "$1" --min-ranks 2 \
+    bash -c 'mapfile -t variables <"$0-$LOCAL_RANK" && exec env "${variables[@]}" "$@"' "$scratch/variables" "${@:2}"
+}
+
 # on_ranks RANKS COMMAND...: sets `statuses` to the ranks' exit statuses, and fails unless all are 0. No launcher is
 # used, since it would end a rank that hangs after a failure, and so hide the hang.
 on_ranks() {
@@ -70,12 +89,8 @@ on_ranks() {
   port=$(free_port)
   for ((rank = 0; rank < $1; ++rank)); do
     variables=({,LOCAL_}"RANK=$rank" {,LOCAL_}"WORLD_SIZE=$1" MASTER_ADDR=127.0.0.1 "MASTER_PORT=$port")
-    # NCCL refuses two ranks on one card of one host, so each claims a host of its own, and they talk over loopback.
-    if (($1 > ${#cards[@]})); then
-      variables+=("CUDA_VISIBLE_DEVICES=${cards[rank % ${#cards[@]}]}" "NCCL_HOSTID=rank-$rank" NCCL_NET=Socket
-        NCCL_IB_DISABLE=1 NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 NCCL_MAX_CTAS=2)
-    fi
-    env NCCL_SOCKET_IFNAME=lo "${variables[@]}" "${@:2}" &
+    mapfile -t -O "${#variables[@]}" variables < <(nccl_variables "$rank" "$1")
+    env "${variables[@]}" "${@:2}" &
     pids+=($!)
   done
   statuses=

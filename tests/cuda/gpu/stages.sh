@@ -13,6 +13,7 @@ gpu_step        35  gpu_step
 killed_rank     15  faults
 deadline        25  faults
 mismatch        20  faults tests
+surviving       30  faults launcher
 three_ranks     25  tests
 groups          20  tests
 reproducible    20  tests
@@ -142,6 +143,19 @@ stage_deadline() {
 stage_mismatch() {
   fault different-calls 0 0
   suites 3 "--test-case=$failing_cases"
+}
+
+# survive MISHAP RANKS LEFT: that many ranks must end with the right bits, each on the GPU that it began with.
+survive() {
+  echo "--- $1"
+  on_surviving_ranks "$2" "${program[faults]}" survive "$1" 2>&1 | tee "$scratch/output"
+  [[ $(grep -ac "ends well, as one of $3," "$scratch/output") == "$3" ]] || die "ERROR: after $1, not $3 ranks ended well"
+  if grep -aq 'lockstep: warning: .*leaked' "$scratch/output"; then die "ERROR: after $1, NCCL did not end a communicator"; fi
+}
+
+stage_surviving() {
+  survive kills 4 2
+  LOCKSTEP_TIMEOUT=6 survive stall 3 2
 }
 
 # The trainer.

@@ -83,6 +83,10 @@ void connect_ahead();
 /// Gives the current GPU's communicators an asynchronous error, and stops their work.
 void break_network(ncclResult_t result);
 
+/// The process's next send ends in garbage, which its receiver takes for the message: an aborted kernel of NCCL's
+/// copies nothing, and still tells its peers that it has. Once that launch is done, the process is killed.
+void die_in_next_send();
+
 /// While it lives, other threads' calls on the current GPU block, as they do behind a kernel that is being loaded.
 /// So does a thread's first cudaSetDevice for that GPU.
 class driver_lock {

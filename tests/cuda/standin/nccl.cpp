@@ -277,6 +277,8 @@ void connect_ahead() {
   }
 }
 
+void die_in_next_send() { endpoint::spoils_sends = true; }
+
 void break_network(ncclResult_t result) {
   const std::lock_guard lock(nccl().mutex);
   for (const auto& [handle, comm] : nccl().live) {

@@ -3,8 +3,10 @@
 // differ only in type or operation complete with nonsense.
 #pragma once
 
+#include <csignal>
 #include <mutex>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "cuda/standin/nccl_fabric.hpp"
@@ -16,6 +18,8 @@ namespace standin {
 /// What blocks here ends when the rank is aborted, and then returns false.
 class endpoint {
  public:
+  static inline std::atomic<bool> spoils_sends{false};
+
   endpoint(std::shared_ptr<fabric> links, int rank, int size, std::uint64_t host, int gpu)
       : links_(std::move(links)), rank_(rank), size_(size), own_(links_->at(rank)) {
     own_.host = host;
@@ -82,6 +86,11 @@ class endpoint {
       }
       return busy.empty();
     });
+    if (has_spoilt_send_) {
+      // Time for the receiver to act on it.
+      std::this_thread::sleep_for(std::chrono::milliseconds(200));
+      std::raise(SIGKILL);
+    }
   }
 
   void cut() { own_.cut = true; }
@@ -159,11 +168,19 @@ class endpoint {
     fabric::channel& path = channel_of(call);
     if (is_new) {
       links_->write(fabric::message_slot(rank_, call.root), call.from, call.bytes());
+      if (spoils_sends) spoil(call);
       path.bytes = call.bytes();
       ++path.sent;
       links_->ring(call.root);
     }
     return path.received == path.sent;
+  }
+
+  void spoil(const transfer& send) {
+    std::string bytes(static_cast<const char*>(send.from), send.bytes());
+    bytes.back() = static_cast<char>(~bytes.back());
+    links_->write(fabric::message_slot(rank_, send.root), bytes.data(), bytes.size());
+    has_spoilt_send_ = true;
   }
 
   bool advance_receive(const transfer& call) {
@@ -215,6 +232,7 @@ class endpoint {
   int size_;
   fabric::member& own_;
   std::mutex running_;
+  bool has_spoilt_send_ = false;
 };
 
 }  // namespace standin
