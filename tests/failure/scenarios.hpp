@@ -194,6 +194,7 @@ int main(int argc, char** argv, const Connect& connect) {
   options.ranks = words[1].empty() ? 0 : std::stoi(words[1]);
   options.threads = words[2] == "threads";
   options.quiet = std::getenv("SCENARIO_QUIET") != nullptr;
+  options.survive = std::getenv("SCENARIO_SURVIVES") != nullptr;
   return lockstep::run(argc, argv, options, [&](lockstep::job& job) {
     const int rank = job.rank().value();
     say(concat("joined ", rank, " of ", job.size(), ", local ", job.local_rank().value(), " of ", job.local_size(),

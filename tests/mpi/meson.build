@@ -14,8 +14,13 @@ test('mpi in a group', mpirun, args: [on_four, '--test-case=*over_mpi*', '--mini
 test(
   'mpi rows',
   executable('mpi_rows', 'rows.cpp', dependencies: suite_dep, override_options: unoptimized),
-  env: {'SCENARIO': mpi_scenario.full_path(), 'REMOTE_SCENARIO': remote_scenario.full_path(), 'MPIRUN': mpirun.full_path()},
-  depends: [mpi_scenario, remote_scenario],
+  env: {
+    'SCENARIO': mpi_scenario.full_path(),
+    'REMOTE_SCENARIO': remote_scenario.full_path(),
+    'MPIRUN': mpirun.full_path(),
+    'LOCKSTEP_RUN': have_launcher ? lockstep_run.full_path() : '',
+  },
+  depends: [mpi_scenario, remote_scenario, have_launcher ? lockstep_run : []],
   suite: ['mpi', 'plain'],
   priority: 1,
 )

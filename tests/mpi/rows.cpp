@@ -42,6 +42,17 @@ TEST_CASE("ranks that only MPI knows of do not each train alone") {
   CHECK(test::lacks(job.errors(), {"has 2 ranks, but this is a job of one", "WORLD_SIZE"}) == "");
 }
 
+TEST_CASE("a program that has opted in hears that it cannot go on without a rank under MPI") {
+  test::process killed(rows::command("kill"), {"SCENARIO_SURVIVES=1"});
+  CHECK(killed.finish() > 0);
+  CHECK(test::lacks(killed.errors(), {"died", "; under MPI a job cannot go on without a rank"}) == "");
+  if (test::program("LOCKSTEP_RUN").empty()) return;
+  test::process refused(test::lockstep_run(2, test::operator+({"--min-ranks=1"}, test::scenario("sound"))),
+                        {"SCENARIO_SURVIVES=1"});
+  CHECK(refused.finish() == 1);
+  CHECK(test::lacks(refused.errors(), {"MPI's ranks are fixed", "ucx::connect"}) == "");
+}
+
 TEST_CASE("F2: a rank that stops inside one of MPI's blocking calls ends the job at the deadline") {
   std::list<test::process> jobs;
   for (const char* function : {"MPI_Init_thread", "MPI_Comm_dup", "MPI_Finalize"}) {
