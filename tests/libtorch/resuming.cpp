@@ -3,6 +3,8 @@
 #include <torch/optim/lbfgs.h>
 #include <torch/optim/schedulers/step_lr.h>
 
+#include <csignal>
+
 #include "common/fused_adam.hpp"
 #include "libtorch/support.hpp"
 
@@ -151,6 +153,51 @@ TEST_CASE("a checkpoint restores the generator, and tensors that the optimizer t
     check_says(test::message_of([&] { adapter::add_training_state(state, *model, searching, "second."); }),
                "not libtorch's SGD");
   });
+}
+
+// tests/libtorch/run starts this on four ranks under --min-ranks.
+TEST_CASE("a module that outlives the body trains on when ranks are killed in backward" * doctest::skip()) {
+  constexpr int steps = 6;
+  const optim::AdamOptions options(0.01);
+  resumable reference;
+  optim::Adam plain(reference.groups(options), options);
+  for (int step = 0; step < steps; ++step) {
+    reference.loss(resumable::batch(step), step).backward();
+    plain.step();
+    plain.zero_grad();
+  }
+
+  const int process = lockstep::detail::environment_reader().launch().rank;
+  lockstep::job_options surviving;
+  surviving.survive = true;
+  resumable own;
+  int step = 0;
+  // By then the last layers have their gradients.
+  own.model->parameters()[2].register_hook([&](const Tensor& /*gradient*/) {
+    if ((process == 0 && step == 1) || (process == 2 && step == 5)) std::raise(SIGKILL);
+  });
+  int ranks = 0;
+  const int status = lockstep::run(0, nullptr, surviving, [&](lockstep::job& job) {
+    ranks = job.size();
+    const world_type world = test::connect_with_progress_thread(job);
+    adapter::convert_sync_batch_norm(world, *own.model);
+    adapter::distributed_module distributed(world, *own.model, small_buckets());
+    adapter::sharded_optimizer<optim::Adam> optimizer(distributed, own.groups(options), options);
+    lockstep::checkpoint state(world, "");
+    adapter::add_training_state(state, *own.model, optimizer);
+    state.add_value("step", step);
+    if (!state.load()) state.commit();
+    while (step < steps) {
+      const Tensor samples = share_of(world, resumable::batch(step));
+      distributed.backward(own.loss(samples, step), mean_over(samples.size(0)));
+      optimizer.step();
+      optimizer.zero_grad();
+      if (++step % 2 == 0) state.commit();
+    }
+  });
+  CHECK(status == 0);
+  CHECK(ranks == 2);
+  check_same_state(*own.model, *reference.model, 1e-6);
 }
 
 }  // namespace libtorch_tests

@@ -16,6 +16,7 @@
 
 #include "lockstep/adapters/libtorch/tensor.hpp"
 #include "lockstep/data_parallel.hpp"
+#include "lockstep/detail/libtorch/gradient_sweep.hpp"
 #include "lockstep/detail/libtorch/habit_checks.hpp"
 #include "lockstep/detail/libtorch/loss_scaling.hpp"
 #include "lockstep/detail/libtorch/ready_gradients.hpp"
@@ -53,6 +54,7 @@ class distributed_module {
                      data_parallel_options options = {}, call_site site = call_site::here())
       : world_(world),
         options_(std::move(options)),
+        sweep_(world.job().can_survive() ? module.parameters() : std::vector<at::Tensor>()),
         checks_(world_, module, options_.replica_check),
         list_(enlist(module, site)),
         replica_(world, list_, options_, world_.at(site)) {}
@@ -315,6 +317,7 @@ class distributed_module {
 
   detail::torch_world<Transport> world_;
   data_parallel_options options_;
+  detail::gradient_sweep sweep_;  // It acts once the replica has let go of the gradients.
   std::shared_ptr<detail::backward_passes> passes_ = detail::backward_passes::of(world_.comm);
   detail::habit_checks<Transport> checks_;
   detail::graph_survey graph_;
