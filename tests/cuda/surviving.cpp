@@ -44,9 +44,11 @@ TEST_CASE("a job loses rank 0 and then another, and the others keep their GPUs a
   blocking.check_ends_with({1, 3}, 6, "goes on with 2 ranks");
 }
 
-TEST_CASE("a stopped rank is put out, and a queue that is slow to run out leaks nothing") {
+TEST_CASE("a stopped rank is put out, and a queue that is slow to run out neither leaks nor writes late") {
   surviving_job stall("stall", 3, {"LOCKSTEP_TIMEOUT=3"});
   surviving_job backlog("backlog", 3);
+  surviving_job open_step("open-step", 3);
+  open_step.check_ends_with({0, 2}, 0, "goes on with 2 ranks");
   stall.check_ends_with({0, 2}, 2, "rank 1 was put out");
   backlog.check_ends_with({0, 2}, 0, "goes on with 2 ranks");
 }

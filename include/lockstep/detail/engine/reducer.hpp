@@ -62,8 +62,8 @@ class reducer {
         comm_.monitor().halt(
             error(error_kind::rank_lost, "left a step between `begin` and `finish` with an exception"));
       }
-      comm_.device().cancel();
     }
+    comm_.device().cancel();
   }
 
   /// In the last step.

@@ -67,6 +67,8 @@ class unit_schedule {
         device_.wait();                  // The other ranks may have begun a gather that nobody needs.
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the monitor has the cause, and ends the job.
       }
+    } else {
+      device_.cancel();
     }
   }
 

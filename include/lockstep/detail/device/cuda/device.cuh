@@ -4,6 +4,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -61,7 +62,7 @@ class cuda_device {
   void submit(stream_type after, task work) {
     const std::lock_guard lock(mutex_);
     follow(after);
-    work();
+    run_or_cancel(work);
   }
 
   void join(stream_type later) {
@@ -78,7 +79,7 @@ class cuda_device {
   void enqueue(stream_type stream, Work&& work) {
     const std::lock_guard lock(mutex_);
     follow(stream);
-    work();
+    run_or_cancel(work);
     join(stream);
   }
 
@@ -109,8 +110,16 @@ class cuda_device {
     monitor_.throw_if_failed();  // An aborted collective ends too, with nothing of use.
   }
 
-  /// No task ever waits to start.
-  void cancel() noexcept {}
+  /// For a process that goes on after a failure, in which lockstep's abort ends every collective.
+  void outlive_failures() noexcept { outlives_failures_ = true; }
+
+  /// For work that no stream of the program's has joined. If the process goes on after a failed job, this waits until
+  /// the queue has run out: the program is about to free its tensors, perhaps in the order of its own stream.
+  void cancel() noexcept {
+    if (!outlives_failures_ || !monitor_.failed() || is_capturing(queue())) return;
+    const std::chrono::duration<double> limit(std::min(monitor_.timeout_seconds(), 1e9));
+    heap_->drain(std::chrono::duration_cast<std::chrono::nanoseconds>(limit));
+  }
 
   bool capturing(stream_type stream) const {
     make_current(gpu());
@@ -261,6 +270,16 @@ class cuda_device {
   static constexpr std::size_t bounce_bytes = 1024 * 1024;
   static constexpr std::size_t partial_sum_count = 2048;  // Fixed, so that every GPU gives the same norm.
 
+  template <class Work>
+  void run_or_cancel(Work& work) {
+    try {
+      work();
+    } catch (...) {
+      cancel();
+      throw;
+    }
+  }
+
   void follow(stream_type earlier) {
     make_current(gpu());
     cudaError_t status = cudaEventRecord(caller_reached_.get(), earlier);
@@ -302,6 +321,7 @@ class cuda_device {
   event queue_reached_ = make_cuda_event();
   event side_reached_ = make_cuda_event();
   bool is_forked_ = false;
+  bool outlives_failures_ = false;
   memory partial_sums_ = allocate(partial_sum_count * sizeof(double));
   memory bounce_ = allocate_host(bounce_bytes);
 };

@@ -40,8 +40,8 @@ class cuda_heap {
   cudaStream_t side_stream() const noexcept { return side_stream_.get(); }
 
   /// Gives work that was aborted a moment to end. Returns whether the streams are idle.
-  bool drain() const noexcept {
-    return poll_until([&] { return is_idle(); }, std::chrono::seconds(1));
+  bool drain(std::chrono::nanoseconds limit = std::chrono::seconds(1)) const noexcept {
+    return poll_until([&] { return is_idle(); }, limit);
   }
 
   void* allocate(std::size_t bytes, bool pinned) {

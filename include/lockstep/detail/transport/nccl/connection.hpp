@@ -28,7 +28,8 @@ class nccl_connection {
       : monitor_(members.monitor()),
         rank_(members.job_rank()),
         owned_(options.nccl == nullptr),
-        may_abort_(owned_ || options.may_abort) {
+        may_abort_(owned_ || options.may_abort),
+        can_survive_(members.job().survival() != nullptr) {
     int gpu = 0;
     check_cuda(cudaGetDevice(&gpu), "find the current GPU");
     const auto start = [lent = options.nccl, id = meet(members), size = members.size(),
@@ -41,7 +42,7 @@ class nccl_connection {
     handle_.emplace(gpu, start, options.on_abort);
     try {
       if (may_abort_) failure_ = monitor_.on_failure([this] { handle_->end(ending::abort); });
-      wait_for_start(members.job().survival() != nullptr);
+      wait_for_start();
       // The owner of a borrowed one may be using it, and NCCL allows one thread at a time.
       if (owned_) tick_ = monitor_.on_tick([this] { look_for_errors(); });
     } catch (...) {
@@ -70,6 +71,9 @@ class nccl_connection {
     ncclResult_t result = handle_->use(calls);
     if (result == ncclInProgress)
       poll_until([&] { return (result = handle_->status()) != ncclInProgress || monitor_.failed(); });
+    // NCCL's thread may yet queue the call, on tensors that the exception will free. The abort joins that thread.
+    if (result == ncclInProgress && can_survive_)
+      poll_until([&] { return handle_->has_reached(stage::ended); }, nccl_handle::patience);
     if (result != ncclSuccess) fail(result, describe(made));
   }
 
@@ -124,10 +128,10 @@ class nccl_connection {
   }
 
   /// A launcher that can go on puts out the rank that a timeout names, and this one only tells of the trouble.
-  void wait_for_start(bool can_survive) {
+  void wait_for_start() {
     const double limit = monitor_.timeout_seconds();
     if (!poll_until([&] { return handle_->has_reached(stage::running) || monitor_.failed(); }, duration_of(limit))) {
-      monitor_.raise(error(can_survive ? error_kind::system : error_kind::timeout, rank_,
+      monitor_.raise(error(can_survive_ ? error_kind::system : error_kind::timeout, rank_,
                            concat("NCCL did not connect the ranks within ", limit,
                                   " s; see what NCCL_DEBUG=INFO prints, and check NCCL_SOCKET_IFNAME")));
     }
@@ -196,6 +200,7 @@ class nccl_connection {
   global_rank rank_;
   bool owned_;
   bool may_abort_;
+  bool can_survive_;
   bool is_retired_ = false;
   bool is_ending_ = false;
   clock::time_point end_started_;

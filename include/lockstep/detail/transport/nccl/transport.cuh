@@ -37,6 +37,7 @@ class nccl_transport final : public transport<cuda_device>, public grouped_colle
         device_(monitor_, members.job_rank(), choose_gpu(members, options),
                 members.membership().ranks_are_threads() && members.membership().size() > 1),
         pool_(members.job().shared<memory_pool>(concat("pool of GPU ", device_.gpu()), device_.heap())) {
+    if (survivor_) device_.outlive_failures();
     if (size_ > 1) {
       staging_ = device_.allocate(staging_bytes);
       const int gpu = device_.gpu();
