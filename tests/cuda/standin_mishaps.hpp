@@ -27,18 +27,16 @@ inline void lose_a_rank_behind_a_backlog(lockstep::job& job) {
   world.barrier(stream.get());
 }
 
-/// Process 1 is killed while the others' buckets are queued. Whether one was written after its replica had gone.
-inline bool writes_late_after_loss(lockstep::job& job) {
+/// Process 1 is killed while the others' buckets are queued. Whether they still are once the replica has gone.
+inline bool leaves_buckets_queued(lockstep::job& job) {
   const gpu_world world = standin::connect(job);
   const auto slow = make_stream();
-  gpu_array<float> value(std::vector<float>(8));
+  gpu_array<float> value(std::vector<float>(8, 0));
   gpu_array<float> gradient(std::vector<float>(8, 1));
-  try {
-    lockstep::parameters list;
-    list.add("w", value, gradient);
-    lockstep::data_parallel_options sharded;
-    sharded.shard_optimizer = true;
-    lockstep::data_parallel replica(world, list, sharded);
+  lockstep::parameters list;
+  list.add("w", value, gradient);
+  {
+    lockstep::data_parallel replica(world, list);
     replica.synchronize(lockstep::mean_over(1));
     world.barrier();
     if (job.rank() == 1) {
@@ -49,13 +47,8 @@ inline bool writes_late_after_loss(lockstep::job& job) {
     replica.begin(lockstep::mean_over(1), slow.get());
     replica.ready(lockstep::slot(0), slow.get());
     wait_for_failure(job);
-    monitor_of(job).throw_if_failed();
-  } catch (const lockstep::error&) {
-    const auto other = make_stream();
-    fill(gradient, -5.0F, other.get());
-    succeed(cudaDeviceSynchronize());
   }
-  return gradient.read() != std::vector<float>(8, -5);
+  return lockstep::detail::is_pending(cudaStreamQuery(lockstep::detail::comm_of(world).device().queue()));
 }
 
 /// In the first job, before a step.
@@ -75,16 +68,16 @@ inline void suffer_on_standins(lockstep::job& job, const std::string& mishap, in
 inline int survive_on_standins(int argc, char** argv, const std::string& mishap) {
   surviving_rank rank(mishap);
   int jobs = 0;
-  bool wrote_late = false;
+  bool left_buckets = false;
   int first_allocations = -1;
   const int status = lockstep::run(argc, argv, surviving_rank::options(), [&](lockstep::job& job) {
     const bool is_first = ++jobs == 1;
     if (is_first && mishap == "backlog") return lose_a_rank_behind_a_backlog(job);
     if (is_first && mishap == "open-step") {
-      wrote_late = writes_late_after_loss(job);
+      left_buckets = leaves_buckets_queued(job);
       return;
     }
-    rank.require(!wrote_late, "a gradient was written after its replica had gone");
+    rank.require(!left_buckets, "buckets were still queued when their replica had gone");
     lockstep::cuda::options settings;
     if (mishap == "borrowed") settings.nccl = reinterpret_cast<ncclComm_t>(&jobs);  // It is refused unseen.
     if (mishap == "own-device") settings.device = job.local_rank().value();
