@@ -8,13 +8,13 @@ while read -r name due programs; do
   needs[$name]=$programs
 done <<'END'
 build          110
-two_ranks       40  tests
+two_ranks       35  tests
 gpu_step        35  gpu_step
 killed_rank     15  faults
-deadline        25  faults
+deadline        20  faults
 mismatch        20  faults tests
-surviving       30  faults launcher
-three_ranks     25  tests
+surviving       20  faults launcher
+three_ranks     20  tests
 groups          20  tests
 reproducible    20  tests
 sparse_rows     20  tests
@@ -24,7 +24,7 @@ four_ranks      15  tests
 mlp             15  mlp
 sharded_mlp     15  mlp
 pipeline_mlp    15  mlp
-ddp             30  gpu_step
+ddp             25  gpu_step
 libtorch        10  libtorch
 kernels         10  tests
 fused_kernels   10  fused_kernels

@@ -115,7 +115,7 @@ class commit_keeper {
     for (const std::string& key : save.blob_keys) names.insert(key.substr(blob_key("").size()));
     comm_.monitor().warn(concat("warning: ", description(), " has per-rank state, ", quote_names(names), ", of ",
                                 counted(save.saved.world_size(), "rank"), ", and the job now has ", team.size(),
-                                ", so the run will differ from an undisturbed one; key randomness by step and sample, "
+                                ", so the run may differ from an undisturbed one; key randomness by step and sample, "
                                 "with derive_seed"));
   }
 
