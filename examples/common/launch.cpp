@@ -47,7 +47,6 @@ int choose_device(options& shared, const backends& built) {
 lockstep::job_options plan_job(const options& shared, int gpus) {
   lockstep::job_options plan;
   plan.threads = shared.threads;
-  plan.survive = shared.survives;
   std::uint64_t ranks = shared.ranks;
   if (ranks == 0) {
     const auto devices = static_cast<std::uint64_t>(gpus > 0 ? gpus : lockstep::available_cores());
@@ -113,6 +112,7 @@ int launch(int argc, char** argv, command_line& flags, options& shared, const ba
   } catch (const std::exception& failure) {
     refusal = failure.what();
   }
+  plan.survive = shared.survives;
   // Under a launcher every rank finds the same bad flag. Thrown inside the job, it is reported once.
   return lockstep::run(argc, argv, plan, [&](lockstep::job& job) {
     if (!refusal.empty()) throw lockstep::error(lockstep::error_kind::usage, refusal);

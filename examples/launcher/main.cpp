@@ -46,13 +46,16 @@ launch_plan plan_of(const launcher::command_line& flags) {
     lockstep::detail::print_notice(settings.source("local-addr") +
                                    " is ignored; to choose a network, set UCX_NET_DEVICES or NCCL_SOCKET_IFNAME");
   }
-  const auto is_nnodes = [](const std::string& word) { return word.substr(0, word.find('=')) == "--nnodes"; };
-  if (!settings.has("nnodes") && plan.hosts.most_hosts == 1 &&
-      std::any_of(plan.arguments.begin(), plan.arguments.end(), is_nnodes)) {
-    lockstep::detail::print_notice(
-        "warning: --nnodes comes after the program, which gets it, so this job has 1 host; put the launcher's flags "
-        "first");
-  }
+  const auto warn_if_misplaced = [&](const char* name, const char* effect) {
+    const auto is_it = [&](const std::string& word) {
+      return word.substr(0, word.find('=')) == launcher::concat("--", name);
+    };
+    if (settings.has(name) || std::none_of(plan.arguments.begin(), plan.arguments.end(), is_it)) return;
+    lockstep::detail::print_notice(launcher::concat("warning: --", name, " comes after the program, which gets it, so ",
+                                                    effect, "; put the launcher's flags first"));
+  };
+  if (plan.hosts.most_hosts == 1) warn_if_misplaced("nnodes", "this job has 1 host");
+  warn_if_misplaced("min-ranks", "a lost rank fails this job");
   plan.local_size = lockstep::detail::read_ranks_per_host(settings);
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_gpus();
   if (plan.local_size == 0) plan.local_size = lockstep::detail::count_cores();

@@ -62,13 +62,14 @@ void settings::settle(const trainer::command_line& flags) {
   shared.ranks_divide = reproducible_leaves;
 }
 
-void settings::require_fit(int ranks) const {
+void settings::require_fit(int ranks, bool can_survive) const {
   const std::uint64_t divisor = shard_weights ? shard_group : pipeline_stages;
   if (divisor == 0 || static_cast<std::uint64_t>(ranks) % divisor == 0) return;
   throw lockstep::error(lockstep::error_kind::usage,
                         (shard_weights ? "--shard-group " : "--pipeline-stages ") + std::to_string(divisor) +
                             " does not divide the number of ranks, " + std::to_string(ranks) +
-                            "; start a multiple of " + std::to_string(divisor));
+                            "; start a multiple of " + std::to_string(divisor) +
+                            (can_survive ? ", and give --max-restarts so that a lost rank is replaced" : ""));
 }
 
 }  // namespace mlp

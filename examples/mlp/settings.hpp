@@ -31,7 +31,7 @@ struct settings {
   /// Completes them after parsing. Throws std::invalid_argument for flags that cannot work together.
   void settle(const trainer::command_line& flags);
   /// Throws a usage error unless the flags suit a job of this size.
-  void require_fit(int ranks) const;
+  void require_fit(int ranks, bool can_survive) const;
 };
 
 // One translation unit each, since each instantiates the library for its transport. They return the exit status.

@@ -117,7 +117,7 @@ class training {
 template <class Transport>
 int train(const lockstep::communicator<Transport>& world, const settings& chosen, autograd::device& where) {
   trainer::require_same_flags(world, chosen.shared);
-  chosen.require_fit(world.size());
+  chosen.require_fit(world.size(), world.job().can_survive());
   if (world.rank() == 0) require_no_further_layer(chosen);
   try {
     if (chosen.shard_weights) return training<Transport, sharded<Transport>>(world, chosen, where).run();

@@ -64,12 +64,13 @@ TEST_CASE("a crash after run, or the loss of too many ranks there, is a failure"
   CHECK(survived(surviving(2, 1), faults("0 1 after kill,1 1 after kill")).status == 128 + SIGKILL);
 }
 
-TEST_CASE("a rank behind a script is put out with it") {
+TEST_CASE("a rank that never reaches run is named, and put out with the script that it is behind") {
   with_deadline([](const std::string& deadline, bool is_last) {
     const words script = shell("timeout 600 \"$SURVIVOR\"; exit $?");
-    const survived run(lockstep_run(2, words{"--min-ranks=1"} + script), faults("1 1 12 hang") + words{deadline});
+    const survived run(lockstep_run(2, words{"--min-ranks=1"} + script), faults("1 0 start hang") + words{deadline});
     if (!is_last && occurrences(run.errors, "rank 1 was put out") != 1) return false;
     check_finished(run, 1);
+    CHECK(lacks(run.errors, {"for rank 1 to reach lockstep::run"}) == "");
     return true;
   });
 }
@@ -78,6 +79,7 @@ TEST_CASE("a rank that is stopped, or that hangs in the program's code, is put o
   with_deadline([](const std::string& deadline, bool is_last) {
     const survived run(surviving(4, 2), faults("0 1 12 stop,2 2 22 hang") + words{deadline});
     if (!is_last && occurrences(run.errors, "was put out") != 2) return false;
+    CHECK(occurrences(run.errors, "the job fails after") == 0);
     check_finished(run, 2);
     CHECK(lacks(run.errors, {"rank 0 was put out, since it has ", "rank 1 was put out, since it is running but"}) ==
           "");
@@ -136,6 +138,16 @@ TEST_CASE("a load takes a save that is newer than the last call of commit") {
   CHECK(occurrences(run.output, "resumes after 7 from memory") == 2);
 }
 
+TEST_CASE("a program that forgets to commit is warned, and one that forgets to load is refused") {
+  const survived uncommitted(surviving(3, 2), faults("0 1 3 kill"));
+  check_finished(uncommitted, 2);
+  CHECK(occurrences(uncommitted.errors, "had committed nothing, so training begins again") == 1);
+  const survived unloaded(surviving(3, 2), faults("0 1 12 kill") + words{"SURVIVOR_OPTIONS=no-load"});
+  CHECK(unloaded.status == 1);
+  CHECK(lacks(unloaded.errors, {"call load() first"}) == "");
+  CHECK(occurrences(unloaded.errors, "had committed nothing") == 0);
+}
+
 TEST_CASE("state that depends on the rank draws a warning when the ranks change") {
   const words options{"SURVIVOR_OPTIONS=rank-state unequal"};
   const survived fewer(surviving(3, 2), faults("0 1 12 kill") + options);
@@ -161,7 +173,7 @@ TEST_CASE("the program's own faults, and too few ranks, still fail the job") {
            row{faults("1 1 12 differ"), 1, "barrier"},
            row{faults("1 0 start exit"), 3, "rank 1 exited with status 3"},
            row{faults("0 1 12 kill,2 2 22 kill"), 137,
-               "rank 1 was killed by signal 9 (Killed); that leaves 1 rank, and --min-ranks is 2"},
+               "rank 1 was killed by signal 9 (Killed); it began as rank 2; that leaves 1 rank, and --min-ranks is 2"},
            row{faults("1 1 12 kill") + words{"SURVIVOR_OPTIONS=plain"}, 137, "does not set job_options::survive"},
            row{faults("1 0 start kill") + words{"SURVIVOR_OPTIONS=plain"}, 137, "rank 1 was killed"},
            row{{"SURVIVOR_OPTIONS=group"}, 1, "a communicator of all the job's ranks"},
@@ -208,11 +220,14 @@ TEST_CASE("a majority of hosts goes on without host 0, and then a majority of th
 
 TEST_CASE("half of the ranks do not go on without the other host, but do if that host lives" *
           doctest::skip(!plays_hosts())) {
-  played_hosts halved({2, 2}, 1, faults("0 1 12 hang"));
+  const scratch_folder report;
+  played_hosts halved({2, 2}, 1, faults("0 1 12 hang") + words{"LOCKSTEP_REPORT=" + report.path()});
   REQUIRE(halved[0].prints("waits "));
   halved.signal_host(0, SIGKILL);
   CHECK(halved[1].finish() == 1);
   CHECK(lacks(halved[1].errors(), {"had 2 of the job's 4 ranks, and only a majority goes on"}) == "");
+
+  CHECK(lacks(read_file(report / "report.json"), {R"("state": "failed")", "only a majority"}) == "");
 
   played_hosts emptied({1, 1}, 1, faults("0 1 12 kill"));
   for (const std::size_t host : {0U, 1U}) CHECK(emptied[host].finish() == 0);

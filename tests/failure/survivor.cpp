@@ -6,7 +6,7 @@
 //                     throw, return, differ, term). A replacement is left in peace, unless FIRST_RANK is "new".
 //   SURVIVOR_SIGNALS  "FIRST_RANK SIGNAL MICROSECONDS,...", from the start of the process
 //   SURVIVOR_FOLDER   saves there every 7 steps
-//   SURVIVOR_OPTIONS  any of: plain, twice, replicated, rank-state, unequal, group, two-checkpoints
+//   SURVIVOR_OPTIONS  any of: plain, twice, replicated, rank-state, unequal, group, two-checkpoints, no-load
 #include <array>
 #include <cstdint>
 #include <stdexcept>
@@ -90,7 +90,7 @@ class training {
       lockstep::checkpoint(world_, "").commit();
     }
     if (!folder_.empty()) state_.prepare();
-    const auto loaded = state_.load();
+    const auto loaded = has_option("no-load") ? std::nullopt : state_.load();
     if (loaded)
       say(concat("rank ", rank(), " resumes after ", steps_, loaded->from_commit ? " from memory " : " from disk ",
                  own_));

@@ -32,11 +32,29 @@ struct rank_end {
   ::_exit(end.thrown ? 1 : end.status);
 }
 
+LOCKSTEP_DETAIL_COLD inline void warn_of_lost_steps(job_runtime& runtime) {
+  const survivor* const survival = runtime.survival();
+  if (survival == nullptr || !survival->has_trained() || !survival->place().stored.empty() ||
+      runtime.membership().rank() != 0)
+    return;
+  runtime.monitor().warn(
+      "warning: the failed job had committed nothing, so training begins again, and whatever outlives the body gets "
+      "its steps twice; call checkpoint::commit every few steps");
+}
+
+LOCKSTEP_DETAIL_COLD inline void note_steps(job_runtime& runtime) {
+  if (runtime.survival() == nullptr) return;
+  for (const auto& each : runtime.recorder().records()) {
+    if (const auto record = each->glance(); record && record->facts.steps != 0) runtime.survival()->note_training();
+  }
+}
+
 LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state, const rank_body& body) {
   job_runtime& runtime = *state;
   const std::shared_ptr<job> member = access::make_unique<job>(std::in_place, std::move(state));
   runtime.set_handle(member);
   if (runtime.membership().ranks_are_threads()) runtime.monitor().set_rank_thread();
+  warn_of_lost_steps(runtime);
   rank_end end;
   std::string thrown = "threw something that is not a std::exception";
   try {
@@ -61,6 +79,7 @@ LOCKSTEP_DETAIL_COLD inline rank_end run_rank(std::shared_ptr<job_runtime> state
   runtime.leave(stops);
   if (runtime.monitor().failed()) {
     end.cause = runtime.monitor().cause();
+    note_steps(runtime);
     if (end.status == 0 || stops) end.status = 1;
   }
   runtime.monitor().end();

@@ -37,6 +37,10 @@ class commit_keeper {
       comm_.refuse("a second training would commit over ", description(),
                    ", and after a loss the first would load its state; give each checkpoint a folder name of its own");
     }
+    if (store_->asked_in_job != job_ && comm_.group().job().survival()->was_stored(folder_)) {
+      comm_.refuse("this commit would replace the state that ", description(),
+                   " has from before the loss, and training would begin again; call load() first");
+    }
     const std::size_t entries = state.entries.size() + state.blobs.size();
     // So that what a load would refuse is found now.
     const auto check_entries = [&] {
@@ -63,6 +67,7 @@ class commit_keeper {
   bool offer(const file_team& team, bool reads_values, const std::function<void(found_save&)>& use) {
     lost_.clear();
     if (!store_ || store_->newest.job == job_) return false;
+    if (reads_values) store_->asked_in_job = job_;
     found_commit found = commit_finder::find(team, *store_, comm_.group().job().survival()->was_stored(folder_));
     if (!found.exists()) {
       if (found.has_progress) lost_ = found.loss.empty() ? no_commit : "its last commit is broken: " + found.loss;

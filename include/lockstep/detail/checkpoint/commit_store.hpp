@@ -127,11 +127,12 @@ struct held_commit {
 /// For one checkpoint folder. A commit is written beside the last one, which stays until all ranks have the new one.
 struct commit_store {
   std::array<held_commit, 2> commits;
-  std::size_t last = 0;           ///< The one that all ranks were last known to have.
-  commit_name newest;             ///< That this rank has begun to make.
-  std::uint64_t used_in_job = 0;  ///< The last job that made a commit, or loaded one.
-  std::uint64_t committer = 0;    ///< The checkpoint object that began `newest`.
-  std::uint64_t objects = 0;      ///< So far.
+  std::size_t last = 0;            ///< The one that all ranks were last known to have.
+  commit_name newest;              ///< That this rank has begun to make.
+  std::uint64_t asked_in_job = 0;  ///< The last job that called `load`.
+  std::uint64_t used_in_job = 0;   ///< The last job that made a commit, or loaded one.
+  std::uint64_t committer = 0;     ///< The checkpoint object that began `newest`.
+  std::uint64_t objects = 0;       ///< So far.
 
   held_commit& spare() noexcept { return commits[1 - last]; }
 };

@@ -200,7 +200,8 @@ class coordinator {
     }
     if (cause_) return;
     if (feed_) serve_report();
-    if (const auto warning = diagnosis_.warning(now_)) notifier_.warn(*warning);
+    if (const auto warning = diagnosis_.warning(now_))
+      notifier_.warn(*warning + notifier_.outlook(diagnosis_.timeout_seconds()));
   }
 
   LOCKSTEP_DETAIL_COLD void serve_report() {

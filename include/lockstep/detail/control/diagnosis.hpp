@@ -85,13 +85,15 @@ class diagnosis {
     return std::binary_search(suspects_.begin(), suspects_.end(), rank);
   }
 
+  double timeout_seconds() const noexcept { return timeout_; }
+
   /// Names a slow rank, at doubling intervals while the stall lasts.
   LOCKSTEP_DETAIL_COLD std::optional<std::string> warning(double now) {
     const auto found = find_stall(now, patience_for(timeout_));
     if (!found) warnings_ = 0;
     if (!found || (warnings_ != 0 && now < next_warning_)) return std::nullopt;
     next_warning_ = now + patience_for(timeout_) * static_cast<double>(1U << std::min(warnings_++, 8U));
-    return concat("warning: ", found->as_error().what(), "; the job fails after ", seconds_text(timeout_));
+    return concat("warning: ", found->as_error().what());
   }
 
   /// A rank is silent after `quiet_seconds` without a heartbeat.

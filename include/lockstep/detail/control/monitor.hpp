@@ -329,7 +329,7 @@ class monitor {
     const std::string silence = concat("has not answered for ", seconds_text(now - heard_), ": ", silence_causes);
     if (now - heard_ >= timeout_) return lose_coordinator(error_kind::timeout, silence + deadline_hint);
     if (!std::exchange(warned_, true) && notifier_.prints(rank_, fault{error_kind::timeout, 0, {}, true})) {
-      warn(concat("warning: rank 0: ", silence, "; the job fails after ", seconds_text(timeout_)));
+      warn(concat("warning: rank 0: ", silence, notifier_.outlook(timeout_)));
     }
   }
 

@@ -62,6 +62,12 @@ struct notifier {
     return launcher_process != 0 && ::getppid() != launcher_process && (sigterm == nullptr || !sigterm->received());
   }
 
+  /// Ends the warning of a stall.
+  std::string outlook(double timeout) const {
+    return concat(survival_socket >= 0 ? "; --min-ranks puts a stalled rank out after " : "; the job fails after ",
+                  seconds_text(timeout));
+  }
+
   void warn(std::string_view text) const noexcept {
     if (!silent) print_notice(text);
   }

@@ -64,6 +64,10 @@ class survivor {
     return std::count(place_.stored.begin(), place_.stored.end(), fold_text(0, checkpoint)) != 0;
   }
 
+  /// Whether a job of this rank has taken a step.
+  bool has_trained() const noexcept { return has_trained_; }
+  void note_training() noexcept { has_trained_ = true; }
+
   /// The object of this name that outlives this rank's jobs. It is made if there is none. Thread-safe.
   template <class Kept>
   std::shared_ptr<Kept> kept(const std::string& name) {
@@ -82,6 +86,7 @@ class survivor {
   int socket_;
   int call_ = next_call();
   job_place place_;
+  bool has_trained_ = false;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<void>> kept_;
 };

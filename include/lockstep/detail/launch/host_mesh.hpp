@@ -21,7 +21,8 @@ class host_mesh {
     int ranks = 0;        ///< At the start.
     control_link link;
     double heard = 0;
-    std::string loss;  ///< Why it is out, or nothing.
+    std::string loss;        ///< Why it is out, or nothing.
+    bool may_go_on = false;  ///< Without this host. One that has merely closed its connection has ended.
   };
 
   /// Blocks until the hosts that have met are connected, and throws if they cannot be.
@@ -61,6 +62,14 @@ class host_mesh {
     hosts_[index].link.close();
   }
 
+  /// The same for a host that may be alive, and is told that this one may go on without it.
+  void cut_off(std::size_t index, std::string why) {
+    if (!is_in(index)) return;
+    hosts_[index].link.send(message_kind::refusal);
+    hosts_[index].may_go_on = true;
+    put_out(index, std::move(why));
+  }
+
   void add_interest(std::vector<pollfd>& watched) const {
     for (const host& each : hosts_) {
       if (each.link.open()) watched.push_back(each.link.interest());
@@ -76,9 +85,10 @@ class host_mesh {
       while (const auto message = each.link.receive()) {
         each.heard = now;
         if (message->kind == message_kind::status) on_status(index, message->body);
+        if (message->kind == message_kind::refusal) each.may_go_on = true;
       }
-      if (!each.link.open()) put_out(index, "its launcher has gone");
-      if (now - each.heard >= timeout_) put_out(index, concat("it has not answered for ", seconds_text(timeout_)));
+      if (!each.link.open()) put_out(index, each.may_go_on ? "it has given this host up" : "its launcher has gone");
+      if (now - each.heard >= timeout_) cut_off(index, concat("it has not answered for ", seconds_text(timeout_)));
     }
   }
 

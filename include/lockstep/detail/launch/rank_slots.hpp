@@ -27,9 +27,9 @@ class rank_slots {
       : status_(status),
         controls_(std::move(controls)),
         timeout_(timeout),
+        first_rank_(status.roll.first_rank_of(host)),
         slots_(status.roll.hosts[host].slots.size()) {
-    for (std::size_t at = 0; at < slots_.size(); ++at)
-      slots_[at].rank = status.roll.first_rank_of(host) + static_cast<int>(at);
+    for (std::size_t at = 0; at < slots_.size(); ++at) slots_[at].rank = first_rank_ + static_cast<int>(at);
   }
 
   /// The end for a process that is about to start.
@@ -148,6 +148,21 @@ class rank_slots {
     }
   }
 
+  /// Those that `gather` will put out if they stay away, each once. Nothing if there are none.
+  LOCKSTEP_DETAIL_COLD std::string name_latecomers(double wanted_since, double now) {
+    std::vector<int> late;
+    for (slot& each : slots_) {
+      const bool is_awaited = each.stage == stages::in_job || each.stage == stages::outside;
+      const bool is_late = is_awaited && now - std::max(wanted_since, each.since) >= patience_for(timeout_);
+      if (is_late && !std::exchange(each.was_named, true)) late.push_back(each.rank);
+    }
+    if (late.empty()) return {};
+    return concat(
+        "the others have waited ", seconds_text(patience_for(timeout_)), " for ", name_ranks(late),
+        " to reach lockstep::run, or to return from a failed job's body; --min-ranks puts a stalled rank out after ",
+        seconds_text(timeout_));
+  }
+
   /// Brings the rest of the status up to date.
   LOCKSTEP_DETAIL_COLD void describe() {
     status_.waiting.clear();
@@ -218,6 +233,7 @@ class rank_slots {
     bool is_running = true;
     bool is_newcomer = false;  ///< It replaces a lost process, and has been in no job.
     bool is_abandoned = false;
+    bool was_named = false;
     bool was_put_out = false;
     double since = 0;  ///< When it was started as a newcomer, or killed.
     process_end end = {};
@@ -254,7 +270,8 @@ class rank_slots {
   }
 
   void note_loss(slot& each, const std::string& text) {
-    append_clause(each.loss, text);
+    const int first = first_rank_ + static_cast<int>(&each - slots_.data());
+    append_clause(each.loss, first == each.rank ? text : concat(text, "; it began as rank ", first));
     status_.facts.is_broken = true;
   }
 
@@ -276,6 +293,7 @@ class rank_slots {
   host_status& status_;
   process_controls controls_;
   double timeout_;
+  int first_rank_;
   std::vector<slot> slots_;
   std::string fatal_cause_;
 };

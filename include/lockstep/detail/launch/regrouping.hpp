@@ -216,6 +216,8 @@ class regrouping {
     if (const std::string absence = slots_.absence(); !absence.empty()) return fail(absence);
     if (!wanted_since_) wanted_since_ = now_;
     slots_.gather(*wanted_since_, now_);
+    if (const std::string late = slots_.name_latecomers(*wanted_since_, now_); !late.empty())
+      notice_("warning: " + late);
     slots_.describe();
     bool is_settled = true;
     for_each_in([&](const host_status& each) {
@@ -237,13 +239,16 @@ class regrouping {
   LOCKSTEP_DETAIL_COLD bool require_majority() {
     for (const job_roll& roll : unsure_rolls_) {
       std::size_t present = 0;
-      for (std::size_t host = 0; host < mesh_.size(); ++host)
-        present += mesh_.is_in(host) ? roll.hosts[host].slots.size() : 0;
+      std::size_t elsewhere = 0;
+      for (std::size_t host = 0; host < mesh_.size(); ++host) {
+        if (mesh_.is_in(host)) present += roll.hosts[host].slots.size();
+        if (!mesh_.is_in(host) && mesh_[host].may_go_on) elsewhere += roll.hosts[host].slots.size();
+      }
       if (2 * static_cast<int>(present) > roll.size()) continue;
       failure_ = losses();
       append_clause(failure_, concat("the hosts that this one still hears had ", present, " of the job's ",
                                      counted(roll.size(), "rank"), ", and only a majority goes on"));
-      is_cut_off_ = 2 * static_cast<int>(present) < roll.size() || !leads();
+      is_cut_off_ = 2 * static_cast<int>(elsewhere) > roll.size() || !leads();
       // Without a word of the failure: a host that hears both sides belongs with the other.
       leave_mesh();
       lacks_majority_ = true;
@@ -286,7 +291,7 @@ class regrouping {
 
   LOCKSTEP_DETAIL_COLD void take(const job_roll& roll) {
     for (std::size_t host = 0; host < mesh_.size(); ++host) {
-      if (!roll.hosts[host].is_in || !roll.hosts[mesh_.own()].is_in) mesh_.put_out(host, "the job has been cut in two");
+      if (!roll.hosts[host].is_in || !roll.hosts[mesh_.own()].is_in) mesh_.cut_off(host, "the job has been cut in two");
     }
     if (!require_majority()) return;
     if (roll.call != own().roll.call) {
