@@ -37,7 +37,7 @@ run_survival() {
   for mode in '' --shard-optimizer; do
     work="MLP epoch with commits${mode:+, sharded optimizer}"
     # In turns, since the difference is small beside the machine's moods.
-    for _ in 1 2 3 4 5; do
+    for _ in 1 2 3 4; do
       record "{work: \"$work\", who: \"lockstep\", seconds}" "${launch[@]}" --nproc-per-node "$ranks" --min-ranks 1 \
         "${mlp[@]}" --epochs 4 ${mode:+"$mode"}
       record "{work: \"$work\", who: \"without\", seconds}" "${launch[@]}" --nproc-per-node "$ranks" \
@@ -57,6 +57,7 @@ run_survival() {
   done
   rm -rf "$state"
   $have_pytorch && [[ -d /usr/share/datasets/fashion-mnist ]] || return 0
-  record "{work: \"from a kill to the next step\", who: \"torchrun's restart\", $seconds}" \
+  # With the store that its attempts share by default, the restarted ranks do not find each other.
+  TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 record "{work: \"from a kill to the next step\", who: \"torchrun's restart\", $seconds}" \
     outage 'training again' 1 torchrun_locally $((ranks + 1)) --max-restarts 1 "$root/bench/peers/mlp.py" --epochs 2
 }
