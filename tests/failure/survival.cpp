@@ -56,7 +56,7 @@ TEST_CASE("a rank may be lost before, in and after its job, and the last rank go
   }
   const survived late(surviving(2, 1), faults("1 1 after kill"));
   check_finished(late, 2);
-  CHECK(lacks(late.errors, {"warning: rank 1 was killed by signal 9 (Killed) after the job had finished"}) == "");
+  CHECK(lacks(late.errors, {"warning: after the job had finished, rank 1 was killed by signal 9"}) == "");
 }
 
 TEST_CASE("a crash after run, or the loss of too many ranks there, is a failure") {
@@ -187,6 +187,9 @@ TEST_CASE("the program's own faults, and too few ranks, still fail the job") {
     CHECK(run.job.ranks_are_gone());
   }
   CHECK(survived(surviving(1, 1), faults("0 1 12 return")).status == 3);
+  const survived early(surviving(2, 2, {"--max-restarts=1"}), faults("1 0 start kill,new 0 start kill"));
+  CHECK(lacks(early.errors, {"that leaves 1 rank"}) == "");
+  CHECK(occurrences(early.errors, "restarting the job") == 0);
   const survived greedy(surviving(2, 3), {});
   CHECK(greedy.status == 2);
   CHECK(lacks(greedy.errors, {"--min-ranks is 3, but the job has only 2 ranks"}) == "");

@@ -40,7 +40,9 @@ struct survival_message {
   LOCKSTEP_DETAIL_COLD static std::optional<survival_message> receive(int socket, int flags) {
     std::string bytes(largest_body + 1, '\0');
     ssize_t got = 0;
-    while ((got = ::recv(socket, bytes.data(), bytes.size(), flags)) < 0 && errno == EINTR) continue;
+    // If the other end has gone with a message unread, that is reported once, ahead of its own last messages.
+    while ((got = ::recv(socket, bytes.data(), bytes.size(), flags)) < 0 && (errno == EINTR || errno == ECONNRESET))
+      continue;
     if (got <= 0) return std::nullopt;
     return survival_message{wire_reader(bytes).get<kind>(), bytes.substr(1, static_cast<std::size_t>(got) - 1)};
   }

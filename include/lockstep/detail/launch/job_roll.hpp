@@ -66,9 +66,10 @@ struct job_roll {
 /// All that is said of ranks is about the job of `roll`.
 struct host_status {
   struct flags {
-    bool is_broken = false;   ///< One of its members here is lost, or could not be placed.
-    bool is_settled = false;  ///< Every rank here waits for the next job, or is lost for good.
-    bool is_done = false;     ///< No process runs here.
+    bool has_opted_in = false;  ///< A rank here has asked for a job.
+    bool is_broken = false;     ///< One of its members here is lost, or could not be placed.
+    bool is_settled = false;    ///< Every rank here waits for the next job, or is lost for good.
+    bool is_done = false;       ///< No process runs here.
   };
 
   job_roll roll;

@@ -251,6 +251,7 @@ class rank_slots {
     if (message.what == survival_message::kind::waiting) {
       from.call = wire_reader(message.body).get<int>();
       from.stage = stages::waiting;
+      status_.facts.has_opted_in = true;
     } else if (message.what == survival_message::kind::stored) {
       note_stored(status_.stored, wire_reader(message.body).get<std::uint64_t>());
     } else if (message.what == survival_message::kind::failed) {

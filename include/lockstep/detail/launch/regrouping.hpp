@@ -62,7 +62,7 @@ class regrouping {
 
   /// Whether a rank that is lost now can be done without.
   bool goes_on() const noexcept { return failure_.empty() && !is_withdrawn_; }
-  /// Whether ranks have been given a job. From then on, restarts replace single ranks.
+  /// Whether ranks have been given a job.
   bool has_begun() const noexcept { return own().roll.number != 0; }
   /// Why no job follows, or nothing.
   const std::string& failure() const noexcept { return failure_; }
@@ -82,8 +82,12 @@ class regrouping {
     leave_mesh();
   }
 
-  /// Whether a whole job may be started again. It would be the second one, if other hosts have gone on.
-  bool allows_restart() const noexcept { return !has_begun() && !lacks_majority_; }
+  /// Whether a whole job may be started again. Not where restarts replace single ranks, or other hosts may have gone
+  /// on.
+  bool allows_restart() const noexcept {
+    const auto has_opted_in = [](const host_status& each) { return each.facts.has_opted_in; };
+    return !has_begun() && !lacks_majority_ && std::none_of(statuses_.begin(), statuses_.end(), has_opted_in);
+  }
 
   /// Whether a launcher whose processes have all ended is still needed, or has yet to learn how the job ends.
   LOCKSTEP_DETAIL_COLD bool must_stay() const {
@@ -106,7 +110,7 @@ class regrouping {
     int left = own().roll.size();
     for (const host_status& each : statuses_) left -= each.roll.id == own().roll.id ? each.lost_ranks : 0;
     const std::string text =
-        own().losses + " after the job had finished, and what follows lockstep::run is not done there";
+        concat("after the job had finished, ", own().losses, "; what follows lockstep::run is not done there");
     left < least_ranks_ ? fail(concat(text, "; ", too_few(left))) : notice_("warning: " + text);
   }
 
