@@ -191,5 +191,6 @@ int main(int argc, char** argv) {
   const points data = make_data();
   lockstep::job_options options;
   options.survive = stage->second == resumable;
-  return lockstep::run(argc, argv, options, [&](lockstep::job& job) { stage->second(job, data, std::uint64_t(epochs)); });
+  return lockstep::run(argc, argv, options,
+                       [&](lockstep::job& job) { stage->second(job, data, std::uint64_t(epochs)); });
 }

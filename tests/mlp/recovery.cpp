@@ -25,7 +25,8 @@ TEST_CASE_FIXTURE(workplace, "five ranks lose rank 0 and then another, and end w
   CHECK(whole.mentions("--commit-every has no effect") == 1);
   // Each rank 0 dies as it prints an epoch's line, and the next prints that line from the last commit.
   const std::string launcher =
-      "LD_PRELOAD=\"$DISK_FAULTS\" DISK_FAULT=kill-at-line DISK_FAULT_AT=3 \"$LOCKSTEP_RUN\" --nproc-per-node 5 --min-ranks 3";
+      "LD_PRELOAD=\"$DISK_FAULTS\" DISK_FAULT=kill-at-line DISK_FAULT_AT=3 \"$LOCKSTEP_RUN\" --nproc-per-node 5 "
+      "--min-ranks 3";
   const outcome struck = mlp(recipe + " --save struck", launcher);
   REQUIRE_MESSAGE(struck.status == 0, struck.err);
   CHECK(same_bits(weights_in("struck"), weights_in("whole")));
@@ -35,7 +36,8 @@ TEST_CASE_FIXTURE(workplace, "five ranks lose rank 0 and then another, and end w
   REQUIRE(lines.size() == 8);
   CHECK(lines.back()["world_size"] == 3);
   for (std::size_t epoch = 0; epoch < lines.size(); ++epoch) {
-    CHECK(lines[epoch]["train_loss"].get<double>() == doctest::Approx(whole.lines()[epoch]["train_loss"].get<double>()).epsilon(1e-9));
+    CHECK(lines[epoch]["train_loss"].get<double>() ==
+          doctest::Approx(whole.lines()[epoch]["train_loss"].get<double>()).epsilon(1e-9));
   }
 }
 

@@ -219,7 +219,9 @@ class save_writer {
   std::map<std::string, copy_digest> digests_;
   std::set<std::string> blob_keys_;
   /// A successor removes the files that are about to be renamed.
-  const std::function<void()> last_check_ = [this] { history_.place.require_no_successor(folder_); };
+  const std::function<void()> last_check_ = [place = history_.place, folder = folder_] {
+    place.require_no_successor(folder);
+  };
   bool is_publishing_ = false;
 };
 

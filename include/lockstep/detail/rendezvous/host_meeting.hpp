@@ -229,8 +229,7 @@ class host_reception {
       role_sizes[facts.role] += static_cast<std::size_t>(facts.ranks);
     }
     if (plan_.least_hosts != plan_.most_hosts) {
-      print_notice(
-          concat("the job starts on ", counted(count(), "host"), "; no further host joins while it runs"));
+      print_notice(concat("the job starts on ", counted(count(), "host"), "; no further host joins while it runs"));
     }
     met_hosts met{{}, master_address_, {}};
     for (const std::size_t slot : slots) {
