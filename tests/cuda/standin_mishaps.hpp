@@ -57,12 +57,13 @@ inline void suffer_on_standins(lockstep::job& job, const std::string& mishap, in
   if (mishap == "garbage" && job.rank() == 1) standin::die_in_next_send();
   if (mishap == "nccl-error" && job.rank() == 2) standin::break_network(ncclInternalError);
   if (mishap == "nccl-error" && job.rank() == 1) wait_for_failure(job);
-  if ((mishap == "nccl-error" || mishap == "sticky-error" || mishap == "own-device") && job.rank() == 1)
-    std::raise(SIGKILL);
-  if (mishap == "sticky-error" && job.rank() == 3) {
-    wait_for_failure(job);
-    standin::fault_gpu();
-  }
+  if ((mishap == "sticky-error" || mishap == "own-device") && job.rank() == 1) std::raise(SIGKILL);
+}
+
+/// In the first job, once it has failed. That may find a rank in any step.
+inline void suffer_after_failure(const lockstep::job& job, const std::string& mishap) {
+  if (mishap == "nccl-error" && job.rank() == 1) std::raise(SIGKILL);
+  if (mishap == "sticky-error" && job.rank() == 3) standin::fault_gpu();
 }
 
 inline int survive_on_standins(int argc, char** argv, const std::string& mishap) {
@@ -86,9 +87,14 @@ inline int survive_on_standins(int argc, char** argv, const std::string& mishap)
     const standin::census now = standin::take_census();
     if (first_allocations < 0) first_allocations = now.allocations;
     rank.require(now.communicators == 1 && now.allocations == first_allocations, "an earlier job has left something");
-    rank.train(world, [&](int done) {
-      if (is_first) suffer_on_standins(job, mishap, done);
-    });
+    try {
+      rank.train(world, [&](int done) {
+        if (is_first) suffer_on_standins(job, mishap, done);
+      });
+    } catch (const lockstep::error&) {
+      if (is_first) suffer_after_failure(job, mishap);
+      throw;
+    }
   });
   rank.require(status != 0 || standin::take_census().allocations == 0, "GPU memory has leaked");
   return status;

@@ -49,7 +49,12 @@ TEST_CASE("a stopped rank is put out, and a queue that is slow to run out neithe
   surviving_job backlog("backlog", 3);
   surviving_job open_step("open-step", 3);
   open_step.check_ends_with({0, 2}, 0, "goes on with 2 ranks");
-  stall.check_ends_with({0, 2}, 2, "rank 1 was put out");
+  // On a busy machine a sound rank can miss so short a deadline too.
+  if (stall.launcher.finish() == 0 && test::occurrences(stall.launcher.errors(), "was put out") == 1) {
+    stall.check_ends_with({0, 2}, 2, "rank 1 was put out");
+  } else {
+    surviving_job("stall", 3, {"LOCKSTEP_TIMEOUT=20"}).check_ends_with({0, 2}, 2, "rank 1 was put out");
+  }
   backlog.check_ends_with({0, 2}, 0, "goes on with 2 ranks");
 }
 

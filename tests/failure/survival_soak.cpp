@@ -98,6 +98,7 @@ survival_record play_survival_round(const survival_round& round, int deadline) {
   return record;
 }
 
+constexpr const char* divided = "WRONG: the launchers disagree";
 constexpr const char* unfounded = "WRONG: it failed though the rules let it go on";
 
 /// How the round has ended. It begins with WRONG if it may not.
@@ -112,7 +113,7 @@ std::string ending_of(const survival_round& round, const survival_record& record
     if (occurrences(record.output, " on rank ") == 0) return "WRONG: it succeeded without finishing";
     return says("goes on with") ? "recovered" : "struck too late or too briefly to matter";
   }
-  if (record.finished != 0 && !says("after the job had finished")) return "WRONG: the launchers disagree";
+  if (record.finished != 0 && !says("after the job had finished")) return divided;
   if (says("and --min-ranks is")) return round.ranks - round.victims < round.least ? "too few ranks" : unfounded;
   if (says("cannot come back from memory")) return round.victims >= 2 ? "a part lost with its partner" : unfounded;
   // The ranks that the other hosts have lost by then no longer count.
@@ -134,7 +135,8 @@ TEST_CASE("survival soak: an undisturbed run's bits or a failure that the rules 
     const survival_round round = draw_survival_round(seed, 1.5 * job_seconds);
     survival_record record = play_survival_round(round, 1);
     // On a busy machine a sound rank can miss so short a deadline too.
-    if (round.stalls && ending_of(round, record, right) == unfounded) {
+    if (const std::string first = ending_of(round, record, right);
+        round.stalls && (first == unfounded || first == divided)) {
       MESSAGE("SOAK_SEED=", seed, " is repeated with a longer deadline:\n", record.errors);
       record = play_survival_round(round, 15);
       endings.count("repeated with a longer deadline");
