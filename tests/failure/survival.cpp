@@ -113,11 +113,11 @@ TEST_CASE("a second call of run has the ranks that are left, and a replacement s
 TEST_CASE("a part that is lost with its partner comes from the disk, or the job stops and says so") {
   // The first is lost before its loss has been made good.
   const words both = faults("1 1 17 kill,2 2 body kill");
-  const survived stopped(surviving(4, 1), both);
-  CHECK(stopped.status == 1);
-  CHECK(lacks(stopped.errors, {"the part of rank 1 (of 4) is lost, and so is its partner's copy", "no save on disk"}) ==
+  const survived halted(surviving(4, 1), both);
+  CHECK(halted.status == 1);
+  CHECK(lacks(halted.errors, {"the part of rank 1 (of 4) is lost, and so is its partner's copy", "no save on disk"}) ==
         "");
-  CHECK(results_in(stopped.output).empty());
+  CHECK(results_in(halted.output).empty());
 
   const scratch_folder folder;
   const survived saved(surviving(4, 1), both + words{"SURVIVOR_FOLDER=" + folder.path()});
@@ -200,8 +200,8 @@ TEST_CASE("the program's own faults, and too few ranks, still fail the job") {
 TEST_CASE("SIGTERM after a recovery saves, and stops the job") {
   const scratch_folder folder;
   const words saving{"SURVIVOR_FOLDER=" + folder.path()};
-  const survived stopped(surviving(3, 2), faults("0 1 12 kill,1 2 13 term") + saving);
-  CHECK(stopped.status == 143);
+  const survived halted(surviving(3, 2), faults("0 1 12 kill,1 2 13 term") + saving);
+  CHECK(halted.status == 143);
   const survived resumed(surviving(3, 2), saving);
   check_finished(resumed, 3);
   CHECK(occurrences(resumed.output, " from disk") == 3);
