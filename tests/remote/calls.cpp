@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "remote/support.hpp"
+#include "support/sanitizers.hpp"
 #include "support/warnings.hpp"
 
 namespace remote_calls {
@@ -456,10 +457,10 @@ TEST_CASE("an exception that has to wait for a handler is still printed") {
 }
 
 TEST_CASE("a server outlasts the job's deadline, but a collective that waits for it is a deadlock") {
-  lockstep::job_options brief;
-  brief.quiet = true;
-  brief.timeout_seconds = 4;
-  lockstep::detail::run_on_threads(2, brief, [](lockstep::job& job) {
+  lockstep::job_options options;
+  options.quiet = true;
+  options.timeout_seconds = 4;
+  lockstep::detail::run_on_threads(2, options, [](lockstep::job& job) {
     const remote::service service(lockstep::host::connect(job), basics());
     if (job.rank() == 0) return;
     const std::clock_t before = std::clock();
@@ -468,8 +469,9 @@ TEST_CASE("a server outlasts the job's deadline, but a collective that waits for
     CHECK(std::clock() - before < CLOCKS_PER_SEC / 2);
     CHECK(service.call(rank_0, add, 1, 2) == 3);
   });
-  const std::string cause = message_of([] {
-    on_threads(2, [](lockstep::job& job) {
+  if (!deadlocks_wait_for_timeout) options.timeout_seconds = 120;
+  const std::string cause = message_of([&] {
+    lockstep::detail::run_on_threads(2, options, [](lockstep::job& job) {
       const auto world = lockstep::host::connect(job);
       const remote::service service(world, basics());
       if (job.rank() == 1) world.barrier();
