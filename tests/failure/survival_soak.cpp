@@ -114,12 +114,11 @@ std::string ending_of(const survival_round& round, const survival_record& record
     return says("goes on with") ? "recovered" : "struck too late or too briefly to matter";
   }
   if (record.finished != 0 && !says("after the job had finished")) return divided;
+  if (says("and --min-ranks is")) return round.ranks - round.victims < round.least ? "too few ranks" : unfounded;
+  if (says("cannot come back from memory")) return round.victims >= 2 ? "a part lost with its partner" : unfounded;
   // The ranks that the other hosts have lost by then no longer count.
   const bool may_lack_majority = round.struck_host && round.ranks - round.victims <= round.hosts[*round.struck_host];
-  // This comes first, since a host that wakes after it was given up adds a cause of its own.
-  if (says("only a majority goes on") && may_lack_majority) return "no majority";
-  if (says("and --min-ranks is")) return round.ranks - round.victims < round.least ? "too few ranks" : unfounded;
-  return says("cannot come back from memory") && round.victims >= 2 ? "a part lost with its partner" : unfounded;
+  return says("only a majority goes on") && may_lack_majority ? "no majority" : unfounded;
 }
 
 }  // namespace
