@@ -358,10 +358,7 @@ TEST_CASE("a lock that is held across a call is named, and harmless where handle
       const remote::service service(lockstep::host::connect(job), std::move(functions), {100, allowed});
       for (int number = 0; job.rank() == 0 && number <= allowed; ++number) service.call_async(rank_0, note, number);
     };
-    lockstep::job_options brief;
-    brief.quiet = true;
-    brief.timeout_seconds = allowed == 1 ? 3 : 120;
-    const std::string cause = message_of([&] { lockstep::detail::run_on_threads(2, brief, body); });
+    const std::string cause = message_of([&] { on_threads(2, body, allowed == 1 ? 3 : ample_timeout); });
     CHECK_MESSAGE(contains(cause, "rank 0: a handler cannot go on from its remote call") == (allowed == 1), cause);
     CHECK(cause.empty() == (allowed == 2));
   }
@@ -457,10 +454,7 @@ TEST_CASE("an exception that has to wait for a handler is still printed") {
 }
 
 TEST_CASE("a server outlasts the job's deadline, but a collective that waits for it is a deadlock") {
-  lockstep::job_options options;
-  options.quiet = true;
-  options.timeout_seconds = 4;
-  lockstep::detail::run_on_threads(2, options, [](lockstep::job& job) {
+  const auto outlast = [](lockstep::job& job) {
     const remote::service service(lockstep::host::connect(job), basics());
     if (job.rank() == 0) return;
     const std::clock_t before = std::clock();
@@ -468,15 +462,15 @@ TEST_CASE("a server outlasts the job's deadline, but a collective that waits for
     // Any thread that polled would take many times as much.
     CHECK(std::clock() - before < CLOCKS_PER_SEC / 2);
     CHECK(service.call(rank_0, add, 1, 2) == 3);
-  });
-  if (!deadlocks_wait_for_timeout) options.timeout_seconds = 120;
-  const std::string cause = message_of([&] {
-    lockstep::detail::run_on_threads(2, options, [](lockstep::job& job) {
-      const auto world = lockstep::host::connect(job);
-      const remote::service service(world, basics());
-      if (job.rank() == 1) world.barrier();
-    });
-  });
+  };
+  on_threads(2, outlast, 4);
+  const auto deadlock = [](lockstep::job& job) {
+    const auto world = lockstep::host::connect(job);
+    const remote::service service(world, basics());
+    if (job.rank() == 1) world.barrier();
+  };
+  const std::string cause =
+      message_of([&] { on_threads(2, deadlock, deadlocks_wait_for_timeout ? 4 : ample_timeout); });
   CHECK_SAYS(cause, "deadlock");
   CHECK_SAYS(cause, "the shutdown of a remote::service");
 }

@@ -8,11 +8,15 @@
 
 namespace test {
 
+/// No sound test waits so long, even on a busy machine.
+inline constexpr double ample_timeout = 120;
+
 /// Rethrows the first cause once every rank has stopped.
-inline void on_threads(int ranks, const std::function<void(lockstep::job&)>& body) {
+inline void on_threads(int ranks, const std::function<void(lockstep::job&)>& body,
+                       double timeout_seconds = ample_timeout) {
   lockstep::job_options options;
   options.quiet = true;
-  options.timeout_seconds = 120;
+  options.timeout_seconds = timeout_seconds;
   lockstep::detail::run_on_threads(ranks, options, body);
 }
 
