@@ -14,16 +14,23 @@ inline void wait_for_failure(lockstep::job& job) {
   lockstep::detail::poll_until([&] { return monitor_of(job).failed(); });
 }
 
+/// If another rank has failed by then, this one stays alive: its death would excuse an error of CUDA's.
+inline void die_once_others_have_queued(lockstep::job& job) {
+  lockstep::detail::pause_for(0.2);
+  monitor_of(job).throw_if_failed();
+  std::raise(SIGKILL);
+}
+
 /// Process 1 is killed while the others' queues are long: they run out only once the communicator is gone.
 inline void lose_a_rank_behind_a_backlog(lockstep::job& job) {
   static std::atomic<bool> may_run{false};
   const std::shared_ptr<void> release(nullptr, [](void*) { may_run = true; });
-  const auto stream = make_stream();
   const gpu_world world = standin::connect(job);
+  const auto stream = make_stream();
   world.barrier();
   succeed(cudaLaunchHostFunc(
       stream.get(), [](void*) { lockstep::detail::poll_until([] { return may_run.load(); }); }, nullptr));
-  if (job.rank() == 1) std::raise(SIGKILL);
+  if (job.rank() == 1) die_once_others_have_queued(job);
   world.barrier(stream.get());
 }
 
@@ -39,10 +46,7 @@ inline bool leaves_buckets_queued(lockstep::job& job) {
     lockstep::data_parallel replica(world, list);
     replica.synchronize(lockstep::mean_over(1));
     world.barrier();
-    if (job.rank() == 1) {
-      lockstep::detail::pause_for(0.2);
-      std::raise(SIGKILL);
-    }
+    if (job.rank() == 1) die_once_others_have_queued(job);
     for (int each = 0; each < 12; ++each) delay(slow.get());
     replica.begin(lockstep::mean_over(1), slow.get());
     replica.ready(lockstep::slot(0), slow.get());
