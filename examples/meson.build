@@ -141,7 +141,8 @@ endif
 embedding = executable('embedding', embedding_sources, link_with: embedding_math, dependencies: embedding_deps)
 
 # The arena trainer.
-arena = executable('arena', 'arena/train.cpp', cpp_args: '-Ofast', link_args: '-Ofast', dependencies: lockstep_compiled_dep)
+arena_flags = ['-Ofast', cpp.get_supported_arguments('-Wno-deprecated-ofast')]
+arena = executable('arena', 'arena/train.cpp', cpp_args: arena_flags, link_args: arena_flags, dependencies: lockstep_compiled_dep)
 if have_cuda
   executable(
     'arena-cuda',
