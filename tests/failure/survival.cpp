@@ -237,6 +237,27 @@ TEST_CASE("half of the ranks do not go on without the other host, but do if that
   CHECK(results_in(emptied[1].output()) == undisturbed_results());
 }
 
+TEST_CASE("a rank's time to return counts from when it learns of the failure, which a silent rank 0 delays" *
+          doctest::skip(!plays_hosts())) {
+  with_deadline([](const std::string& deadline, bool is_last) {
+    played_hosts hosts(
+        {1, 1, 1}, 1, faults("0 1 12 stop,1 1 12 hang,2 1 12 dawdle") + words{"SURVIVOR_OPTIONS=replicated", deadline});
+    if (hosts[1].prints("waits ") && hosts[0].prints("joined ")) {
+      const pid_t first = hosts[0].rank_pids().at(0);
+      eventually([&] { return state_of_process(first) == 'T' || hosts[0].ranks_are_gone(); });
+      ::kill(hosts[1].rank_pids().at(0), SIGKILL);
+    }
+    const int status = hosts[2].finish();
+    const std::string missing =
+        lacks(hosts[2].errors(), {"rank 0 was put out", "rank 1 was killed", "goes on with 1 rank"});
+    if (!is_last && !missing.empty()) return false;
+    CHECK(missing == "");
+    CHECK(status == 0);
+    CHECK(results_in(hosts[2].output()) == undisturbed_results("replicated"));
+    return true;
+  });
+}
+
 TEST_CASE("a host that stalls with the checkpoint's lock is put out, and does no harm when it wakes" *
           doctest::skip(!plays_hosts())) {
   with_deadline([](const std::string& deadline, bool is_last) {

@@ -2,8 +2,8 @@
 // hash of all that state, which is the same on any number of ranks.
 //
 //   SURVIVOR_FAULTS   "FIRST_RANK JOB POINT ACTION,...": that process, in its JOBth job (0 before any), at POINT
-//                     (start, body, loaded, a step's number, end, after), does ACTION (kill, stop, hang, exit, abort,
-//                     throw, return, differ, term). A replacement is left in peace, unless FIRST_RANK is "new".
+//                     (start, body, loaded, a step's number, end, after), does ACTION (kill, stop, hang, dawdle, exit,
+//                     abort, throw, return, differ, term). A replacement is left in peace, unless FIRST_RANK is "new".
 //   SURVIVOR_SIGNALS  "FIRST_RANK SIGNAL MICROSECONDS,...", from the start of the process
 //   SURVIVOR_FOLDER   saves there every 7 steps
 //   SURVIVOR_OPTIONS  any of: plain, twice, replicated, rank-state, unequal, group, two-checkpoints, no-load
@@ -62,6 +62,7 @@ std::string reach(int job, const std::string& point) {
     if (action == "throw") throw std::runtime_error("the program's own mistake");
     if (action == "hang") say(concat("waits ", ::getpid()));
     if (action == "hang") scenario::pause_for(3000);
+    if (action == "dawdle") scenario::pause_for(1.5 * std::stod(setting("LOCKSTEP_TIMEOUT")));
     return action;
   }
   return {};

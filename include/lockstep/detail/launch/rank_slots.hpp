@@ -141,7 +141,8 @@ class rank_slots {
       slot& each = slots_[at];
       if (each.stage == stages::doomed && now - each.since >= dying_seconds) each.stage = stages::lost;
       if (each.stage == stages::lost && !each.is_running) replace(at, now);
-      if (now - std::max(wanted_since, each.since) < timeout_) continue;
+      if (!each.knows_of_failure) each.unaware_at = now;
+      if (now < deadline_of(each, wanted_since)) continue;
       const std::string deadline = concat(" within ", seconds_text(timeout_), deadline_hint);
       if (each.stage == stages::in_job) put_out(at, "did not return from the failed job's body" + deadline, now);
       if (each.stage == stages::outside) put_out(at, "did not reach lockstep::run" + deadline, now);
@@ -213,6 +214,8 @@ class rank_slots {
  private:
   /// A process that is stuck in a driver may outlast SIGKILL. It runs no more of the program.
   static constexpr double dying_seconds = 10;
+  /// For a rank to notice that its own deadline has passed, and to tell the launcher.
+  static constexpr double telling_seconds = 2;
 
   enum class stages : std::uint8_t {
     outside,  ///< Before a call of `run`, or after one.
@@ -235,10 +238,19 @@ class rank_slots {
     bool is_abandoned = false;
     bool was_named = false;
     bool was_put_out = false;
-    double since = 0;  ///< When it was started as a newcomer, or killed.
+    bool knows_of_failure = false;
+    double unaware_at = 0;  ///< When it was last seen not to know.
+    double since = 0;       ///< When it was started as a newcomer, or killed.
     process_end end = {};
     std::string loss = {};  // NOLINT(readability-redundant-member-init): so that it may be left out of a list
   };
+
+  /// While rank 0 is silent, a sound rank learns of the failure only at its own deadline. Its time counts from then.
+  double deadline_of(const slot& late, double wanted_since) const noexcept {
+    if (late.stage != stages::in_job) return std::max(wanted_since, late.since) + timeout_;
+    return (late.knows_of_failure ? std::max(wanted_since, late.unaware_at) : wanted_since + telling_seconds) +
+           timeout_;
+  }
 
   LOCKSTEP_DETAIL_COLD void handle(slot& from, const survival_message& message) {
     if (message.what == survival_message::kind::finished) {
@@ -256,6 +268,7 @@ class rank_slots {
       note_stored(status_.stored, wire_reader(message.body).get<std::uint64_t>());
     } else if (message.what == survival_message::kind::failed) {
       const fault cause = decode_fault(message.body);
+      from.knows_of_failure = true;
       if (is_beyond_recovery(cause) && fatal_cause_.empty()) fatal_cause_ = cause.as_error().what();
       if (is_of_roll) note_cause(cause);
     }
