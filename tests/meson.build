@@ -52,6 +52,8 @@ add_test_setup(
 # Suites that this machine cannot build, and why. Each is reported as skipped.
 left_out = {}
 
+dl = cpp.find_library('dl', required: false)
+
 subdir('cuda/standin')
 subdir('trainers')
 

@@ -65,7 +65,6 @@ if not json_dep.found()
 endif
 
 # One object in two libraries. The program exports the stand-ins to both, as one shared CUDA runtime would.
-dl = cpp.find_library('dl', required: false)
 library_code = static_library(
   'library_code',
   'libraries/library.cpp',

@@ -29,6 +29,7 @@ if not have_launcher
 endif
 
 survivor = []
+stall_after_send = []
 survivor_settings = {}
 if json_dep.found()
   survivor = executable(
@@ -38,7 +39,11 @@ if json_dep.found()
     dependencies: [test_dep, lockstep_checkpoint_compiled_dep, have_ucx ? lockstep_ucx_compiled_dep : []],
     override_options: unoptimized,
   )
-  survivor_settings = {'SURVIVOR': survivor.full_path()} + (have_ucx ? {'SURVIVOR_HAS_UCX': '1'} : {})
+  survivor_settings = {'SURVIVOR': survivor.full_path()}
+  if have_ucx
+    stall_after_send = shared_module('stall_after_send', 'stall_after_send.cpp', dependencies: dl)
+    survivor_settings += {'SURVIVOR_HAS_UCX': '1', 'STALL_AFTER_SEND': stall_after_send.full_path()}
+  endif
 else
   left_out += {'failure survival': 'no nlohmann/json'}
 endif
@@ -60,7 +65,7 @@ test(
   'failure',
   failure_tests,
   env: remote_programs + survivor_settings + {'SCENARIO': scenario.full_path()},
-  depends: [scenario, remote_scenario, survivor, lockstep_run],
+  depends: [scenario, remote_scenario, survivor, stall_after_send, lockstep_run],
   suite: 'failure',
   priority: 1,
 )

@@ -258,6 +258,23 @@ TEST_CASE("a rank's time to return counts from when it learns of the failure, wh
   });
 }
 
+TEST_CASE("the job goes on if a host without ranks stalls when it has shown the new roll to only one of the others" *
+          doctest::skip(!plays_hosts())) {
+  with_deadline([](const std::string& deadline, bool is_last) {
+    const words stalling{deadline, "LD_PRELOAD=" + program("STALL_AFTER_SEND"), "STALL_AFTER_SENDING=the job goes on"};
+    // Host 1 waits for host 2 while host 0's rank waits for host 1's. Half a second decides which deadline comes first.
+    played_hosts hosts({1, 1, 1}, 1, faults("2 1 12 kill"), {},
+                       {{0, {deadline}}, {1, {deadline + ".5"}}, {2, stalling}});
+    const bool went_on = hosts[0].finish() == 0 && hosts[1].finish() == 0;
+    const bool has_stalled = state_of_process(hosts[2].pid()) == 'T';
+    if (!is_last && !(went_on && has_stalled)) return false;
+    CHECK(has_stalled);
+    CHECK_MESSAGE(went_on, hosts[0].errors());
+    CHECK(results_in(hosts[0].output()) == undisturbed_results());
+    return true;
+  });
+}
+
 TEST_CASE("a host that stalls with the checkpoint's lock is put out, and does no harm when it wakes" *
           doctest::skip(!plays_hosts())) {
   with_deadline([](const std::string& deadline, bool is_last) {

@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include <list>
+#include <map>
 #include <set>
 
 #include "failure/process.hpp"
@@ -37,13 +38,14 @@ inline bool plays_hosts() { return std::getenv("SURVIVOR_HAS_UCX") != nullptr; }
 /// A launcher for each entry of `ranks`, on loopback.
 class played_hosts {
  public:
-  played_hosts(const std::vector<int>& ranks, int least, const words& variables, const words& flags = {})
+  played_hosts(const std::vector<int>& ranks, int least, const words& variables, const words& flags = {},
+               std::map<std::size_t, words> own_variables = {})
       : ranks_(ranks) {
     for (std::size_t host = 0; host < ranks.size(); ++host) {
       const words place{concat("--nnodes=", ranks.size()), concat("--node-rank=", host), "--master-addr=127.0.0.2",
                         concat("--master-port=", port_.number)};
       launchers_.emplace_back(surviving(ranks[host], least, ranks.size() == 1 ? flags : place + flags),
-                              variables + words{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"});
+                              variables + words{"UCX_TLS=tcp", "UCX_NET_DEVICES=lo"} + own_variables[host]);
     }
   }
 

@@ -6,7 +6,7 @@ endif
 disk_faults = shared_module(
   'disk_faults',
   'disk_faults.cpp',
-  dependencies: cpp.find_library('dl', required: false),
+  dependencies: dl,
   override_options: unoptimized,
 )
 test(

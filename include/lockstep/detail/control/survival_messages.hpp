@@ -56,6 +56,9 @@ struct survival_message {
   static constexpr std::size_t largest_body = 2 * fault::longest_text;
 };
 
+/// Seconds to add to the timeout when waiting for a process that may itself be waiting out the timeout.
+inline constexpr double deadline_margin = 2;
+
 /// Whether the job fails even if it has also lost a rank: the program is at fault, and would be so again.
 inline bool is_beyond_recovery(const fault& cause) noexcept {
   if (cause.kind == error_kind::rank_lost)

@@ -132,7 +132,9 @@ class job_runtime : public std::enable_shared_from_this<job_runtime> {
     if (origin.met) {
       join(std::move(*origin.met));
     } else if (survival_ && launch.size > 1) {
-      join(rendezvous(launch, monitor_.timeout_seconds(), [this] { survival_->require_standing_job(); }).meet());
+      // Another launcher may be waiting for a silent host before it places its ranks.
+      const double timeout = monitor_.timeout_seconds() + deadline_margin;
+      join(rendezvous(launch, timeout, [this] { survival_->require_standing_job(); }).meet());
     } else if (launch.size == 1) {
       origin.out.tell_joining(launch.rank, false);
       join({{}, assign_ranks({introduce(launch)}, 0).front()});

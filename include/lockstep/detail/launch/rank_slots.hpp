@@ -214,8 +214,6 @@ class rank_slots {
  private:
   /// A process that is stuck in a driver may outlast SIGKILL. It runs no more of the program.
   static constexpr double dying_seconds = 10;
-  /// For a rank to notice that its own deadline has passed, and to tell the launcher.
-  static constexpr double telling_seconds = 2;
 
   enum class stages : std::uint8_t {
     outside,  ///< Before a call of `run`, or after one.
@@ -248,7 +246,7 @@ class rank_slots {
   /// While rank 0 is silent, a sound rank learns of the failure only at its own deadline. Its time counts from then.
   double deadline_of(const slot& late, double wanted_since) const noexcept {
     if (late.stage != stages::in_job) return std::max(wanted_since, late.since) + timeout_;
-    return (late.knows_of_failure ? std::max(wanted_since, late.unaware_at) : wanted_since + telling_seconds) +
+    return (late.knows_of_failure ? std::max(wanted_since, late.unaware_at) : wanted_since + deadline_margin) +
            timeout_;
   }
 
