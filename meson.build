@@ -18,6 +18,8 @@ project(
 
 fs = import('fs')
 cpp = meson.get_compiler('cpp')
+# Some programs are built as users build theirs, with a flag that clang 19 warns of.
+ofast = ['-Ofast', cpp.get_supported_arguments('-Wno-deprecated-ofast')]
 top_level = not meson.is_subproject()
 
 if top_level

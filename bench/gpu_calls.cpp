@@ -26,11 +26,11 @@ bench::gpu_calls bench::calls_of_this_thread() { return counted; }
 bool bench::gpu_is_real() { return true; }
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
-#define WRAP(name, action, parameters, arguments) \
-  extern "C" decltype(name) __real_##name;        \
-  extern "C" auto __wrap_##name parameters {      \
-    action;                                       \
-    return __real_##name arguments;               \
+#define WRAP(name, action, parameters, arguments)                      \
+  extern "C" decltype(name) __real_##name;                             \
+  extern "C" auto __wrap_##name parameters->decltype(name arguments) { \
+    action;                                                            \
+    return __real_##name arguments;                                    \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 

@@ -141,8 +141,7 @@ endif
 embedding = executable('embedding', embedding_sources, link_with: embedding_math, dependencies: embedding_deps)
 
 # The arena trainer.
-arena_flags = ['-Ofast', cpp.get_supported_arguments('-Wno-deprecated-ofast')]
-arena = executable('arena', 'arena/train.cpp', cpp_args: arena_flags, link_args: arena_flags, dependencies: lockstep_compiled_dep)
+arena = executable('arena', 'arena/train.cpp', cpp_args: ofast, link_args: ofast, dependencies: lockstep_compiled_dep)
 if have_cuda
   executable(
     'arena-cuda',

@@ -17,6 +17,6 @@ endif
 # Linking with -Ofast also sets the processor to flush denormals to zero.
 test(
   'training with -Ofast',
-  executable('packed_tests', 'packed.cpp', dependencies: header_only_suite_dep, cpp_args: '-Ofast', link_args: '-Ofast'),
+  executable('packed_tests', 'packed.cpp', dependencies: header_only_suite_dep, cpp_args: ofast, link_args: ofast),
   suite: ['header-only', 'plain'],
 )
